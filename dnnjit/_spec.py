@@ -1,0 +1,98 @@
+"""A validated graph as frozen data: the input of both the compiler and the reference.
+
+Every type, dimension and stride is resolved. Nodes are in topological order and name tensors by position.
+An optional input or output that is absent is None. The operations are:
+
+    op                      inputs                                      outputs
+    pointwise               one to three                                y
+    conv_fprop              x, w                                        y
+    conv_dgrad              dy, w                                       dx
+    conv_wgrad              x, dy                                       dw
+    matmul                  a, b                                        c
+    reduction               x                                           y
+    resample                x                                           y
+    resample_backward       dy, x                                       dx
+    batchnorm               x, scale, bias, mean?, var?, eps, momentum? y, mean, inv_variance, mean?, var?
+    batchnorm_inference     x, mean, inv_variance, scale, bias          y
+    batchnorm_inference_variance_ext    x, mean, var, scale, bias, eps  y
+    batchnorm_backward      dy, x, scale, mean?, inv_variance?, eps?    dx, dscale, dbias
+    layernorm, instancenorm x, scale, bias, eps                         y, mean?, inv_variance?
+    (the two)_backward      dy, x, scale, mean, inv_variance            dx, dscale, dbias
+    rmsnorm                 x, scale, bias?, eps                        y, inv_variance?
+    rmsnorm_backward        dy, x, scale, inv_variance                  dx, dscale, dbias?
+    prelu                   x, weight                                   y
+    prelu_backward          dy, x, weight                               dx, dweight
+    reshape, transpose, slice, upsample     x                           y
+    concatenate             any number                                  y
+
+Their attributes are:
+
+    pointwise       mode (a pointwise_mode's name), and where they apply lower_clip, upper_clip and slope (ReLU),
+                    beta (swish, softplus), alpha (ELU), axis (GEN_INDEX). An absent one has its default.
+    conv_*          pre_padding, post_padding, stride, dilation, and flip (true convolution)
+    reduction       mode (a reduction_mode's name)
+    resample*       mode (a resample_mode's name), window, stride, pre_padding, post_padding
+    *norm*          axes, those that the statistics are taken over; absent for the inference batchnorms
+    transpose       permutation
+    slice           start and step, for each axis
+    upsample        factor, for each axis: y[i] = x[i // factor]
+    concatenate     axis
+
+Operands broadcast as in NumPy, aligned at their last axis, but PReLU's weight runs along axis 1.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit._dtypes import DataType
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    VIRTUAL = "virtual"
+    BY_VALUE = "by_value"  # one number, given at each execution as a kernel argument
+    CONSTANT = "constant"  # one number, known now
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    role: Role
+    dtype: DataType
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int = 16
+    value: float | None = None  # of a constant
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """From the first element to the end of the last."""
+        return (1 + sum((dim - 1) * stride for dim, stride in zip(self.dims, self.strides))) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    op: str
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    attrs: Mapping[str, Any]
+    compute: DataType  # FLOAT, DOUBLE, INT32 or INT64. Inputs are converted to it, and results from it.
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    tensors: tuple[TensorSpec, ...]
+    nodes: tuple[NodeSpec, ...]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The graph hash."""
+        tensors = [(t.role.value, t.dtype.value, t.dims, t.strides, t.alignment, t.value) for t in self.tensors]
+        nodes = [(n.op, n.inputs, n.outputs, sorted(n.attrs.items()), n.compute.value) for n in self.nodes]
+        return hashlib.sha256(repr((tensors, nodes)).encode()).hexdigest()

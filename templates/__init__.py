@@ -1,0 +1,1 @@
+"""Kernel templates: hip/ for GPUs, cpu/ for the host, sim/ for the simulator."""
