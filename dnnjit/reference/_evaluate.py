@@ -1,0 +1,109 @@
+"""Runs a graph node by node, converting between types as a kernel must."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dnnjit._dtypes import DataType
+from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
+from dnnjit.reference import _contraction, _movement, _normalization, _pointwise, _pooling, _reduction
+from dnnjit.reference._call import Call
+from dnnjit.reference._compare import Estimate, as_numbers
+from dnnjit.reference._interval import Interval
+from dnnjit.reference._rounding import convert, round_to, settle
+
+# Each takes a Call, then the node's inputs.
+OPERATIONS: dict[str, Callable[..., Interval | tuple[Interval | None, ...]]] = {
+    "pointwise": _pointwise.pointwise,
+    "prelu": _pointwise.prelu,
+    "prelu_backward": _pointwise.prelu_backward,
+    "conv_fprop": _contraction.conv_fprop,
+    "conv_dgrad": _contraction.conv_dgrad,
+    "conv_wgrad": _contraction.conv_wgrad,
+    "matmul": _contraction.matmul,
+    "reduction": _reduction.reduction,
+    "resample": _pooling.resample,
+    "resample_backward": _pooling.resample_backward,
+    "batchnorm": _normalization.batchnorm,
+    "batchnorm_inference": _normalization.batchnorm_inference,
+    "batchnorm_inference_variance_ext": _normalization.batchnorm_inference_variance_ext,
+    "batchnorm_backward": _normalization.batchnorm_backward,
+    "layernorm": _normalization.layernorm,
+    "layernorm_backward": _normalization.layernorm_backward,
+    "instancenorm": _normalization.layernorm,
+    "instancenorm_backward": _normalization.layernorm_backward,
+    "rmsnorm": _normalization.rmsnorm,
+    "rmsnorm_backward": _normalization.rmsnorm_backward,
+    "reshape": _movement.reshape,
+    "transpose": _movement.transpose,
+    "slice": _movement.slice_,
+    "upsample": _movement.upsample,
+    "concatenate": _movement.concatenate,
+}
+
+
+def _fit(x: Interval, dims: tuple[int, ...]) -> Interval:
+    if np.size(x.value) == math.prod(dims):  # they differ at most in axes of size 1
+        return x.map(lambda end: np.reshape(end, dims))
+    return x.map(lambda end: np.broadcast_to(end, dims))
+
+
+def _load(position: int, tensor: TensorSpec, inputs: Mapping[int, ArrayLike]) -> Interval:
+    given = tensor.value if tensor.role is Role.CONSTANT else inputs.get(position)
+    if given is None:
+        raise ValueError(f"no value was given for tensor {position}")
+    numbers = as_numbers(given)
+    if tensor.role is Role.INPUT and numbers.shape != tensor.dims:
+        raise ValueError(f"tensor {position} has dimensions {tensor.dims}, but its array has {numbers.shape}")
+    return _fit(Interval.exactly(round_to(numbers, tensor.dtype)), tensor.dims)
+
+
+def _cast(x: Interval, source: DataType, target: DataType) -> Interval:
+    return x if source is target else convert(x, target)
+
+
+def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Interval]) -> dict[int, Interval]:
+    call = Call(
+        node.attrs,
+        node.compute,
+        tuple(tensors[i].dtype for i in node.inputs if i is not None),
+        tuple(None if i is None else tensors[i].dims for i in node.outputs),
+    )
+    operands = (None if i is None else _cast(values[i], tensors[i].dtype, node.compute) for i in node.inputs)
+    results = OPERATIONS[node.op](call, *operands)
+    return {
+        i: _fit(_cast(settle(y, node.compute), node.compute, tensors[i].dtype), tensors[i].dims)
+        for i, y in zip(node.outputs, results if isinstance(results, tuple) else (results,))
+        if i is not None and y is not None
+    }
+
+
+def _estimate(x: Interval, dtype: DataType) -> Estimate:
+    return Estimate(np.array(x.value, np.int64 if dtype is DataType.INT64 else np.float64), x.radius)
+
+
+def evaluate(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
+    """Compute every output of a graph. Inputs, by-value numbers and results are keyed by tensor position.
+
+    Uncertainty passes from node to node at its worst, so bounds loosen with each convolution or matmul in a row.
+    """
+    last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
+    values: dict[int, Interval] = {}
+    estimates = {}
+    with np.errstate(all="ignore"):
+        for step, node in enumerate(spec.nodes):
+            for i in node.inputs:
+                if i is not None and i not in values:
+                    values[i] = _load(i, spec.tensors[i], inputs)
+            values.update(_run(node, spec.tensors, values))
+            for i in node.outputs:
+                if i is not None and spec.tensors[i].role is Role.OUTPUT:
+                    estimates[i] = _estimate(values[i], spec.tensors[i].dtype)
+            for i in (*node.inputs, *node.outputs):
+                if i is not None and last_use[i] == step:
+                    values.pop(i, None)
+    return estimates
