@@ -1,0 +1,21 @@
+"""Fusion: from lowered definitions and stages to kernels, with the reason for every split."""
+
+from collections.abc import Sequence
+
+from dnnjit.fusion.grouping import Grouper
+from dnnjit.fusion.kernels import Fused, to_kernels
+from dnnjit.fusion.liveness import without_dead_work
+from dnnjit.ir.anchors import Define, Stage
+
+__all__ = ["Fused", "fuse"]
+
+
+def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
+    """The kernels of a program, in an order in which they can run."""
+    grouper = Grouper(launches_are_cheap)
+    for step in without_dead_work(program):
+        if isinstance(step, Define):
+            grouper.add_definition(step)
+        else:
+            grouper.add_stage(step)
+    return to_kernels(sorted(grouper.groups, key=lambda group: group.position))

@@ -1,0 +1,1 @@
+"""Graphs as users build them, and their way to a plan."""

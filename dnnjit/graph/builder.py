@@ -1,0 +1,153 @@
+"""A graph's tensors and nodes, as they are added."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from dnnjit._dtypes import DataType, to_data_type
+from dnnjit._errors import GraphError
+from dnnjit.graph.inference import GraphTypes, Resolved
+from dnnjit.graph.tensor import Declared, Node, Tensor
+from dnnjit.runtime.arrays import describe
+
+MAX_NODES = 10_000
+
+
+class Builder:
+    def __init__(self, name: str, types: GraphTypes) -> None:
+        self._name, self._types = name, types
+        self._nodes: list[Node] = []
+        self._tensors: dict[int, Tensor] = {}
+        self._automatic_uids: set[int] = set()
+        self._uids = itertools.count(1)
+        self._resolution: Resolved | None = None
+
+    def _changed(self) -> None:
+        self._resolution = None
+
+    def _renamed(self) -> None:
+        """A tensor's name or uid has changed."""
+
+    def _resolved(self) -> Resolved:
+        if self._resolution is None:
+            self._resolution = Resolved(self._nodes, self._types)
+        return self._resolution
+
+    def get_name(self) -> str:
+        return self._name
+
+    def set_name(self, name: str) -> Self:
+        self._name = str(name)
+        return self
+
+    def _set_types(self, **given: object) -> Self:
+        self._types = replace(self._types, **{key: to_data_type(dtype) for key, dtype in given.items()})
+        self._changed()
+        return self
+
+    def set_io_data_type(self, data_type: object) -> Self:
+        """The type of inputs and outputs that have none of their own."""
+        return self._set_types(io=data_type)
+
+    def set_intermediate_data_type(self, data_type: object) -> Self:
+        """The type to which virtual tensors with none of their own are rounded."""
+        return self._set_types(intermediate=data_type)
+
+    def set_compute_data_type(self, data_type: object) -> Self:
+        return self._set_types(compute=data_type)
+
+    def tensor(
+        self,
+        dim: Iterable[int],
+        stride: Iterable[int] | None = None,
+        data_type: object = DataType.NOT_SET,
+        is_virtual: bool = False,
+        is_pass_by_value: bool = False,
+        *,
+        name: str = "",
+        uid: int = -1,
+        alignment: int = 16,
+    ) -> Tensor:
+        """Declare an input. Dimensions are N, C, spatial; strides are in elements, and default to packed."""
+        declared = Declared(dtype=to_data_type(data_type), is_virtual=is_virtual, is_by_value=is_pass_by_value)
+        tensor = self._new_tensor(name, declared).set_dim(dim).set_alignment(alignment)
+        if stride is not None:
+            tensor.set_stride(stride)
+        return tensor if uid == -1 else tensor.set_uid(uid)
+
+    def tensor_like(self, template: object, name: str = "") -> Tensor:
+        """Declare an input with the type, dimensions and strides of an array or a tensor."""
+        if isinstance(template, Tensor):
+            return self.tensor(template.get_dim(), template.get_stride(), template.get_data_type(), name=name)
+        array = describe(template)
+        strides = [stride if dim > 1 else abs(stride) for dim, stride in zip(array.dims, array.strides)]
+        return self.tensor(array.dims, strides, array.dtype, name=name)
+
+    def find_tensor(self, name_or_uid: str | int) -> Tensor:
+        if isinstance(name_or_uid, str):
+            found = [tensor for tensor in self._tensors.values() if tensor.get_name() == name_or_uid]
+        else:
+            found = [self._tensors[name_or_uid]] if name_or_uid in self._tensors else []
+        if len(found) != 1:
+            kind = "name" if isinstance(name_or_uid, str) else "uid"
+            raise GraphError(f"{len(found) or 'no'} tensors of this graph have the {kind} {name_or_uid!r}")
+        return found[0]
+
+    def _new_tensor(self, name: str, declared: Declared) -> Tensor:
+        tensor = Tensor(self, -1, str(name), declared)
+        self._assign_automatic_uid(tensor)
+        return tensor
+
+    def _assign_automatic_uid(self, tensor: Tensor) -> None:
+        tensor._uid = next(uid for uid in self._uids if uid not in self._tensors)
+        self._tensors[tensor._uid] = tensor
+        self._automatic_uids.add(tensor._uid)
+
+    def _assign_uid(self, tensor: Tensor, uid: int) -> None:
+        holder = self._tensors.get(uid, tensor)
+        if holder is not tensor:
+            if uid not in self._automatic_uids:
+                raise GraphError(f"{tensor} cannot have the uid {uid}: {holder} has it")
+            self._assign_automatic_uid(holder)  # a uid that the user chose beats one that was handed out
+        del self._tensors[tensor._uid]
+        self._automatic_uids -= {tensor._uid, uid}
+        tensor._uid, self._tensors[uid] = uid, tensor
+        self._renamed()
+
+    def _operand(self, given: object, label: str) -> Tensor:
+        if isinstance(given, Tensor):
+            if given._graph is not self:
+                raise GraphError(f"node {label!r}: {given} belongs to another graph")
+            return given
+        if isinstance(given, numbers.Integral | np.bool_) and abs(int(given)) < 2**63:
+            return self._new_tensor("", Declared((1,), dtype=DataType.INT64, value=int(given)))
+        if isinstance(given, numbers.Real):
+            return self._new_tensor("", Declared((1,), dtype=DataType.DOUBLE, value=float(given)))
+        raise GraphError(f"node {label!r} takes tensors of its graph and numbers, not a {type(given).__name__}")
+
+    def _add_node(
+        self,
+        op: str,
+        inputs: Sequence[object],
+        outputs: Sequence[str | None],
+        name: str,
+        compute_data_type: object,
+        attrs: dict[str, Any] | None = None,
+        optional: Sequence[int] = (),
+    ) -> Any:
+        """Add a node and give its new outputs, one for each port name. Only the `optional` inputs may be None."""
+        if len(self._nodes) >= MAX_NODES:
+            raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
+        attrs = attrs or {}
+        name = str(name) or f"{attrs['mode'].lower() if op == 'pointwise' else op}_{len(self._nodes)}"
+        operands = tuple(None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs))
+        results = tuple(self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs)
+        self._nodes.append(Node(op, name, operands, results, attrs, to_data_type(compute_data_type)))
+        self._changed()
+        return results[0] if len(results) == 1 else results

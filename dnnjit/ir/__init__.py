@@ -1,0 +1,1 @@
+"""The intermediate form: index expressions, scalar expressions and the three anchors."""

@@ -1,0 +1,145 @@
+"""The three loop structures, what lowering builds from them, and the kernels that fusion makes of those."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from dnnjit._dtypes import DataType
+from dnnjit.ir import scalar
+from dnnjit.ir.combiners import Combiner
+from dnnjit.ir.index import Guard, Index, Var, guard, product
+from dnnjit.ir.scalar import Expr
+from dnnjit.ir.value import Value
+
+Axes: TypeAlias = tuple[Var, ...]
+
+
+def extent(axes: Sequence[Var]) -> Index:
+    return product(axis.extent for axis in axes)
+
+
+@dataclass(frozen=True)
+class Map:
+    """At each point of `axes`, the results are the operands."""
+
+    axes: Axes
+    operands: tuple[Expr, ...] = ()
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """At each point of `axes`, the results are the operands, merged along `over`."""
+
+    axes: Axes
+    over: Axes
+    combiner: Combiner
+    operands: tuple[Expr, ...]
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return tuple(scalar.register(f"state{at}", x.dtype) for at, x in enumerate(self.combiner.identity))
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A matrix product: the sum along `over` of a(batch, rows, over) * b(batch, cols, over)."""
+
+    batch: Axes
+    rows: Axes
+    cols: Axes
+    over: Axes
+    operands: tuple[Expr, ...]  # a and b, of one type
+    accumulator: DataType
+    b_is_weights: bool = False  # small and much reused, so worth rearranging in a step of its own
+
+    @property
+    def axes(self) -> Axes:
+        return self.batch + self.rows + self.cols
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return (scalar.register("state0", self.accumulator),)
+
+
+Anchor: TypeAlias = Map | Reduce | Contract
+
+
+@dataclass(frozen=True)
+class Define:
+    """A value, given by an expression over its own axes."""
+
+    node: int
+    value: Value
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Part:
+    """An anchor, and where among its stage's results each of its points lands."""
+
+    anchor: Anchor
+    coords: tuple[Index, ...]
+    guard: Guard = ()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Values of one shape that are an anchor's results. Each element comes from exactly one part."""
+
+    node: int
+    results: tuple[Value, ...]
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    value: Value
+    offset: Index
+    expr: Expr
+    guard: Guard = ()
+
+
+def reindex_stores(stores: Sequence[Store], change: Callable[[Index], Index]) -> tuple[Store, ...]:
+    exprs = scalar.reindex([store.expr for store in stores], change)
+    return tuple(
+        Store(store.value, change(store.offset), expr, guard(map(change, store.guard)))
+        for store, expr in zip(stores, exprs)
+    )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One anchor with its prologues and epilogue, all in terms of loads and stores."""
+
+    anchor: Anchor
+    stores: tuple[Store, ...]  # at each point of the anchor's axes, in terms of its results
+    input_stores: tuple[Store, ...] = ()  # at each point that a reduction visits
+
+    @property
+    def exprs(self) -> list[Expr]:
+        return [*self.anchor.operands, *(store.expr for store in self.input_stores + self.stores)]
+
+    @functools.cached_property
+    def indices(self) -> list[Index]:
+        stores = self.input_stores + self.stores
+        return [*(index for store in stores for index in (store.offset, *store.guard)), *scalar.indices(self.exprs)]
+
+    @functools.cached_property
+    def reads(self) -> tuple[Value, ...]:
+        found = (expr.value for expr in scalar.walk(self.exprs) if isinstance(expr, scalar.Load | scalar.Argument))
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(store.value for store in self.input_stores + self.stores))
+
+    def reindexed(self, change: Callable[[Index], Index]) -> Kernel:
+        anchor = replace(self.anchor, operands=tuple(scalar.reindex(self.anchor.operands, change)))
+        return Kernel(anchor, reindex_stores(self.stores, change), reindex_stores(self.input_stores, change))

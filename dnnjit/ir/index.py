@@ -1,0 +1,311 @@
+"""Integer index expressions: polynomials over loop variables, run-time sizes, quotients and remainders.
+
+Every atom is non-negative and knows its range, so divisions fold wherever the ranges allow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+
+class Atom:
+    """A factor of a term. Two atoms are equal when their keys are."""
+
+    key: str
+    lo: int
+    hi: float  # infinite when it depends on a run-time size
+    vars: frozenset[Var] = frozenset()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+    @property
+    def index(self) -> Index:
+        return Index.of(self.lo) if self.lo == self.hi else Index({(self,): 1})
+
+
+class Size(Atom):
+    """A size given at run time. `hint` is a typical value: it may steer a schedule, never its correctness."""
+
+    def __init__(self, name: str, hint: int) -> None:
+        self.name, self.hint = name, hint
+        self.key, self.lo, self.hi = name, 1, math.inf
+
+
+class Var(Atom):
+    """A variable that runs from 0 to `extent` - 1. A greater `depth` means that it changes in a deeper loop."""
+
+    def __init__(self, name: str, extent: IndexLike, depth: int = 0) -> None:
+        self.name, self.extent, self.depth = name, Index.of(extent), depth
+        self.key, self.lo, self.hi = f"{name}<{self.extent}>", 0, self.extent.hi - 1
+        self.vars = frozenset([self])
+
+
+class Division(Atom):
+    """A quotient or a remainder. Made by `//` and `%`, which simplify first."""
+
+    def __init__(self, numerator: Index, divisor: Index, is_remainder: bool) -> None:
+        self.numerator, self.divisor, self.is_remainder = numerator, divisor, is_remainder
+        self.key = f"({numerator}){'%' if is_remainder else '/'}({divisor})"
+        self.vars = numerator.vars
+        least = int(max(divisor.lo, 1))
+        if is_remainder:
+            self.lo, self.hi = 0, min(numerator.hi, divisor.hi - 1)
+        else:
+            self.lo = int(max(numerator.lo, 0) // divisor.hi)
+            self.hi = math.inf if numerator.hi == math.inf else numerator.hi // least
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Index:
+    """`const` plus a sum of integer multiples of products of atoms. Immutable."""
+
+    __slots__ = ("const", "hi", "key", "lo", "terms", "vars")
+
+    def __init__(self, terms: Mapping[Monomial, int], const: int = 0) -> None:
+        named = sorted(("*".join([atom.key for atom in atoms]), atoms, c) for atoms, c in terms.items() if c)
+        self.terms = {atoms: coefficient for _, atoms, coefficient in named}
+        self.const = const
+        self.key = "".join([f"{coefficient}*{name}+" for name, _, coefficient in named]) + str(const)
+        self.vars: frozenset[Var] = frozenset()
+        self.lo: float = const
+        self.hi: float = const
+        for atoms, coefficient in self.terms.items():
+            least: float = coefficient
+            most: float = coefficient
+            for atom in atoms:
+                least, most = least * atom.lo, most * atom.hi
+                self.vars |= atom.vars
+            self.lo += min(least, most)
+            self.hi += max(least, most)
+
+    @staticmethod
+    def of(given: IndexLike) -> Index:
+        return given if isinstance(given, Index) else Index({}, given)
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == other.key if isinstance(other, Index) else self.value == other
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+    @property
+    def value(self) -> int | None:
+        """The constant that this is, if it is one."""
+        return None if self.terms else self.const
+
+    @property
+    def hint(self) -> int:
+        """The value at typical run-time sizes, with every variable at 0."""
+        return self.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else 0) if self.terms else self.const
+
+    @property
+    def multiple_of(self) -> int:
+        """The greatest number known to divide this; 0 for zero."""
+        return math.gcd(self.const, *self.terms.values())
+
+    @property
+    def as_var(self) -> Var | None:
+        """The variable that this is, if it is a bare one."""
+        return next((var for var in self.vars if self == var.index), None)
+
+    def __add__(self, other: IndexLike) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.const + other) if other else self
+        return total([self, other])
+
+    __radd__ = __add__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __mul__(self, other: IndexLike) -> Index:
+        if isinstance(other, int):
+            return self if other == 1 else Index({a: c * other for a, c in self.terms.items()}, self.const * other)
+        if not other.terms:
+            return self * other.const
+        terms: dict[Monomial, int] = {}
+        for left, a in (*self.terms.items(), ((), self.const)):
+            for right, b in (*other.terms.items(), ((), other.const)):
+                atoms = tuple(sorted(left + right, key=repr))
+                terms[atoms] = terms.get(atoms, 0) + a * b
+        const = terms.pop(())
+        return Index(terms, const)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: IndexLike) -> Index:
+        return _divide(self, Index.of(divisor))[0]
+
+    def __mod__(self, divisor: IndexLike) -> Index:
+        return _divide(self, Index.of(divisor))[1]
+
+    def ceil_div(self, divisor: int) -> Index:
+        return (self + (divisor - 1)) // divisor
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, those inside divisions included."""
+        for atoms in self.terms:
+            for atom in atoms:
+                yield atom
+                if isinstance(atom, Division):
+                    yield from atom.numerator.atoms()
+                    yield from atom.divisor.atoms()
+
+    def part(self, wanted: Callable[[frozenset[Var]], bool]) -> Index:
+        """The sum of the terms whose variables are `wanted`, without the constant."""
+        return Index({a: c for a, c in self.terms.items() if wanted(frozenset().union(*(atom.vars for atom in a)))})
+
+    def stride(self, var: Var) -> Index | None:
+        """What one step of `var` adds, or None if that is not the same for every step."""
+        if var not in self.vars:
+            return ZERO
+        stride = ZERO
+        for atoms, coefficient in self.terms.items():
+            if any(var in atom.vars for atom in atoms):
+                others = tuple(atom for atom in atoms if not atom.vars)
+                if var not in atoms or len(others) != len(atoms) - 1:
+                    return None
+                stride += Index({others: coefficient}) if others else coefficient
+        return stride
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        if self.vars.isdisjoint(values):
+            return self
+
+        def replaced(atom: Atom) -> Index:
+            if isinstance(atom, Var):
+                return values[atom] if atom in values else atom.index
+            if isinstance(atom, Division) and not atom.vars.isdisjoint(values):
+                return _divide(atom.numerator.substitute(values), atom.divisor)[atom.is_remainder]
+            return atom.index
+
+        return self._rebuilt(replaced)
+
+    def recombined(self) -> Index:
+        """This with `(x // d) * d + x % d` folded back to `x`, as it is when a reshape meets packed strides."""
+        best = self
+        for target in [atom for atoms in self.terms for atom in atoms if isinstance(atom, Division)]:
+            if target.is_remainder:
+                best = min(best, best._without_remainder(target), key=_divisions)
+        return best if best is self else best.recombined()
+
+    def _without_remainder(self, target: Division) -> Index:
+        expanded = target.numerator - target.numerator // target.divisor * target.divisor
+        return self._rebuilt(lambda atom: expanded if atom == target else atom.index)
+
+    def _rebuilt(self, replaced: Callable[[Atom], Index]) -> Index:
+        return total([product(map(replaced, atoms)) * c for atoms, c in self.terms.items()], self.const)
+
+    def evaluate(self, leaf: Callable[[Atom], int]) -> int:
+        def value(atom: Atom) -> int:
+            if isinstance(atom, Division):
+                return divmod(atom.numerator.evaluate(leaf), atom.divisor.evaluate(leaf))[atom.is_remainder]
+            return leaf(atom)
+
+        return self.const + sum(c * math.prod(map(value, atoms)) for atoms, c in self.terms.items())
+
+
+IndexLike: TypeAlias = Index | int
+ZERO = Index.of(0)
+ONE = Index.of(1)
+
+
+def total(addends: Iterable[Index], const: int = 0) -> Index:
+    terms: dict[Monomial, int] = {}
+    for addend in addends:
+        const += addend.const
+        for atoms, coefficient in addend.terms.items():
+            terms[atoms] = terms.get(atoms, 0) + coefficient
+    return Index(terms, const)
+
+
+def product(factors: Iterable[IndexLike]) -> Index:
+    result = ONE
+    for factor in factors:
+        result = Index.of(factor) if result is ONE else result * factor
+    return result
+
+
+def _divisions(index: Index) -> int:
+    return sum(isinstance(atom, Division) for atom in index.atoms())
+
+
+def _divide(numerator: Index, divisor: Index) -> tuple[Index, Index]:
+    """Floor quotient and remainder. A run-time divisor needs a numerator that is not negative."""
+    if divisor == 1:
+        return numerator, ZERO
+    if numerator == divisor:
+        return ONE, ZERO
+    whole = ZERO
+    if (d := divisor.value) is not None:
+        # Taking out negative terms too leaves a numerator that unsigned division handles.
+        taken = {atoms: c // d for atoms, c in numerator.terms.items() if c < 0 or c % d == 0}
+        whole = Index(taken, numerator.const // d)
+        numerator -= whole * d
+    if numerator.lo >= 0 and numerator.hi < divisor.lo:
+        return whole, numerator
+
+    factor = divisor.multiple_of
+    for coefficient in sorted(numerator.terms.values(), reverse=True):
+        factor = math.gcd(factor, coefficient)
+        if factor == 1:
+            break
+        high = Index({a: c // factor for a, c in numerator.terms.items() if c % factor == 0}, numerator.const // factor)
+        low = numerator - high * factor
+        if low.lo >= 0 and low.hi < factor:
+            quotient, remainder = _divide(high, divisor // factor)
+            return whole + quotient, remainder * factor + low
+
+    quotient, remainder = (Division(numerator, divisor, is_remainder).index for is_remainder in (False, True))
+    inner = next(numerator.atoms(), None)
+    if isinstance(inner, Division) and numerator == inner.index:
+        if not inner.is_remainder:
+            quotient = inner.numerator // (inner.divisor * divisor)
+        elif d is not None and inner.divisor.multiple_of % d == 0:
+            remainder = inner.numerator % d
+    return whole + quotient, remainder
+
+
+Guard: TypeAlias = tuple[Index, ...]
+"""Conditions that must all hold. Each says that an index is not negative."""
+
+NEVER: Guard = (Index.of(-1),)
+
+
+def guard(conditions: Iterable[Index]) -> Guard:
+    """The normal form of some conditions, in which those that hold for the same points are equal."""
+    tightest: dict[Index, int] = {}
+    for condition in conditions:
+        if condition.hi < 0:
+            return NEVER
+        if condition.lo < 0:
+            factor = math.gcd(*condition.terms.values())
+            varying = Index({atoms: c // factor for atoms, c in condition.terms.items()})
+            const = condition.const // factor
+            tightest[varying] = min(const, tightest.get(varying, const))
+    return tuple(sorted((varying + const for varying, const in tightest.items()), key=repr))
+
+
+def below(index: Index, limit: IndexLike) -> Index:
+    """The condition `index < limit`."""
+    return limit - 1 - index

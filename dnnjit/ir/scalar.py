@@ -1,0 +1,354 @@
+"""Scalar expressions. They are interned, so equal subexpressions are one object and are computed once."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dnnjit._dtypes import DataType
+from dnnjit.ir.index import NEVER, Guard, Index, Var, guard
+from dnnjit.ir.value import Value
+
+FLOAT, BOOLEAN = DataType.FLOAT, DataType.BOOLEAN
+SIXTEEN_BIT = (DataType.HALF, DataType.BFLOAT16)
+COSTLY = frozenset(
+    {"div", "mod", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "erf"}
+)
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        found = _interned.get(key)
+        return _interned.setdefault(key, super().__call__(*fields)) if found is None else found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(metaclass=_Interned):
+    dtype: DataType
+    args: tuple[Expr, ...]
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply("le", other, self)
+
+    def __and__(self, other: Expr) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+
+Operand: TypeAlias = Expr | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    text: str  # as text, so that -0.0 and NaN intern properly
+
+    @property
+    def number(self) -> float:
+        return float(self.text) if self.dtype.is_float else int(self.text)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(Expr):
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Register(Expr):
+    """A value that the kernel's template holds, such as an accumulator."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Argument(Expr):
+    """A number that is passed by value."""
+
+    value: Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Expr):
+    index: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Where(Expr):
+    """The first argument where the guard holds, else the second. The first may read out of bounds elsewhere."""
+
+    guard: Guard
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Expr):
+    """An element of a value, by its coordinates. Fusion replaces each with an expression or a Load."""
+
+    value: Value
+    coords: tuple[Index, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """An element in memory. Where the guard fails it is zero, and memory is not touched."""
+
+    value: Value
+    offset: Index
+    guard: Guard
+
+
+def const(number: float, dtype: DataType) -> Expr:
+    """`number`, rounded to `dtype`."""
+    if dtype in SIXTEEN_BIT:
+        return cast(const(number, DataType.DOUBLE), dtype)
+    if dtype is BOOLEAN:
+        return Const(dtype, (), str(int(number != 0)))
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return Const(dtype, (), repr(float(dtype.numpy.type(number))))
+    limits = np.iinfo(dtype.numpy)
+    return Const(dtype, (), str(round(min(max(number, limits.min), limits.max)) if number == number else 0))
+
+
+def zero(dtype: DataType) -> Expr:
+    """All bits clear, which is zero in every type."""
+    return Const(dtype, (), "0.0" if dtype.is_float else "0")
+
+
+def read(value: Value, coords: Sequence[Index]) -> Expr:
+    return Read(value.dtype, (), value, tuple(coords))
+
+
+def register(name: str, dtype: DataType) -> Expr:
+    return Register(dtype, (), name)
+
+
+def index_value(index: Index, dtype: DataType) -> Expr:
+    if index.value is not None:
+        return const(index.value, dtype)
+    return cast(IndexValue(DataType.INT32 if index.hi < 2**31 else DataType.INT64, (), index), dtype)
+
+
+def load(value: Value, offset: Index, conditions: Iterable[Index] = ()) -> Expr:
+    checked = guard(conditions)
+    return zero(value.storage) if checked == NEVER else Load(value.storage, (), value, offset, checked)
+
+
+def where(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
+    checked = guard(conditions)
+    if not checked or inside is outside:
+        return inside
+    if checked == NEVER:
+        return outside
+    if outside is zero(outside.dtype):  # a guarded load gives zero at no cost
+        if isinstance(inside, Load):
+            return load(inside.value, inside.offset, inside.guard + checked)
+        if _is_widening(inside):
+            return Op(inside.dtype, (where(checked, inside.args[0], zero(inside.args[0].dtype)),), "convert")
+    return Where(inside.dtype, (inside, outside), checked)
+
+
+_FOLDED: dict[str, Callable[[float, float], float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "ne": operator.ne,
+}
+_PREDICATES = {"lt", "le", "eq", "ne"}
+
+
+def apply(name: str, *operands: Operand) -> Expr:
+    """A primitive operation. Python numbers take the type of the other operands."""
+    operand_type = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    args = tuple(operand if isinstance(operand, Expr) else const(operand, operand_type) for operand in operands)
+    dtype = BOOLEAN if name in _PREDICATES else operand_type
+    if name in _FOLDED:
+        a, b = (arg.number if isinstance(arg, Const) else None for arg in args)
+        if a is not None and b is not None and operand_type.is_float and (name != "div" or b != 0):
+            return const(_FOLDED[name](a, b), dtype)
+        if (name, b) in (("mul", 1), ("div", 1), ("add", 0), ("sub", 0)):
+            return args[0]
+        if (name, a) in (("mul", 1), ("add", 0)):
+            return args[1]
+    return Op(dtype, args, name)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    dtype = next(choice.dtype for choice in (if_true, if_false) if isinstance(choice, Expr))
+    a, b = (choice if isinstance(choice, Expr) else const(choice, dtype) for choice in (if_true, if_false))
+    if isinstance(condition, Const):
+        return a if condition.number else b
+    return Op(dtype, (condition, a, b), "select")
+
+
+def is_nan(x: Expr) -> Expr:
+    return apply("ne", x, x)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return select((a > b) | is_nan(a) if a.dtype.is_float else a > b, a, b)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return select((a < b) | is_nan(a) if a.dtype.is_float else a < b, a, b)
+
+
+def _is_widening(x: Expr) -> bool:
+    """Whether `x` is a conversion that loses nothing."""
+    if not (isinstance(x, Op) and x.name == "convert"):
+        return False
+    source = x.args[0].dtype
+    return source.itemsize < x.dtype.itemsize and (x.dtype.is_float or not source.is_float)
+
+
+def cast(x: Expr, dtype: DataType) -> Expr:
+    """Convert, rounding to nearest even and saturating, in terms of conversions that C++ defines."""
+    if x.dtype is dtype:
+        return x
+    if _is_widening(x) and x.args[0].dtype is dtype:
+        return x.args[0]
+    if x.dtype in SIXTEEN_BIT:
+        return cast(Op(FLOAT, (x,), "convert"), dtype)
+    if dtype in SIXTEEN_BIT:
+        if x.dtype is not FLOAT and x.dtype.itemsize >= 4:  # rounding to odd makes two roundings act as one
+            x = Op(FLOAT, (cast(x, DataType.DOUBLE),), "round_to_odd")
+        return Op(dtype, (cast(x, FLOAT),), "convert")
+    if isinstance(x, Const):
+        return const(x.number, dtype)
+    if dtype is BOOLEAN:
+        return apply("ne", x, 0)
+    if x.dtype is BOOLEAN:
+        return select(x, const(1, dtype), 0)
+    if dtype.is_float:
+        return Op(dtype, (x,), "convert")
+    limits = np.iinfo(dtype.numpy)
+    if x.dtype.itemsize < 4:
+        return cast(Op(DataType.INT32, (x,), "convert"), dtype)
+    if x.dtype.is_float:
+        fitted = apply("rint", select(x < limits.max, select(x > limits.min, x, limits.min), 0))
+        return select(x >= limits.max, limits.max, Op(dtype, (fitted,), "convert"))
+    if dtype.itemsize < x.dtype.itemsize:
+        x = select(x < limits.min, limits.min, select(x > limits.max, limits.max, x))
+    return Op(dtype, (x,), "convert")
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Each subexpression once, after its arguments."""
+    seen: dict[Expr, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in seen]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            seen[stack.pop()] = None
+    return list(seen)
+
+
+def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
+    """Apply `change` to every subexpression, from the leaves up."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(roots):
+        args = tuple([done[arg] for arg in expr.args])
+        if args == expr.args:
+            done[expr] = change(expr)
+        elif isinstance(expr, Op):
+            done[expr] = change(Op(expr.dtype, args, expr.name))
+        else:
+            assert isinstance(expr, Where)
+            done[expr] = change(Where(expr.dtype, args, expr.guard))
+    return [done[root] for root in roots]
+
+
+def reindex(roots: Sequence[Expr], change: Callable[[Index], Index]) -> list[Expr]:
+    """Apply `change` to every index and condition."""
+
+    def changed(expr: Expr) -> Expr:
+        if isinstance(expr, Load):
+            return load(expr.value, change(expr.offset), map(change, expr.guard))
+        if isinstance(expr, Read):
+            return read(expr.value, [change(coord) for coord in expr.coords])
+        if isinstance(expr, Where):
+            return where(map(change, expr.guard), *expr.args)
+        if isinstance(expr, IndexValue):
+            return index_value(change(expr.index), expr.dtype)
+        return expr
+
+    return rewrite(roots, changed)
+
+
+def substitute(roots: Sequence[Expr], values: Mapping[Var, Index]) -> list[Expr]:
+    moved = {var: index for var, index in values.items() if var.index != index}
+    return reindex(roots, lambda index: index.substitute(moved)) if moved else list(roots)
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [expr for expr in walk(roots) if isinstance(expr, Load)]
+
+
+def indices(roots: Iterable[Expr]) -> list[Index]:
+    """Every offset, condition and index value."""
+    found: list[Index] = []
+    for expr in walk(roots):
+        if isinstance(expr, Load):
+            found += (expr.offset, *expr.guard)
+        elif isinstance(expr, Where):
+            found += expr.guard
+        elif isinstance(expr, IndexValue):
+            found.append(expr.index)
+    return found
+
+
+def is_costly(roots: Iterable[Expr]) -> bool:
+    return any(isinstance(expr, Op) and expr.name in COSTLY for expr in walk(roots))
