@@ -1,0 +1,73 @@
+"""What code generation gives: source text, and how to call it."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from dnnjit._dtypes import DataType
+from dnnjit.ir.index import Index
+from dnnjit.ir.value import Value
+
+
+class Purpose(enum.Enum):
+    MAIN = "main"
+    PREPARE = "prepare"  # rearranges weights
+    FINISH = "finish"  # merges the partial results of a split
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a value's first element. A virtual value lives in the workspace."""
+
+    value: Value
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class ByValue:
+    """A pass-by-value tensor's number, in its storage type."""
+
+    value: Value
+
+
+@dataclass(frozen=True)
+class Number:
+    """An integer that follows from the run-time sizes: `derive(form, index)`."""
+
+    index: Index
+    dtype: DataType  # INT32 or INT64
+    form: str = "value"
+
+
+Argument: TypeAlias = Pointer | ByValue | Number
+
+
+def derive(form: str, number: int) -> int:
+    """A number itself, or a constant for dividing by it: `n / d == (mulhi(n, magic) + n) >> shift` for n < 2^31."""
+    if form == "value":
+        return number
+    shift = (number - 1).bit_length()
+    return shift if form == "shift" else (((1 << shift) - number) << 32) // number + 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel. On a CPU its grid counts tasks, and its function is
+
+    extern "C" void NAME(const uint64_t* arguments, int64_t task, char* scratch)
+
+    with each argument in the low bytes of its own slot.
+    """
+
+    name: str  # the function's, with C linkage
+    source: str
+    arguments: tuple[Argument, ...]
+    grid: tuple[Index, Index, Index]
+    block: tuple[int, int, int]
+    schedule: str  # a line for people: tile, instruction, split
+    purpose: Purpose = Purpose.MAIN
+    notes: frozenset[str] = frozenset()  # numerical notes, by name
+    scratch: int = 0  # bytes: dynamic shared memory for a GPU block, or a CPU thread's own, aligned to 64
+    alternatives: int = 1  # how many ranks `Choice.tile` can tell apart

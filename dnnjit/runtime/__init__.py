@@ -1,0 +1,1 @@
+"""Devices, compilers, buffers and plans."""

@@ -1,0 +1,11 @@
+"""What a caller may say about how a graph's kernels are scheduled."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Choice:
+    tile: int = 0  # a rank among each kernel's schedules; past the last means the last
+    split_k: int = 0  # 0 leaves it to the heuristic
+    avoid: frozenset[str] = frozenset()  # numerical notes, by name, that no kernel may have
+    is_wide: bool = False  # run-time sizes may take a tensor past 2^29 elements
