@@ -146,8 +146,12 @@ class Builder:
             raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
         attrs = attrs or {}
         name = str(name) or f"{attrs['mode'].lower() if op == 'pointwise' else op}_{len(self._nodes)}"
-        operands = tuple(None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs))
-        results = tuple(self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs)
+        operands = tuple(
+            None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs)
+        )
+        results = tuple(
+            self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs
+        )
         self._nodes.append(Node(op, name, operands, results, attrs, to_data_type(compute_data_type)))
         self._changed()
         return results[0] if len(results) == 1 else results

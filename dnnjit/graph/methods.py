@@ -95,7 +95,9 @@ class Methods(Builder):
     ) -> Any:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{op} got an unexpected keyword argument {builtins.min(unknown)!r}")
-        return self._add_node(op, inputs, outputs, options.get("name", ""), options.get("compute_data_type"), attrs, optional)
+        return self._add_node(
+            op, inputs, outputs, options.get("name", ""), options.get("compute_data_type"), attrs, optional
+        )
 
     def _single(self, op: str, inputs: Sequence[object], port: str, options: Options, **attrs: Any) -> Tensor:
         result: Tensor = self._apply(op, inputs, [port], options, attrs)
@@ -162,7 +164,13 @@ class Methods(Builder):
         return y, mean, inverse, next_mean, next_var
 
     def batchnorm_inference(
-        self, input: Tensor, mean: Operand, inv_variance: Operand, scale: Operand, bias: Operand, **options: Unpack[Options]
+        self,
+        input: Tensor,
+        mean: Operand,
+        inv_variance: Operand,
+        scale: Operand,
+        bias: Operand,
+        **options: Unpack[Options],
     ) -> Tensor:
         return self._single("batchnorm_inference", [input, mean, inv_variance, scale, bias], "Y", options)
 
@@ -179,7 +187,9 @@ class Methods(Builder):
         inputs = [input, mean, variance, scale, bias, epsilon]
         return self._single("batchnorm_inference_variance_ext", inputs, "Y", options)
 
-    def _gradients(self, op: str, inputs: Sequence[object], options: Options, optional: Sequence[int] = ()) -> Gradients:
+    def _gradients(
+        self, op: str, inputs: Sequence[object], options: Options, optional: Sequence[int] = ()
+    ) -> Gradients:
         results: Gradients = self._apply(op, inputs, ["DX", "DSCALE", "DBIAS"], options, optional=optional)
         return results
 
@@ -202,7 +212,9 @@ class Methods(Builder):
         inputs = [grad, input, scale, mean, inv_variance, epsilon if mean is None else None]
         return self._gradients("batchnorm_backward", inputs, options, optional=(3, 4, 5))
 
-    def _normalized(self, op: str, phase: object, inputs: Sequence[object], saved: Sequence[str], options: Options) -> Any:
+    def _normalized(
+        self, op: str, phase: object, inputs: Sequence[object], saved: Sequence[str], options: Options
+    ) -> Any:
         is_training = choice(NormForwardPhase, phase) is NormForwardPhase.TRAINING
         ports = ["Y", *(port if is_training else None for port in saved)]
         return self._apply(op, inputs, ports, options, optional=[2] if op == "rmsnorm" else [])
@@ -246,7 +258,9 @@ class Methods(Builder):
         epsilon: Operand = 1e-5,
         **options: Unpack[Options],
     ) -> tuple[Tensor, Tensor | None]:
-        y, inverse = self._normalized("rmsnorm", norm_forward_phase, [input, scale, bias, epsilon], ["INV_VARIANCE"], options)
+        y, inverse = self._normalized(
+            "rmsnorm", norm_forward_phase, [input, scale, bias, epsilon], ["INV_VARIANCE"], options
+        )
         return y, inverse
 
     def layernorm_backward(
@@ -255,12 +269,24 @@ class Methods(Builder):
         return self._gradients("layernorm_backward", [grad, input, scale, mean, inv_variance], options)
 
     def instancenorm_backward(
-        self, grad: Tensor, input: Tensor, scale: Operand, mean: Tensor, inv_variance: Tensor, **options: Unpack[Options]
+        self,
+        grad: Tensor,
+        input: Tensor,
+        scale: Operand,
+        mean: Tensor,
+        inv_variance: Tensor,
+        **options: Unpack[Options],
     ) -> Gradients:
         return self._gradients("instancenorm_backward", [grad, input, scale, mean, inv_variance], options)
 
     def rmsnorm_backward(
-        self, grad: Tensor, input: Tensor, scale: Tensor, inv_variance: Tensor, has_dbias: bool = False, **options: Unpack[Options]
+        self,
+        grad: Tensor,
+        input: Tensor,
+        scale: Tensor,
+        inv_variance: Tensor,
+        has_dbias: bool = False,
+        **options: Unpack[Options],
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         ports = ["DX", "DSCALE", "DBIAS" if has_dbias else None]
         dx, dscale, dbias = self._apply("rmsnorm_backward", [grad, input, scale, inv_variance], ports, options)
@@ -350,7 +376,12 @@ class Methods(Builder):
         **options: Unpack[Options],
     ) -> Tensor:
         return self.pointwise(
-            input, mode="RELU_FWD", negative_slope=negative_slope, lower_clip=lower_clip, upper_clip=upper_clip, **options
+            input,
+            mode="RELU_FWD",
+            negative_slope=negative_slope,
+            lower_clip=lower_clip,
+            upper_clip=upper_clip,
+            **options,
         )
 
     def relu_backward(
@@ -363,37 +394,53 @@ class Methods(Builder):
         **options: Unpack[Options],
     ) -> Tensor:
         return self.pointwise(
-            loss, input, mode="RELU_BWD", negative_slope=negative_slope, lower_clip=lower_clip, upper_clip=upper_clip, **options
+            loss,
+            input,
+            mode="RELU_BWD",
+            negative_slope=negative_slope,
+            lower_clip=lower_clip,
+            upper_clip=upper_clip,
+            **options,
         )
 
     def leaky_relu(self, input: Operand, negative_slope: float = 0.01, **options: Unpack[Options]) -> Tensor:
         return self.relu(input, negative_slope, **options)
 
-    def leaky_relu_backward(self, loss: Operand, input: Operand, negative_slope: float = 0.01, **options: Unpack[Options]) -> Tensor:
+    def leaky_relu_backward(
+        self, loss: Operand, input: Operand, negative_slope: float = 0.01, **options: Unpack[Options]
+    ) -> Tensor:
         return self.relu_backward(loss, input, negative_slope, **options)
 
     def elu(self, input: Operand, elu_alpha: float | None = None, **options: Unpack[Options]) -> Tensor:
         return self.pointwise(input, mode="ELU_FWD", elu_alpha=elu_alpha, **options)
 
-    def elu_backward(self, loss: Operand, input: Operand, elu_alpha: float | None = None, **options: Unpack[Options]) -> Tensor:
+    def elu_backward(
+        self, loss: Operand, input: Operand, elu_alpha: float | None = None, **options: Unpack[Options]
+    ) -> Tensor:
         return self.pointwise(loss, input, mode="ELU_BWD", elu_alpha=elu_alpha, **options)
 
     def softplus(self, input: Operand, softplus_beta: float | None = None, **options: Unpack[Options]) -> Tensor:
         return self.pointwise(input, mode="SOFTPLUS_FWD", softplus_beta=softplus_beta, **options)
 
-    def softplus_backward(self, loss: Operand, input: Operand, softplus_beta: float | None = None, **options: Unpack[Options]) -> Tensor:
+    def softplus_backward(
+        self, loss: Operand, input: Operand, softplus_beta: float | None = None, **options: Unpack[Options]
+    ) -> Tensor:
         return self.pointwise(loss, input, mode="SOFTPLUS_BWD", softplus_beta=softplus_beta, **options)
 
     def swish(self, input: Operand, swish_beta: float | None = None, **options: Unpack[Options]) -> Tensor:
         return self.pointwise(input, mode="SWISH_FWD", swish_beta=swish_beta, **options)
 
-    def swish_backward(self, loss: Operand, input: Operand, swish_beta: float | None = None, **options: Unpack[Options]) -> Tensor:
+    def swish_backward(
+        self, loss: Operand, input: Operand, swish_beta: float | None = None, **options: Unpack[Options]
+    ) -> Tensor:
         return self.pointwise(loss, input, mode="SWISH_BWD", swish_beta=swish_beta, **options)
 
     def prelu(self, input: Tensor, weight: Tensor, **options: Unpack[Options]) -> Tensor:
         return self._single("prelu", [input, weight], "Y", options)
 
-    def prelu_backward(self, loss: Tensor, input: Tensor, weight: Tensor, **options: Unpack[Options]) -> tuple[Tensor, Tensor]:
+    def prelu_backward(
+        self, loss: Tensor, input: Tensor, weight: Tensor, **options: Unpack[Options]
+    ) -> tuple[Tensor, Tensor]:
         dx, dweight = self._apply("prelu_backward", [loss, input, weight], ["DX", "DWEIGHT"], options)
         return dx, dweight
 

@@ -73,7 +73,9 @@ class _Classes:
             self.same(*((tensor, -1 - back) for tensor in tensors))
 
     def fix(self, tensor: int | None, axes: Iterable[int] | None = None) -> None:
-        self._fixed += self._places((tensor, axis) for axis in (range(len(self.dims(tensor))) if axes is None else axes))
+        self._fixed += self._places(
+            (tensor, axis) for axis in (range(len(self.dims(tensor))) if axes is None else axes)
+        )
 
     def free(self, tensor: int | None, axis: int) -> None:
         self._freed += self._places([(tensor, axis)])
@@ -126,7 +128,9 @@ class Family:
         if not self.is_dynamic:
             return Variant()
         pixels = max(math.prod(self._sizes[name] for name in names) for names in self._run_time_dims())
-        elements = max(max(tensor.nbytes // tensor.dtype.itemsize, math.prod(tensor.dims)) for tensor in self.spec.tensors)
+        elements = max(
+            max(tensor.nbytes // tensor.dtype.itemsize, math.prod(tensor.dims)) for tensor in self.spec.tensors
+        )
         whole = bool(self._rows) and all(self._sizes[name] % _ROW_MULTIPLE == 0 for name in self._rows)
         return Variant(pixels >= _LARGE or not is_gpu, whole and is_gpu, elements >= _WIDE)
 

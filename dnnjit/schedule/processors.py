@@ -24,7 +24,15 @@ class CpuTarget:
         """What the C++ compiler must be told."""
         features = (f"-m{feature.replace('_', '')}" for feature in sorted(self.features))
         # Without trapping math, selects stay free of branches. Neither option changes a result.
-        return ("-O2", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-fwrapv", *features)
+        return (
+            "-O2",
+            "-std=c++17",
+            "-fno-math-errno",
+            "-fno-trapping-math",
+            "-ffp-contract=fast",
+            "-fwrapv",
+            *features,
+        )
 
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})

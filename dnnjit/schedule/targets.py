@@ -17,7 +17,10 @@ class GpuTarget:
 
 TARGETS = {
     **{name: GpuTarget(name, "amd", 64) for name in ("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950")},
-    **{f"gfx{n}": GpuTarget(f"gfx{n}", "amd", 32) for n in (*range(1030, 1037), *range(1100, 1104), 1150, 1151, 1200, 1201)},
+    **{
+        f"gfx{n}": GpuTarget(f"gfx{n}", "amd", 32)
+        for n in (*range(1030, 1037), *range(1100, 1104), 1150, 1151, 1200, 1201)
+    },
     **{f"sm_{n}": GpuTarget(f"sm_{n}", "nvidia", 32) for n in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)},
 }
 

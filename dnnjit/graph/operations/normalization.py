@@ -127,7 +127,9 @@ def _lower_batchnorm(node: Lowering) -> None:
         return (1 - node.read(momentum)) * node.read(previous, at) + node.read(momentum) * batch
 
     node.define(node.outputs[3], lambda at: blended(running_mean, node.read(mean, at), at))
-    node.define(node.outputs[4], lambda at: blended(running_variance, node.read(squares, at) / (_count(node, x) - 1), at))
+    node.define(
+        node.outputs[4], lambda at: blended(running_variance, node.read(squares, at) / (_count(node, x) - 1), at)
+    )
 
 
 def _lower_inference(node: Lowering) -> None:
@@ -173,7 +175,9 @@ def _lower_gradients(node: Lowering, mean: Value | None, inverse: Value, sums: S
     def gradient(at: Coords) -> Expr:
         weight = node.read(scale, at)
         result = node.read(dy, at) * (1 if factors_out else weight) - normalized(at) * node.read(tilt, at)
-        return (result - node.read(shift, at) if mean else result) * (node.read(inverse, at) * (weight if factors_out else 1))
+        return (result - node.read(shift, at) if mean else result) * (
+            node.read(inverse, at) * (weight if factors_out else 1)
+        )
 
     node.define(dx, gradient)
 

@@ -132,7 +132,9 @@ FORMULAS: dict[str, Formula] = {
     "ELU_FWD": Formula(1, lambda x, alpha=1: select(x > 0, x, apply("expm1", x) * alpha), ("alpha",)),
     "ELU_BWD": Formula(2, lambda dy, x, alpha=1: dy * select(x > 0, 1, apply("exp", x) * alpha), ("alpha",)),
     "GELU_FWD": Formula(1, lambda x: x * _normal_cdf(x)),
-    "GELU_BWD": Formula(2, lambda dy, x: dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (_SQRT_2_OVER_PI / 2))),
+    "GELU_BWD": Formula(
+        2, lambda dy, x: dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (_SQRT_2_OVER_PI / 2))
+    ),
     "GELU_APPROX_TANH_FWD": Formula(1, lambda x: x * _gelu_tanh_gate(x)),
     "GELU_APPROX_TANH_BWD": Formula(2, _gelu_tanh_backward),
     "HARDSIGMOID_FWD": Formula(1, _hardsigmoid),

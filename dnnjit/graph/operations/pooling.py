@@ -58,7 +58,9 @@ def _divisor(node: Lowering, x: Value, pixels: Sequence[Index]) -> Expr:
     count = scalar.const(1, node.compute)
     for window, pixel, taps, size in zip(windows(node.attrs), pixels, node.attrs["window"], x.dims[2:]):
         before, after = -window.source(pixel, ZERO), window.source(pixel, Index.of(taps)) - size
-        padded = [scalar.where([n], scalar.index_value(n, node.compute), scalar.zero(node.compute)) for n in (before, after)]
+        padded = [
+            scalar.where([n], scalar.index_value(n, node.compute), scalar.zero(node.compute)) for n in (before, after)
+        ]
         count *= taps - padded[0] - padded[1]
     return count
 
@@ -85,7 +87,9 @@ def _lower_backward(node: Lowering) -> None:
     at = [*dx.coords[:2], *pixels]
     if _is_max(node.attrs):
         _, position = _pool(node, x, dy, combiners.first_greatest(node.compute))
-        winner = Value.temporary(DataType.UINT8 if math.prod(node.attrs["window"]) < 256 else position.dtype, dy.dims, dy.order)
+        winner = Value.temporary(
+            DataType.UINT8 if math.prod(node.attrs["window"]) < 256 else position.dtype, dy.dims, dy.order
+        )
         node.define(winner, lambda here: node.read(position, here, position.dtype))
         won = scalar.apply("eq", node.read(winner, at, position.dtype), _tap_number(node, taps))
         share = scalar.select(won, node.read(dy, at), 0)
