@@ -1,0 +1,103 @@
+"""The host's C++ compiler, and loading what it makes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from dnnjit._errors import CompileError, DeviceError
+
+_USUAL_NAMES = ("g++", "clang++", "c++")
+_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
+_TIMEOUT = 600
+_loads = itertools.count()
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The command: $CXX, which may carry arguments, or else the first of the usual names."""
+    if chosen := os.environ.get("CXX", "").strip():
+        try:
+            name, *arguments = shlex.split(chosen)
+        except ValueError as error:
+            raise CompileError(f"CXX is {chosen!r}, which is not a command: {error}") from None
+        if path := shutil.which(name):
+            return (os.path.abspath(path), *arguments)
+        raise CompileError(f"CXX names the C++ compiler {name!r}, which was not found")
+    if path := next(filter(None, map(shutil.which, _USUAL_NAMES)), None):
+        return (os.path.abspath(path),)
+    raise CompileError("no C++ compiler was found: install g++ or clang++, name one in CXX, or use a bundle")
+
+
+def _run(command: Sequence[str], source: str, options: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=_TIMEOUT)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"the C++ compiler could not be run: {error}", source, options) from error
+    if done.returncode:
+        ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"
+        raise CompileError(f"the C++ compiler {command[0]} {ending}", source, options, done.stderr.decode("latin-1"))
+    return done.stdout.decode("latin-1")
+
+
+@functools.lru_cache(16)
+def _identity(command: tuple[str, ...], size: int, modified: int) -> str:
+    # The version sees through a wrapper; the file's size and time tell apart two builds of one version.
+    version = _run([*command, "--version"], "", ()).partition("\n")[0]
+    return f"{version} ({shlex.join(command)}, {size} bytes, {modified}, {platform.machine()})"
+
+
+class CxxCompiler:
+    """Compiles source text to the bytes of a shared object. Options follow the source, so they may name libraries."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        self.options = ("-shared", "-fPIC", "-pipe", *options)
+
+    @property
+    def identity(self) -> str:
+        command = find_compiler()
+        status = os.stat(command[0])
+        paths = "".join(f" {name}={os.environ[name]}" for name in _SEARCH_PATHS if name in os.environ)
+        return _identity(command, status.st_size, status.st_mtime_ns) + paths
+
+    def compile(self, source: str) -> bytes:
+        command = find_compiler()
+        try:
+            with tempfile.TemporaryDirectory(prefix="dnnjit-") as folder:
+                output = Path(folder, "kernel.so")
+                _run([*command, "-x", "c++", "-", "-x", "none", *self.options, "-o", str(output)], source, self.options)
+                return output.read_bytes()
+        except OSError as error:
+            raise CompileError(f"the C++ compiler's output could not be kept: {error}", source, self.options) from error
+
+
+@functools.cache
+def _dlclose() -> ctypes._NamedFuncPointer:
+    close = ctypes.CDLL(None).dlclose
+    close.argtypes = (ctypes.c_void_p,)
+    return close
+
+
+def load_library(binary: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    """Load from memory, so that no folder need be writable. The library is unloaded with its last reference."""
+    # The loader takes a path that it has seen for the same library, and descriptors' numbers recur. So each load
+    # spells the path differently.
+    spelling = f"{next(_loads):b}".replace("0", "./").replace("1", ".//")
+    try:
+        with open(os.memfd_create("dnnjit"), "wb") as file:
+            file.write(binary)
+            file.flush()
+            library = ctypes.CDLL(f"/proc/self/fd/{spelling}{file.fileno()}", mode)
+    except OSError as error:
+        raise DeviceError(f"a compiled library could not be loaded: {error}") from error
+    weakref.finalize(library, _dlclose(), library._handle).atexit = False
+    return library
