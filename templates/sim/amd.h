@@ -1,0 +1,133 @@
+// AMD's builtins. SIM_GENERATION is the architecture's major number, and SIM_FLUSHES is set for gfx90a.
+
+namespace sim {
+
+template <class T, int count>
+using Vector __attribute__((vector_size(count * sizeof(T)))) = T;
+
+inline void expect_plain(bool is_plain) {
+  if (!is_plain) fault("the simulator has no broadcast, swizzle or clamp modifiers");
+}
+
+}  // namespace sim
+
+#define SIM_MFMA(name, Operand, Result, element, size, depth)                                                     \
+  SIM_UNCHECKED Result __builtin_amdgcn_mfma_##name(Operand a, Operand b, Result d, int cbsz, int abid, int blgp) { \
+    expect_plain(!(cbsz | abid | blgp));                                                                          \
+    multiply({MFMA, element, element, size, size, depth, SIM_FLUSHES}, &a, &b, &d);                               \
+    return d;                                                                                                     \
+  }
+#define SIM_WMMA(name, family, Operand, element)                                    \
+  SIM_UNCHECKED Float8 __builtin_amdgcn_wmma_##name(Operand a, Operand b, Float8 d) { \
+    multiply({family, element, element, 16, 16, 16}, &a, &b, &d);                   \
+    return d;                                                                       \
+  }
+#define SIM_WMMA_INT(name, family, Operand)                                                                          \
+  SIM_UNCHECKED Int8 __builtin_amdgcn_wmma_##name(bool a_signed, Operand a, bool b_signed, Operand b, Int8 d, bool clamp) { \
+    expect_plain(!clamp);                                                                                            \
+    multiply({family, a_signed ? I8 : U8, b_signed ? I8 : U8, 16, 16, 16}, &a, &b, &d);                              \
+    return d;                                                                                                        \
+  }
+#define SIM_BUFFER(bits, Value)                                                                                      \
+  SIM_UNCHECKED Value __builtin_amdgcn_raw_buffer_load_b##bits(BufferResource buffer, int voffset, int soffset, int) { \
+    Value value;                                                                                                     \
+    buffer_access(buffer, voffset, soffset, &value, sizeof value, false);                                            \
+    return value;                                                                                                    \
+  }                                                                                                                  \
+  SIM_UNCHECKED void __builtin_amdgcn_raw_buffer_store_b##bits(Value value, BufferResource buffer, int voffset,      \
+                                                               int soffset, int) {                                   \
+    buffer_access(buffer, voffset, soffset, &value, sizeof value, true);                                             \
+  }
+
+namespace sim {
+
+typedef Vector<_Float16, 4> Half4;
+typedef Vector<_Float16, 8> Half8;
+typedef Vector<_Float16, 16> Half16;
+typedef Vector<short, 2> Short2;
+typedef Vector<short, 4> Short4;
+typedef Vector<short, 8> Short8;
+typedef Vector<short, 16> Short16;
+typedef Vector<float, 4> Float4;
+typedef Vector<float, 8> Float8;
+typedef Vector<float, 16> Float16;
+typedef Vector<int, 2> Int2;
+typedef Vector<int, 4> Int4;
+typedef Vector<int, 8> Int8;
+typedef Vector<int, 16> Int16;
+typedef Vector<u32, 2> Word2;
+typedef Vector<u32, 4> Word4;
+
+namespace builtins {
+
+#if SIM_GENERATION == 9
+SIM_MFMA(f32_16x16x4f32, float, Float4, F32, 16, 4)
+SIM_MFMA(f32_32x32x2f32, float, Float16, F32, 32, 2)
+SIM_MFMA(f32_16x16x16f16, Half4, Float4, F16, 16, 16)
+SIM_MFMA(f32_32x32x8f16, Half4, Float16, F16, 32, 8)
+SIM_MFMA(f32_16x16x8bf16, Short2, Float4, BF16, 16, 8)
+SIM_MFMA(f32_32x32x4bf16, Short2, Float16, BF16, 32, 4)
+SIM_MFMA(f32_16x16x16bf16_1k, Short4, Float4, BF16, 16, 16)
+SIM_MFMA(f32_32x32x8bf16_1k, Short4, Float16, BF16, 32, 8)
+SIM_MFMA(i32_16x16x16i8, int, Int4, I8, 16, 16)
+SIM_MFMA(i32_32x32x8i8, int, Int16, I8, 32, 8)
+SIM_MFMA(i32_16x16x32_i8, long, Int4, I8, 16, 32)
+SIM_MFMA(i32_32x32x16_i8, long, Int16, I8, 32, 16)
+#elif SIM_GENERATION == 11
+SIM_WMMA(f32_16x16x16_f16_w32, WMMA_RDNA3, Half16, F16)
+SIM_WMMA(f32_16x16x16_bf16_w32, WMMA_RDNA3, Short16, BF16)
+SIM_WMMA_INT(i32_16x16x16_iu8_w32, WMMA_RDNA3, Int4)
+#elif SIM_GENERATION == 12
+SIM_WMMA(f32_16x16x16_f16_w32_gfx12, WMMA_RDNA4, Half8, F16)
+SIM_WMMA(f32_16x16x16_bf16_w32_gfx12, WMMA_RDNA4, Short8, BF16)
+SIM_WMMA_INT(i32_16x16x16_iu8_w32_gfx12, WMMA_RDNA4, Int2)
+#endif
+
+typedef BufferResource __amdgpu_buffer_rsrc_t;
+
+SIM_UNCHECKED BufferResource __builtin_amdgcn_make_buffer_rsrc(void* base, short stride, int bytes, int flags) {
+  // A 32-bit data format, and from RDNA on the range check of a raw buffer.
+  constexpr u32 raw = SIM_GENERATION == 9 ? 0x00020000 : SIM_GENERATION == 10 ? 0x31014000 : 0x31004000;
+  if (stride || flags != raw) fault("a raw buffer here has stride 0 and flags %#x, not %d and %#x", raw, stride, flags);
+  return {(char*)base, (u32)bytes, raw};
+}
+
+SIM_BUFFER(8, u8)
+SIM_BUFFER(16, u16)
+SIM_BUFFER(32, u32)
+SIM_BUFFER(64, Word2)
+SIM_BUFFER(128, Word4)
+
+inline int __builtin_amdgcn_readfirstlane(int value) { return read_lane(value, FIRST_LANE); }
+inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return read_lane(value, byte >> 2 & 63); }
+inline void __builtin_amdgcn_wave_barrier() { wave_barrier(); }
+
+static inline u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selector) {
+  u64 bytes = (u64)high << 32 | low;
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    u32 chosen = selector >> shift & 255;
+    u32 byte = chosen < 8 ? bytes >> 8 * chosen : chosen < 12 ? -(bytes >> (16 * (chosen - 8) + 15) & 1) : -(chosen > 12);
+    result |= (byte & 255) << shift;
+  }
+  return result;
+}
+inline u32 __builtin_amdgcn_alignbit(u32 high, u32 low, u32 shift) { return ((u64)high << 32 | low) >> (shift & 31); }
+inline u32 __builtin_amdgcn_ubfe(u32 x, u32 offset, u32 width) { return x >> (offset & 31) & ((1u << (width & 31)) - 1); }
+inline int __builtin_amdgcn_sbfe(int x, u32 offset, u32 width) {
+  return width & 31 ? x >> (offset & 31) << (-width & 31) >> (-width & 31) : 0;
+}
+inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+inline float __builtin_amdgcn_rsqf(float x) { return rsqrtf(x); }
+inline float __builtin_amdgcn_exp2f(float x) { return exp2f(x); }
+inline float __builtin_amdgcn_logf(float x) { return log2f(x); }
+
+// Hints to the compiler's and the hardware's schedulers.
+inline void __builtin_amdgcn_sched_barrier(int) {}
+inline void __builtin_amdgcn_sched_group_barrier(int, int, int) {}
+inline void __builtin_amdgcn_s_setprio(short) {}
+
+}  // namespace builtins
+}  // namespace sim
+
+using namespace sim::builtins;
