@@ -1,0 +1,68 @@
+"""A JIT compiler that fuses graphs of DNN operations into kernels for AMD GPUs, NVIDIA GPUs and CPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dnnjit._dtypes import DataType as data_type
+from dnnjit._errors import CompileError, DeviceError, Error, GraphError, NotSupportedError
+from dnnjit.cache import cache_info
+from dnnjit.graph.enums import BehaviorNote as behavior_note
+from dnnjit.graph.enums import BuildPlanPolicy as build_plan_policy
+from dnnjit.graph.enums import ConvolutionMode as convolution_mode
+from dnnjit.graph.enums import HeurMode as heur_mode
+from dnnjit.graph.enums import KnobType as knob_type
+from dnnjit.graph.enums import NormForwardPhase as norm_forward_phase
+from dnnjit.graph.enums import NumericalNote as numerical_note
+from dnnjit.graph.enums import PointwiseMode as pointwise_mode
+from dnnjit.graph.enums import ReductionMode as reduction_mode
+from dnnjit.graph.enums import ResampleMode as resample_mode
+from dnnjit.graph.graph import Graph
+from dnnjit.graph.tensor import Tensor
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream
+
+if TYPE_CHECKING:
+    from dnnjit import ops
+    from dnnjit.graph.jit import jit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Buffer",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "Graph",
+    "GraphError",
+    "Handle",
+    "NotSupportedError",
+    "Tensor",
+    "behavior_note",
+    "build_plan_policy",
+    "cache_info",
+    "convolution_mode",
+    "create_handle",
+    "data_type",
+    "destroy_handle",
+    "get_stream",
+    "heur_mode",
+    "jit",
+    "knob_type",
+    "norm_forward_phase",
+    "numerical_note",
+    "ops",
+    "pointwise_mode",
+    "reduction_mode",
+    "resample_mode",
+    "set_stream",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """What not every program needs is imported at its first use."""
+        if name == "jit":
+            return importlib.import_module("dnnjit.graph.jit").jit
+        if name in ("ops", "hipdnn", "cudnn"):
+            return importlib.import_module(f"dnnjit.{name}")
+        raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")

@@ -22,7 +22,7 @@ CUDA, ROCM = 2, 10
 _PINNED = (3, 11)
 _MANAGED = 13
 
-_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, the data pointer follows the object header
+DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, the data pointer follows the object header
 _pointer_at = ctypes.c_size_t.from_address
 _data_type = functools.lru_cache(64)(to_data_type)
 
@@ -39,7 +39,7 @@ class Array(NamedTuple):
 
 def address_of(array: NDArray[Any]) -> int:
     """As `array.ctypes.data`, in a tenth of the time."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+    return _pointer_at(id(array) + DATA_FIELD).value
 
 
 def packed(dims: Sequence[int]) -> tuple[int, ...]:

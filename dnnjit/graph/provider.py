@@ -1,0 +1,193 @@
+"""Where a graph's plans and code come from: a tuning record, a bundle, the store, or the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dnnjit import _settings, cache
+from dnnjit._errors import CompileError, DeviceError
+from dnnjit._spec import GraphSpec
+from dnnjit.cache.entries import digest
+from dnnjit.graph.sizes import Family, Variant
+from dnnjit.runtime import cpu
+from dnnjit.runtime.device import Device
+from dnnjit.runtime.plan import Plan
+from dnnjit.runtime.recipe import Recipe
+from dnnjit.schedule.choice import Choice
+
+
+def _plain(given: Any) -> object:
+    if dataclasses.is_dataclass(given):
+        return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    if isinstance(given, set | frozenset):
+        return sorted(given, key=repr)
+    return given.name if isinstance(given, enum.Enum) else getattr(given, "__qualname__", None) or repr(given)
+
+
+@functools.lru_cache(256)
+def _text(given: Any) -> str:
+    """The same in every process, unlike the repr of a set."""
+    return json.dumps(given, default=_plain)
+
+
+def _tag(given: Any) -> str:
+    """The fields that differ from their defaults, so that a later release's new fields leave old keys as they are."""
+    changed = {name: value for name, value in vars(given).items() if value != getattr(type(given)(), name)}
+    return digest(json.dumps(changed, default=_plain, sort_keys=True), 12) if changed else "default"
+
+
+class Provider:
+    """For one graph on one device."""
+
+    def __init__(self, spec: GraphSpec, is_dynamic: bool, device: Device, carried: Sequence[cache.Bundle]) -> None:
+        self.family, self.device = Family(spec, is_dynamic), device
+        self._is_gpu = not isinstance(device, cpu.CpuDevice)
+        self.variant = self.family.variant(self._is_gpu)
+        self._bundles = [*carried, *cache.current_bundles()]
+        # The kinds of code that the device runs, the one that it compiles first.
+        if isinstance(device, cpu.CpuDevice):
+            self._platforms = [target.name for target in device.targets]
+        else:
+            self._platforms = ["sim-" * device.name.startswith("sim:") + device.architecture.partition(":")[0]]
+
+    def _plan(self, recipe: Recipe) -> Plan:
+        return Plan(recipe, self.family.spec.tensors, self.family.sizes(self.variant), self.device)
+
+    def _bundle_key(self, kind: str, platform: str, variant: Variant, detail: str) -> str:
+        return f"{kind}/{self.family.key}/{platform}/{_tag(variant)}/{detail}"
+
+    def _bundled(self, kind: str, variant: Variant, detail: str) -> Recipe | None:
+        for platform in self._platforms:
+            for bundle in self._bundles:
+                if data := bundle.get(self._bundle_key(kind, platform, variant, detail)):
+                    if recipe := Recipe.from_bytes(data):
+                        cache.count("hits")
+                        return recipe
+                    bundle.warn("has plans in a format that this dnnjit does not read")
+        return None
+
+    def _key(self, kind: str, variant: Variant, circumstances: dict[str, str]) -> cache.Key:
+        ops = dict.fromkeys(
+            node.attrs["mode"].lower() if node.op == "pointwise" else node.op for node in self.family.spec.nodes
+        )
+        label = f"{kind} of graph {self.family.spec.key[:12]} ({' '.join(list(ops)[:6])}) for {self._platforms[0]}"
+        common = {"the range of sizes": _text(variant), "dnnjit's code or templates": cache.fingerprint()}
+        return cache.Key(kind, self.family.key[:32], circumstances | common, label)
+
+    def _missing(self, error: CompileError) -> CompileError:
+        """Say which graph it was that no bundle held."""
+        if not self._bundles or error.log:
+            return error
+        names = " or ".join(bundle.name for bundle in self._bundles)
+        message = f"graph {self.family.spec.key[:12]} for {self._platforms[0]} is not in {names}, and {error}"
+        return CompileError(message, error.source, error.options)
+
+    def _fresh_recipe(self, choice: Choice, variant: Variant) -> Recipe:
+        try:
+            target = self.device.target
+        except CompileError as error:  # what a target can do may depend on its compiler
+            raise self._missing(error) from None
+        key = self._key("plan", variant, {"the target": _text(target), "the knobs or notes": _text(choice)})
+        if (data := cache.find(key)) and (recipe := Recipe.from_bytes(data)):
+            return recipe
+        from dnnjit.graph.planning import make_recipe  # a hit never loads fusion or the emitters
+
+        recipe = make_recipe(self.family, variant, target, choice)
+        cache.current_store().put(key.text, recipe.to_bytes(), key.label)
+        return recipe
+
+    def _recipe(self, choice: Choice, variant: Variant) -> Recipe:
+        bundled = self._bundled("plan", variant, _tag(choice)) if self._bundles else None
+        return bundled or self._fresh_recipe(choice, variant)
+
+    def plan(self, choice: Choice) -> Plan:
+        """It is not yet built."""
+        return self._plan(self._recipe(choice, self.variant))
+
+    def _records_key(self, variant: Variant) -> cache.Key:
+        return self._key("tuning", variant, {"the target": self._platforms[0]})
+
+    def _records(self, variant: Variant) -> dict[str, str]:
+        """For each model of device, the recipe that won on it."""
+        records: dict[str, str] = json.loads(cache.current_store().get(self._records_key(variant).text) or "{}")
+        return records
+
+    def tuned_plan(self) -> Plan | None:
+        if self._bundles and (recipe := self._bundled("tuning", self.variant, digest(self.device.model, 12))):
+            return self._plan(recipe)
+        if self._bundles and self._bundled("plan", self.variant, "default") and _settings.flag("DNNJIT_NO_COMPILE"):
+            return None  # so that a bundle serves without touching the store
+        record = self._records(self.variant).get(self.device.model)
+        recipe = Recipe.from_bytes(record.encode()) if record else None
+        return self._plan(recipe) if recipe else None
+
+    def remember(self, winner: Plan) -> None:
+        key, store = self._records_key(self.variant), cache.current_store()
+        with store.claim(key.text):
+            records = self._records(self.variant) | {self.device.model: winner.recipe.to_bytes().decode()}
+            store.put(key.text, json.dumps(records).encode(), key.label)
+
+    def _bundled_binaries(self, sources: Sequence[str]) -> Iterator[tuple[cache.Bundle, list[bytes]]]:
+        for platform in self._platforms if self._bundles else ():
+            keys = [f"code/{platform}/{digest(source)}" for source in sources]
+            for bundle in self._bundles:
+                if bundle.keys.issuperset(keys) and len(found := list(filter(None, map(bundle.get, keys)))) == len(
+                    keys
+                ):
+                    yield bundle, found
+
+    def _compile(self, sources: Sequence[str]) -> dict[str, bytes]:
+        try:
+            return dict(zip(sources, cache.binaries_for(self.device.compiler, sources)))
+        except CompileError as error:
+            raise self._missing(error) from error.__cause__
+
+    def _load_bundled(self, plan: Plan) -> bool:
+        for bundle, binaries in self._bundled_binaries(plan.recipe.sources):
+            try:
+                plan.load(binaries)
+            except DeviceError as error:
+                bundle.warn(f"has code that does not load here ({error}), so it is compiled afresh")
+            else:
+                cache.count("hits", len(binaries))
+                return True
+        return False
+
+    def build(self, plans: Sequence[Plan]) -> None:
+        """Give the plans their code. What must be compiled is compiled together."""
+        unbuilt = [plan for plan in plans if plan.binaries is None and not self._load_bundled(plan)]
+        if unbuilt:
+            binaries = self._compile([source for plan in unbuilt for source in plan.recipe.sources])
+            for plan in unbuilt:
+                plan.load([binaries[source] for source in plan.recipe.sources])
+        if not self._is_gpu:
+            cpu.pool(self._bundles)
+
+    def _entries(self, recipes: dict[str, Recipe]) -> dict[str, bytes]:
+        binaries: dict[str, bytes] = {}
+        for recipe in recipes.values():
+            binaries.update(zip(recipe.sources, next(self._bundled_binaries(recipe.sources), (None, ()))[1]))
+        if missing := [source for recipe in recipes.values() for source in recipe.sources if source not in binaries]:
+            binaries |= self._compile(missing)
+        entries = {key: recipe.to_bytes() for key, recipe in recipes.items()}
+        entries |= {f"code/{self._platforms[0]}/{digest(source)}": binary for source, binary in binaries.items()}
+        return entries if self._is_gpu else entries | {cpu.POOL_KEY: cpu.pool(self._bundles)[0]}
+
+    def entries_for_plan(self, plan: Plan) -> dict[str, bytes]:
+        """A bundle's entries that make this the graph's default plan."""
+        return self._entries({self._bundle_key("plan", self._platforms[0], self.variant, "default"): plan.recipe})
+
+    def entries_for_family(self) -> dict[str, bytes]:
+        """A bundle's entries for the default plan of every variant, and for the plans that tuning chose."""
+        recipes = {}
+        for variant in self.family.variants(self._is_gpu):
+            recipes[self._bundle_key("plan", self._platforms[0], variant, "default")] = self._recipe(Choice(), variant)
+            for model, record in self._records(variant).items():
+                if recipe := Recipe.from_bytes(record.encode()):
+                    recipes[self._bundle_key("tuning", self._platforms[0], variant, digest(model, 12))] = recipe
+        return self._entries(recipes)

@@ -1,0 +1,99 @@
+"""Choosing among a graph's plans by verifying and timing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dnnjit import _settings
+from dnnjit._errors import CompileError, DeviceError, Error
+from dnnjit._spec import Role
+from dnnjit.graph.engines import Candidate
+from dnnjit.graph.lifecycle import Lifecycle
+from dnnjit.graph.verification import Trial
+from dnnjit.runtime.buffer import Buffer
+
+MAX_CANDIDATES = 12
+_ROUNDS = 7
+_ROUND_SECONDS = 0.003
+_MAX_REPEATS = 200
+_HOPELESS = 2.0  # times the best so far, past which a plan is timed no more
+_MARGIN = 0.98  # a plan must beat the first in the list by more than noise would
+
+
+class Timing(NamedTuple):
+    name: str
+    seconds: float | None  # None if the plan was rejected
+    problem: str = ""
+
+
+def autotune(graph: Lifecycle) -> list[Timing]:
+    provider, candidates = graph._planner()[0], graph._candidates()
+    if not provider.device.can_execute:
+        raise DeviceError(f"{provider.device.name} can be built for, but tuning needs a device that runs")
+    listed = list(itertools.islice(candidates.supported(), MAX_CANDIDATES))
+    try:
+        provider.build([candidates.plan(candidate) for candidate in listed])
+    except (CompileError, DeviceError):
+        _settings.log().debug("tuning: not every plan builds")  # each is tried again below, on its own
+
+    trial = Trial(graph)
+    problems = {at: problem for at, candidate in enumerate(listed) if (problem := _problem(graph, candidate, trial))}
+    rejected = [Timing(listed[at].name, None, problem) for at, problem in problems.items()]
+    for timing in rejected:
+        _settings.log().warning("tuning rejects the plan %s: %s", timing.name, timing.problem)
+    if not (sound := [candidate for at, candidate in enumerate(listed) if at not in problems]):
+        raise Error(f"no plan passed verification; {rejected[0].name}: {rejected[0].problem}")
+
+    seconds = _time(graph, sound, trial)
+    ranked = sorted(range(len(sound)), key=lambda at: seconds[at] * (1 if at else _MARGIN))
+    winner = sound[ranked[0]]
+    graph._selected, graph._executor = winner, None
+    provider.remember(candidates.plan(winner))
+    return [Timing(sound[at].name, seconds[at]) for at in ranked] + rejected
+
+
+def _problem(graph: Lifecycle, candidate: Candidate, trial: Trial) -> str:
+    trial.reset()
+    try:
+        graph._new_executor(candidate)(trial.pack)
+    except (CompileError, DeviceError) as error:
+        return str(error)
+    verdict = trial.check()
+    return "" if verdict.ok else str(verdict)
+
+
+def _time(graph: Lifecycle, candidates: list[Candidate], trial: Trial) -> list[float]:
+    """Each one's median. They take turns, so that a drift in the machine's speed falls on all alike."""
+    handle = graph._handle_in_use()
+    device, stream = handle.device, handle._stream or 0
+    pack: dict[object, object] = {}
+    for tensor, array in trial.pack.items():
+        if graph._resolved()[tensor].role is Role.BY_VALUE:
+            pack[tensor] = array
+        else:
+            buffer = pack[tensor] = Buffer.like(tensor, handle)
+            buffer.host()[...] = array
+
+    def timer(candidate: Candidate) -> Callable[[int], float]:
+        run = graph._new_executor(candidate)
+        run(pack)
+
+        def repeat(count: int) -> None:
+            for _ in range(count):
+                run(pack)
+
+        return lambda count: device.time(lambda: repeat(count), stream) / count
+
+    timers = list(map(timer, candidates))
+    samples: list[list[float]] = [[] for _ in timers]
+    repeats = min(_MAX_REPEATS, math.ceil(_ROUND_SECONDS / max(timers[0](1), 1e-9)))
+    for turn in range(_ROUNDS):
+        best = min(min(taken) for taken in samples) if turn > 1 else math.inf
+        for measure, taken in zip(timers, samples):
+            if min(taken, default=0.0) <= _HOPELESS * best:
+                taken.append(measure(repeats))
+    return list(map(statistics.median, samples))

@@ -1,0 +1,276 @@
+"""Running a built plan on a variant pack."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dnnjit._errors import DeviceError, GraphError
+from dnnjit._spec import Role
+from dnnjit.runtime import arrays, staging
+from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.cpu import CpuDevice
+from dnnjit.runtime.device import Memory
+from dnnjit.runtime.handle import Handle, checked
+from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
+from dnnjit.runtime.plan import Plan
+from dnnjit.runtime.program import Frame, Program, split_constant_work
+from dnnjit.runtime.workspace import Arenas, rounded_up
+
+Pack: TypeAlias = Mapping[Any, Any]
+
+UNUSED, AMBIGUOUS = -1, -2
+_ndarray, _pointer_at, _DATA_FIELD = np.ndarray, ctypes.c_size_t.from_address, arrays.DATA_FIELD
+
+
+class Names(NamedTuple):
+    positions: Mapping[object, int]  # for every tensor, uid and name: a position, UNUSED or AMBIGUOUS
+    labels: Sequence[str]
+
+
+class Executor:
+    """What `Graph.bind` gives. Call it, from any thread, with the rest of the variant pack."""
+
+    def __init__(self, plan: Plan, names: Names, handle: Handle, constants: Pack | None = None) -> None:
+        device = plan.device
+        if not device.can_execute:
+            raise DeviceError(f"{device.name} can be built for, but not run on: use hip, cuda or sim:{device.name}")
+        self._plan, self._names, self._handle, self._device = plan, names, handle, device
+        self._is_host = device.dlpack == HOST
+        self._in_place = {(pair[0], pair[1]) for pair in plan.recipe.in_place}
+        self._ports = [
+            Port(at, spec, label, device, spec.dtype.itemsize if isinstance(device, CpuDevice) else spec.alignment)
+            for at, (spec, label) in enumerate(zip(plan.tensors, names.labels))
+        ]
+        self._fixed: dict[int, int] = {}  # the slots' contents for bound tensors, by position
+        self._bound_outputs: dict[object, object] = {}
+        self._bound_spans: list[Span] = []
+        self._kept: list[object] = []
+        self._program = Program(plan, plan.steps, {}) if constants is None else self._bind(constants)
+
+        slots = self._program.tensor_slots
+        self._wanted = [self._ports[at] for at in sorted(slots) if at not in self._fixed]
+        self._slots = [slots[port.position] for port in self._wanted]
+        places = {port.position: (at, port) for at, port in enumerate(self._wanted)}
+        self._by_key = {key: places[position] for key, position in names.positions.items() if position in places}
+        self._blank: list[Any] = [None] * len(self._wanted)
+        self._frames = [self._program.new_frame(self._fixed)]
+        self._arenas = Arenas(device, self._program.workspace_bytes)
+        self._stages: dict[int, Arenas] = {}
+
+    def __call__(self, tensor_dict: Pack, workspace: Any = None, handle: Handle | None = None) -> None:
+        try:
+            items = tensor_dict.items()
+        except AttributeError:
+            raise GraphError(
+                f"a variant pack maps tensors to arrays; it is not a {type(tensor_dict).__name__}"
+            ) from None
+        if self._bound_outputs:
+            items = {**self._bound_outputs, **tensor_dict}.items()
+        is_plain = self._is_host and handle is None and self._handle._device is not None
+        stream = 0 if is_plain else self._stream(tensor_dict, handle)
+        contents, by_key = self._blank.copy(), self._by_key
+        located: dict[int, Array] = {}
+        for key, given in items:
+            if (found := by_key.get(key)) is None:
+                self._check_unwanted(key, given)
+                continue
+            at, port = found
+            if contents[at] is not None:
+                port.fail("is given twice")
+            if type(given) is _ndarray and (given.shape, given.strides, given.dtype) == port.numpy_layout:
+                address = _pointer_at(id(given) + _DATA_FIELD).value
+                if not address & port.misalignment and (not port.is_output or given.flags.writeable):
+                    contents[at] = address
+                    continue
+            if port.spec.role is Role.BY_VALUE:
+                contents[at] = port.bits(given)
+            else:
+                array = located[at] = port.locate(given, stream)
+                contents[at] = array.address
+        base = self._workspace(workspace, stream) if workspace is not None and self._program.workspace_bytes else 0
+        staged = (
+            {at: array for at, array in located.items() if self._must_stage(self._wanted[at], array)}
+            if located
+            else None
+        )
+
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            frame = self._program.new_frame(self._fixed)
+        try:
+            if staged:
+                self._run_staged(frame, contents, base, stream, staged)
+            else:
+                if frame.checked != (contents, base):
+                    self._check(contents, base, {})
+                    self._fill(frame, contents)
+                    frame.checked = (contents, base)
+                if self._program.workspace_bytes:
+                    self._run(frame, base, stream)
+                else:
+                    frame.run(stream)
+        finally:
+            self._frames.append(frame)
+        for at, array in located.items():
+            if isinstance(array.owner, Buffer) and self._wanted[at].is_output:
+                array.owner._mark_written(stream)
+
+    def _stream(self, pack: Pack, handle: Handle | None) -> int:
+        handle = self._handle if handle is None else checked(handle)
+        if handle.device.name != self._device.name:
+            raise DeviceError(
+                f"the graph was built for {self._device.name}, but the handle is for {handle.device.name}"
+            )
+        if handle._stream is not None:
+            return handle._stream
+        if not self._is_host and any(arrays.is_torch(given) and given.is_cuda for given in pack.values()):
+            return int(sys.modules["torch"].cuda.current_stream(self._device.dlpack[1]).cuda_stream)
+        return 0
+
+    def _port(self, key: object, given: object) -> Port | None:
+        """None for a tensor that needs nothing."""
+        position = self._names.positions.get(key)
+        if position is None:
+            kind = "name" if isinstance(key, str) else "uid" if isinstance(key, int | np.integer) else None
+            raise GraphError(
+                f"no tensor of this graph has the {kind} {key!r}" if kind else f"{key!r} is not of this graph"
+            )
+        if position == AMBIGUOUS:
+            raise GraphError(f"several tensors of this graph have the name {key!r}")
+        if position == UNUSED:
+            return None
+        port = self._ports[position]
+        if port.spec.role is Role.VIRTUAL:
+            port.fail("is virtual, so it has no memory; call set_output(True) on it to get its values")
+        if port.spec.role is Role.CONSTANT:
+            if port.bits(given) != port.bits(port.spec.value):
+                port.fail(f"is the constant {port.spec.value}; make it pass-by-value to give it another number")
+            return None
+        return port
+
+    def _check_unwanted(self, key: object, given: object) -> None:
+        if (port := self._port(key, given)) and port.position in self._fixed:
+            port.fail("is already bound")
+
+    def _must_stage(self, port: Port, array: Array) -> bool:
+        return array.device != self._device.dlpack or bool(array.address & port.misalignment)
+
+    def _workspace(self, given: Any, stream: int) -> int:
+        """The aligned address, or 0 if dnnjit is to provide one."""
+        if isinstance(given, int | np.integer):
+            if not 0 <= given < 2**64:
+                raise GraphError(f"the workspace was given the address {given}")
+            return rounded_up(int(given))
+        array, own = arrays.describe(given, stream), self._device.dlpack
+        place = given._device.dlpack if isinstance(given, Buffer) else array.device
+        if place == HOST and not self._is_host:
+            return 0
+        if place != own and (place != ANY_GPU or self._is_host):
+            raise GraphError(f"the workspace is {place_name(place)}, but the graph runs on {self._device.name}")
+        if (nbytes := math.prod(array.dims) * array.dtype.itemsize) < self._plan.workspace_size:
+            raise GraphError(f"the workspace has {nbytes:,} bytes, but {self._plan.workspace_size:,} are needed")
+        steps = zip(array.dims, array.strides, arrays.packed(array.dims))
+        if not array.is_writable or any(dim > 1 and stride != dense for dim, stride, dense in steps):
+            raise GraphError("the workspace must be writable and contiguous")
+        return rounded_up(given._address(stream) if isinstance(given, Buffer) else array.address)
+
+    def _check(self, contents: list[Any], base: int, staged: Mapping[int, Array]) -> None:
+        if None in contents:
+            missing = [port.label for port, content in zip(self._wanted, contents) if content is None]
+            raise GraphError(f"the variant pack lacks {', '.join(missing[:8])}{' and more' * (len(missing) > 8)}")
+        # Host and device addresses never coincide: both vendors' runtimes use one address space.
+        spans: list[Span] = [
+            (address, address + port.spec.nbytes, port)
+            for port, address in zip(self._wanted, contents)
+            if port.spec.role is not Role.BY_VALUE
+        ]
+        spans += self._bound_spans
+        if base:
+            spans.append((base, base + self._program.workspace_bytes, None))
+        for a, b in check_overlap(spans, self._in_place):
+            if any(self._wanted[at] in (a, b) and array.device != HOST for at, array in staged.items()):
+                a.fail(f"interleaves with {b.label}, so neither can be copied: declare the alignment that they have")
+
+    def _fill(self, frame: Frame, contents: list[int]) -> None:
+        frame.checked, table = None, frame.slots
+        for slots, content in zip(self._slots, contents):
+            for slot in slots:
+                table[slot] = content
+
+    def _run(self, frame: Frame, base: int, stream: int) -> None:
+        if base or not self._program.workspace_bytes:
+            if frame.workspace != base:
+                self._program.set_workspace(frame, base)
+            frame.run(stream)
+        else:
+            arena = self._arenas.get(stream)
+            with arena.lock:
+                self._run(frame, arena.address, stream)
+
+    def _run_staged(self, frame: Frame, contents: list[int], base: int, stream: int, staged: dict[int, Array]) -> None:
+        self._check(contents, base, staged)
+        device = self._device
+        with contextlib.ExitStack() as locks:
+            for at in sorted(staged):
+                if at not in self._stages:
+                    self._stages[at] = Arenas(device, self._wanted[at].spec.nbytes, is_shared=False)
+                arena = self._stages[at].get(stream)
+                locks.enter_context(arena.lock)
+                contents[at] = arena.address
+                staging.copy_in(device, self._wanted[at], staged[at], arena.address, stream)
+            self._fill(frame, contents)
+            self._run(frame, base, stream)
+            for at, array in staged.items():
+                if self._wanted[at].is_output:
+                    staging.copy_out(device, self._wanted[at], array, contents[at], stream)
+            if any(array.device == HOST for array in staged.values()):
+                device.synchronize(stream)
+
+    def _bind(self, constants: Pack) -> Program:
+        """Run the steps that depend only on the constants, and give the program of the rest."""
+        plan, device, stream = self._plan, self._device, self._stream(constants, None)
+        owners: dict[int, list[object]] = {}
+        for key, given in constants.items():
+            if (port := self._port(key, given)) is None:
+                continue
+            if port.position in self._fixed:
+                port.fail("is given twice")
+            if port.spec.role is Role.BY_VALUE:
+                self._fixed[port.position] = port.bits(given)
+                continue
+            array = port.locate(given, stream)
+            if port.is_output:
+                self._bound_outputs[key] = given
+                continue
+            self._fixed[port.position], owners[port.position] = array.address, [array.owner]
+            if self._must_stage(port, array):
+                memory = device.allocate(port.spec.nbytes)
+                staging.copy_in(device, port, array, memory.address, stream)
+                self._fixed[port.position], owners[port.position] = memory.address, [memory, array.owner]
+
+        once, always = split_constant_work(plan.steps, set(self._fixed))
+        made, needed = ({x.of for s in steps for x in s.arguments if x.kind == "workspace"} for steps in (once, always))
+        results: dict[int, Memory] = {at: device.allocate(max(plan.temporaries[at], 1)) for at in made & needed}
+        placed = {at: memory.address for at, memory in results.items()}
+        preparation = Program(plan, once, placed)
+        frame, scratch = preparation.new_frame(self._fixed), device.allocate(max(preparation.workspace_bytes, 1))
+        preparation.set_workspace(frame, scratch.address)
+        frame.run(stream)
+        device.synchronize(stream)  # so that the results serve any stream
+
+        program = Program(plan, always, placed)
+        still_read = [at for at in owners if at in program.tensor_slots]
+        self._kept = [results, *(owners[at][0] for at in still_read)]
+        self._bound_spans = [
+            (self._fixed[at], self._fixed[at] + plan.tensors[at].nbytes, self._ports[at]) for at in still_read
+        ]
+        return program

@@ -1,0 +1,118 @@
+"""Handles: a device, and the stream on which work goes to it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from typing import Any
+
+from dnnjit import _settings
+from dnnjit._errors import DeviceError, GraphError
+from dnnjit.runtime.cpu import CpuDevice
+from dnnjit.runtime.device import Device
+from dnnjit.schedule.processors import host_targets
+
+
+class Handle:
+    """Made by `create_handle`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device: Device | None = device
+        self._stream: int | None = None
+
+    @property
+    def device(self) -> Device:
+        if self._device is None:
+            raise DeviceError("this handle has been destroyed")
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"<dnnjit handle for {self._device.name}>" if self._device else "<destroyed dnnjit handle>"
+
+
+@functools.cache
+def _cpu(threads: int, instruction_set: str | None) -> Device:
+    return CpuDevice(host_targets(threads))
+
+
+@functools.cache
+def _gpu(kind: str, which: str) -> Device:
+    # Each is imported only when it is asked for, along with its vendor's packages.
+    if kind == "hip":
+        from dnnjit.runtime.hip import HipDevice
+
+        return HipDevice(int(which))
+    if kind == "cuda":
+        from dnnjit.runtime.cuda import CudaDevice
+
+        return CudaDevice(int(which))
+    if kind == "sim":
+        from dnnjit.runtime.sim import SimDevice
+
+        return SimDevice(which)
+    from dnnjit.runtime.offline import OfflineDevice
+
+    return OfflineDevice(which)
+
+
+@functools.cache
+def _best_device() -> str:
+    from dnnjit.runtime import cuda, hip
+
+    return "hip" if hip.device_count() else "cuda" if cuda.device_count() else "cpu"
+
+
+def open_device(name: str | None = None) -> Device:
+    """One name gives one object."""
+    if name is None:
+        name = os.environ.get("DNNJIT_DEVICE", "").strip() or _best_device()
+    if name == "cpu":
+        return _cpu(_settings.threads(), os.environ.get("DNNJIT_CPU_ISA"))
+    if isinstance(name, str):
+        if numbered := re.fullmatch(r"(hip|cuda)(?::([0-9]{1,4}))?", name):
+            return _gpu(numbered[1], str(int(numbered[2] or 0)))
+        if name.startswith("sim:"):
+            return _gpu("sim", name.removeprefix("sim:"))
+        if name.startswith(("gfx", "sm_")):
+            return _gpu("offline", name)
+    raise DeviceError(
+        f"{name!r} is not a device: give hip[:N], cuda[:N], cpu, sim:ARCH, or an architecture such as gfx942 or sm_90"
+    )
+
+
+def create_handle(device: str | None = None) -> Handle:
+    """The default device is DNNJIT_DEVICE, else the first GPU, else the CPU."""
+    return Handle(open_device(device))
+
+
+def checked(handle: object) -> Handle:
+    if not isinstance(handle, Handle):
+        raise GraphError(f"{handle!r} is not a handle; make one with dnnjit.create_handle()")
+    return handle
+
+
+def destroy_handle(handle: Handle) -> None:
+    """Any later use of the handle is an error. A handle that is simply dropped leaks nothing."""
+    checked(handle)._device = None
+
+
+def set_stream(handle: Handle, stream: Any) -> None:
+    """The stream is an integer, or a torch or CuPy stream. None returns to following torch's current stream."""
+    _ = checked(handle).device
+    try:
+        number = (
+            None if stream is None else operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        )
+    except TypeError:
+        raise GraphError(f"a stream is an integer, or a torch or CuPy stream, not a {type(stream).__name__}") from None
+    if number is not None and not 0 <= number < 2**64:
+        raise GraphError(f"{number} is not a stream")
+    handle._stream = number
+
+
+def get_stream(handle: Handle) -> int:
+    """0, the default stream, until one is set."""
+    _ = checked(handle).device
+    return handle._stream or 0

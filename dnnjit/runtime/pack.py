@@ -1,0 +1,156 @@
+"""The rules for what a variant pack may give a tensor."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from dnnjit._dtypes import DataType
+from dnnjit._errors import GraphError
+from dnnjit._spec import Role, TensorSpec
+from dnnjit.runtime import arrays
+from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.device import Device
+
+_start = operator.itemgetter(0)
+_OVERLAP_WORK = 100_000  # steps of NumPy's exact test, after which two arrays are taken to overlap
+
+
+class Port:
+    """One of a graph's tensors, as a pack meets it."""
+
+    def __init__(self, position: int, spec: TensorSpec, label: str, device: Device, alignment: int) -> None:
+        self.position, self.spec, self.label, self.device = position, spec, label, device
+        self.is_output = spec.role is Role.OUTPUT
+        self.misalignment = alignment - 1  # the bits of an address that must be clear
+        self.numpy_layout: object = None  # of the last NumPy array that could be used as it stood
+        self._layout: object = None  # of the last array that was accepted
+
+    def fail(self, message: str) -> NoReturn:
+        raise GraphError(f"{self.label} {message}")
+
+    def locate(self, given: Any, stream: int) -> Array:
+        """Check what was given, and find its memory: the device's or the host's."""
+        spec, own = self.spec, self.device.dlpack
+        if isinstance(given, int | np.integer) and not isinstance(given, bool):
+            if not 0 < given < 2**64:
+                self.fail(f"was given the address {given}")
+            return Array(spec.dtype, spec.dims, spec.strides, int(given), own)
+        try:
+            array = arrays.describe(given, stream)
+        except GraphError as error:
+            self.fail(f"cannot take what it was given: {error}")
+        if array[:3] != self._layout:
+            self._check_layout(array)
+            self._layout = array[:3]
+        if self.is_output and not array.is_writable:
+            self.fail("is an output, but its array is read-only")
+        if isinstance(given, Buffer):
+            if given._device.dlpack not in (own, HOST):
+                self.fail(f"was given a Buffer of {given._device.name}, but the graph runs on {self.device.name}")
+            return array._replace(address=given._address(stream), device=given._device.dlpack, owner=given)
+        if array.device == ANY_GPU and own != HOST:
+            return array._replace(device=own)
+        if array.device not in (own, HOST):
+            self.fail(f"was given an array {place_name(array.device)}, but the graph runs on {self.device.name}")
+        if type(given) is np.ndarray and own == HOST:
+            self.numpy_layout = (given.shape, given.strides, given.dtype)
+        return array
+
+    def _check_layout(self, array: Array) -> None:
+        spec = self.spec
+        is_flat = len(array.dims) <= 1 and (len(spec.dims) > 1 or not array.dims)
+        is_bytes = array.dtype is DataType.UINT8 and len(array.dims) == 1 and spec.dtype is not DataType.UINT8
+        if array.dtype is not spec.dtype and not (is_bytes and is_flat):
+            self.fail(f"is {spec.dtype.name}, but its array is {array.dtype.name}")
+        if is_flat:
+            count = math.prod(array.dims)
+            if count > 1 and array.strides != (1,):
+                self.fail(f"was given a flat array with the stride {array.strides[0]}; raw storage must be contiguous")
+            if (nbytes := count * array.dtype.itemsize) < spec.nbytes:
+                self.fail(f"needs {spec.nbytes:,} bytes, but its flat array has {nbytes:,}")
+        elif array.dims != spec.dims:
+            self.fail(f"has the dimensions {list(spec.dims)}, but its array has {list(array.dims)}")
+        elif any(dim > 1 and ours != theirs for dim, ours, theirs in zip(spec.dims, spec.strides, array.strides)):
+            self.fail(f"has the strides {list(spec.strides)}, but its array has {list(array.strides)}")
+
+    def number(self, given: Any) -> Any:
+        if isinstance(given, Buffer):
+            given = given.host()
+        elif not isinstance(given, numbers.Real | np.ndarray | np.generic):
+            array = arrays.describe(given) if hasattr(given, "__dlpack__") else None
+            if array is None or array.device != HOST or math.prod(array.dims) != 1:
+                self.fail(
+                    f"is passed by value: give a number or a host array of one element, not a {type(given).__name__}"
+                )
+            given = arrays.view(array.address, array.dtype, (1,), (1,)).copy()
+        if isinstance(given, np.ndarray | np.generic):
+            if given.size != 1 or not isinstance(given.item(), numbers.Real):
+                self.fail(
+                    f"is passed by value, so its array must be one real number, not {given.dtype} {list(given.shape)}"
+                )
+            return given.item()
+        return given
+
+    def bits(self, given: Any) -> int:
+        """A pass-by-value number, as its slot holds it."""
+        number, dtype = self.number(given), self.spec.dtype
+        if dtype is DataType.BOOLEAN:
+            return int(number != 0)
+        if dtype.is_float:
+            with np.errstate(over="ignore"):
+                return int.from_bytes(np.array(float(number)).astype(dtype.numpy).tobytes(), "little")
+        limits = np.iinfo(dtype.numpy)
+        whole: int = round(min(max(number, limits.min), limits.max)) if number == number else 0
+        return whole % 2**64
+
+
+def place_name(place: tuple[int, int]) -> str:
+    names = {arrays.NOWHERE: "without memory that dnnjit can reach", ANY_GPU: "on a GPU"}
+    vendor = {arrays.CUDA: "cuda", arrays.ROCM: "hip"}.get(place[0], f"DLPack device {place[0]}")
+    return names.get(place) or f"on {vendor}:{place[1]}"
+
+
+Span: TypeAlias = tuple[int, int, Port | None]  # from, to, and whose: None is the workspace
+
+
+def _share_elements(a: Port, a_address: int, b: Port, b_address: int) -> bool:
+    first = arrays.view(a_address, a.spec.dtype, a.spec.dims, a.spec.strides)
+    second = arrays.view(b_address, b.spec.dtype, b.spec.dims, b.spec.strides)
+    try:
+        return bool(np.shares_memory(first, second, _OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def check_overlap(spans: Sequence[Span], in_place: Collection[tuple[int, int]]) -> list[tuple[Port, Port]]:
+    """Refuse what a kernel could write while it or another still needs it. Gives the outputs that interleave."""
+    interleaved = []
+    ordered, reach, first_open = sorted(spans, key=_start), 0, 0
+    for at, (start, end, port) in enumerate(ordered):
+        if start >= reach:
+            first_open, reach = at, end
+            continue
+        reach = max(reach, end)
+        for other_start, other_end, other in ordered[first_open:at]:
+            if other_end <= start:
+                continue
+            if port is None or other is None:
+                raise GraphError(f"the workspace overlaps {next(x.label for x in (port, other) if x)}")
+            a, b = (other, port) if port.is_output else (port, other)
+            if not b.is_output or (start == other_start and (a.position, b.position) in in_place):
+                continue
+            if _share_elements(port, start, other, other_start):
+                raise GraphError(
+                    f"the output {b.label} overlaps {a.label}. An output may only be the very array of an input, "
+                    "where each element is read for the last time as it is written"
+                )
+            if a.is_output:
+                interleaved.append((a, b))
+    return interleaved

@@ -1,0 +1,93 @@
+"""A plan as plain data: all that is needed to compile, launch and explain a graph, at any of its run-time sizes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from dnnjit.ir.index import Atom, Division, Index
+
+VERSION = 1
+
+Formula: TypeAlias = Any
+"""An integer, a size's name, or [operator, operand, ...] with one of the operators + * / %."""
+
+
+def formula(index: Index) -> Formula:
+    def factor(atom: Atom) -> Formula:
+        if isinstance(atom, Division):
+            return ["%" if atom.is_remainder else "/", formula(atom.numerator), formula(atom.divisor)]
+        return atom.key
+
+    terms = [["*", coefficient, *map(factor, atoms)] for atoms, coefficient in index.terms.items()]
+    return ["+", index.const, *terms] if terms else index.const
+
+
+def evaluate(given: Formula, sizes: Mapping[str, int]) -> int:
+    if isinstance(given, int):
+        return given
+    if isinstance(given, str):
+        return sizes[given]
+    operator, operands = given[0], [evaluate(operand, sizes) for operand in given[1:]]
+    if operator in "+*":
+        return sum(operands) if operator == "+" else math.prod(operands)
+    # A divisor is 0 only in a launch that has nothing to do at these sizes.
+    return divmod(operands[0], operands[1] or 1)[operator == "%"]
+
+
+class Argument(NamedTuple):
+    kind: str  # "tensor", "workspace", "value" (a pass-by-value tensor) or "number"
+    dtype: str
+    of: Formula  # the tensor's position, the temporary's, or the number
+    is_written: bool = False
+    form: str = "value"  # of a number
+
+
+class Step(NamedTuple):
+    name: str
+    source: int
+    group: int
+    arguments: list[Argument]
+    grid: list[Formula]
+    block: list[int]
+    scratch: int
+    schedule: str
+    purpose: str
+    notes: list[str]
+
+
+class Group(NamedTuple):
+    """Nodes that were fused, and why they are not part of an earlier group."""
+
+    nodes: list[int]
+    reason: str
+
+
+class Recipe(NamedTuple):
+    sources: list[str]  # each once
+    steps: list[Step]
+    groups: list[Group]
+    temporaries: list[Formula]  # bytes
+    in_place: list[list[int]]  # the [input, output] pairs that may be one array
+    alternatives: int  # the ranks that the TILE knob tells apart
+
+    @property
+    def notes(self) -> frozenset[str]:
+        return frozenset(note for step in self.steps for note in step.notes)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([VERSION, *self], separators=(",", ":")).encode()
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Recipe | None:
+        """None for another version's."""
+        version, *fields = json.loads(data)
+        if version != VERSION:
+            return None
+        read = Recipe(*fields)
+        steps = [Step(*step) for step in read.steps]
+        for step in steps:
+            step.arguments[:] = [Argument(*argument) for argument in step.arguments]
+        return read._replace(steps=steps, groups=[Group(*group) for group in read.groups])

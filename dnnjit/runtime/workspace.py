@@ -1,0 +1,82 @@
+"""Laying temporaries out in a workspace, and providing one to callers who bring none."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+
+from dnnjit.runtime.arrays import HOST
+from dnnjit.runtime.device import Device
+from dnnjit.runtime.recipe import Step
+
+ALIGNMENT = 256
+
+
+def rounded_up(number: int) -> int:
+    return number + -number % ALIGNMENT
+
+
+def lay_out(steps: Sequence[Step], nbytes: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """The offset of each temporary in `nbytes` that the steps use, and the total. Each takes the first gap that fits."""
+    used = [[x.of for x in step.arguments if x.kind == "workspace" and x.of in nbytes] for step in steps]
+    last_use = {temporary: at for at, temporaries in enumerate(used) for temporary in temporaries}
+    offsets: dict[int, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end and last use, by start
+    total = 0
+    for at, temporaries in enumerate(used):
+        live = [span for span in live if span[2] >= at]
+        for temporary in temporaries:
+            if temporary in offsets:
+                continue
+            start, size = 0, rounded_up(max(nbytes[temporary], 1))
+            for taken, end, _ in live:
+                if taken - start >= size:
+                    break
+                start = end
+            bisect.insort(live, (start, start + size, last_use[temporary]))
+            offsets[temporary], total = start, max(total, start + size)
+    return offsets, total
+
+
+class Arena:
+    """A workspace. Whoever holds the lock may queue work that uses it."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.nbytes, self._memory = nbytes, device.allocate(nbytes)
+        self.address, self.lock = self._memory.address, threading.Lock()
+
+
+_largest: weakref.WeakValueDictionary[tuple[Device, int], Arena] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_largest.clear)
+
+
+class Arenas:
+    """One plan's workspaces: one for each stream of a GPU, or for each thread on the host.
+
+    Plans on one stream run in turn, so they share. A plan keeps what it has used, since a captured graph may point there.
+    """
+
+    def __init__(self, device: Device, nbytes: int, is_shared: bool = True) -> None:
+        self._device, self._nbytes, self._is_shared = device, nbytes, is_shared
+        self._by_thread = threading.local() if device.dlpack == HOST else None
+        self._by_stream: dict[int, Arena] = {}
+
+    def get(self, stream: int) -> Arena:
+        if self._by_thread is None:
+            return self._by_stream.get(stream) or self._by_stream.setdefault(stream, self._shared(stream))
+        held = vars(self._by_thread)
+        arena: Arena = held.get("arena") or held.setdefault("arena", self._shared(threading.get_ident()))
+        return arena
+
+    def _shared(self, lane: int) -> Arena:
+        if not self._is_shared:
+            return Arena(self._device, self._nbytes)
+        arena = _largest.get((self._device, lane))
+        if arena is None or arena.nbytes < self._nbytes:
+            # Growing by half bounds the total that plans of rising sizes keep.
+            nbytes = max(self._nbytes, min(arena.nbytes * 3 // 2, self._nbytes + 2**26) if arena else 0)
+            arena = _largest[self._device, lane] = Arena(self._device, nbytes)
+        return arena
