@@ -28,10 +28,9 @@ class DataType(enum.Enum):
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DataType.BFLOAT16:
-            import ml_dtypes  # slow to import, and most programs never need it
-
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(self.value)
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name; slow to import, and most programs never need it)
+        dtype: np.dtype[Any] = np.dtype(self.value)
+        return dtype
 
     @functools.cached_property
     def itemsize(self) -> int:

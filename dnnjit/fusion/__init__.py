@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dnnjit.fusion.costs import Costs
 from dnnjit.fusion.grouping import Grouper
 from dnnjit.fusion.kernels import Fused, to_kernels
 from dnnjit.fusion.liveness import without_dead_work
@@ -12,8 +13,9 @@ __all__ = ["Fused", "fuse"]
 
 def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
     """The kernels of a program, in an order in which they can run."""
-    grouper = Grouper(launches_are_cheap)
-    for step in without_dead_work(program):
+    program = without_dead_work(program)
+    grouper = Grouper(Costs(program, launches_are_cheap))
+    for step in program:
         if isinstance(step, Define):
             grouper.add_definition(step)
         else:

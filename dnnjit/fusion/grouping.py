@@ -7,52 +7,30 @@ computed. Otherwise it waits as an expression, for its readers to take in or to 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from dnnjit._spec import Role
-from dnnjit.fusion.groups import Group, Sweep, reads
+from dnnjit.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
+from dnnjit.fusion.groups import Group, Sweep, Waiting, reads
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Define, Map, Part, Reduce, Stage, extent
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
 
-# These bound a kernel's compile time and its arguments.
-MAX_NODES = 48
-MAX_READS = 24
-# A prologue runs once for every tap and tile, so only this much arithmetic is worth repeating.
-MAX_PROLOGUE_OPS = 14
-
-_FULL = "the kernel before it is full"
-
-
-@dataclass(frozen=True)
-class _Waiting:
-    value: Value
-    expr: Expr
-    nodes: frozenset[int]
-    reason: str
-
 
 class Grouper:
-    def __init__(self, launches_are_cheap: bool) -> None:
+    def __init__(self, costs: Costs) -> None:
         self.groups: list[Group] = []
-        self._launches_are_cheap = launches_are_cheap
-        self._waiting: dict[Value, _Waiting] = {}
+        self._costs = costs
+        self._waiting: dict[Value, Waiting] = {}
         self._producer: dict[Value, Group] = {}
         self._last_reader: dict[Value, Group] = {}
 
     def add_definition(self, step: Define) -> None:
-        def refusal(source: _Waiting) -> str:
-            if len(source.nodes) >= MAX_NODES or len(reads([source.expr])) >= MAX_READS:
-                return _FULL
-            repeats = source.value.count.hint < step.value.count.hint
-            if self._launches_are_cheap and repeats and scalar.is_costly([source.expr]):
-                return "it is costly, and a larger tensor would repeat it"
-            return ""
-
-        (expr,), nodes, reason = self._inline([step.expr], refusal)
-        work = _Waiting(step.value, expr, nodes | {step.node}, reason)
+        (expr,), nodes, reason = self._inline([step.expr], partial(self._costs.of_definition, step.value))
+        work = Waiting(step.value, expr, nodes | {step.node}, reason)
         if group := self._latest_source([expr]):
             if not (refused := self._join(work, group)):
                 return
@@ -66,7 +44,7 @@ class Grouper:
         for part in stage.parts:
             operands = []
             for at, operand in enumerate(part.anchor.operands):
-                (operand,), taken, _ = self._inline([operand], _prologue_refusal(part, at))
+                (operand,), taken, _ = self._inline([operand], partial(self._costs.of_prologue, part.anchor, at))
                 operands.append(operand)
                 nodes |= taken
             parts.append(replace(part, anchor=replace(part.anchor, operands=tuple(operands))))
@@ -104,7 +82,7 @@ class Grouper:
         return None
 
     def _inline(
-        self, exprs: Sequence[Expr], refusal: Callable[[_Waiting], str]
+        self, exprs: Sequence[Expr], refusal: Callable[[Waiting], str]
     ) -> tuple[list[Expr], frozenset[int], str]:
         """Take in the waiting values that `exprs` read, or have them stored if there is a reason to refuse."""
         for read in reads(exprs):
@@ -133,11 +111,11 @@ class Grouper:
             return readers
         return [latest, *(group for group in readers if group.position > latest.position)]
 
-    def _join(self, work: _Waiting, group: Group) -> str:
+    def _join(self, work: Waiting, group: Group) -> str:
         """Add `work` to `group`, or say why it cannot go there."""
         used = {read.value for read in reads([work.expr])}
         if len(group.nodes | work.nodes) > MAX_NODES or len(group.operands | used) > 2 * MAX_READS:
-            return _FULL
+            return FULL
         own = {value for value in used if self._producer.get(value) is group}
         for sweep in (group.outputs, group.inputs):
             if sweep is None or not own <= sweep.members.keys():
@@ -151,7 +129,7 @@ class Grouper:
             return "it is larger than the result that it reads"
         return "it reads an earlier result at another index"
 
-    def _store(self, work: _Waiting) -> None:
+    def _store(self, work: Waiting) -> None:
         del self._waiting[work.value]
         for group in self._neighbours([work.expr]):
             is_spare = group.stage is None or group.inputs is not None
@@ -178,21 +156,3 @@ class Grouper:
 
 def _renamed(axes: Sequence[Var], renaming: dict[Var, Index]) -> tuple[Var, ...]:
     return tuple(var for axis in axes if axis in renaming and (var := renaming[axis].as_var))
-
-
-def _prologue_refusal(part: Part, operand: int) -> Callable[[_Waiting], str]:
-    anchor = part.anchor
-    points = extent(anchor.axes + (() if isinstance(anchor, Map) else anchor.over)).hint
-
-    def refusal(source: _Waiting) -> str:
-        if len(source.nodes) >= MAX_NODES or len(reads([source.expr])) >= MAX_READS:
-            return _FULL
-        operations = sum(isinstance(expr, scalar.Op) for expr in scalar.walk([source.expr]))
-        if isinstance(anchor, Contract) and anchor.b_is_weights and operand == 1 and operations:
-            return "it depends only on weights, so it can be done once"
-        is_heavy = operations > MAX_PROLOGUE_OPS or scalar.is_costly([source.expr])
-        if is_heavy and points > source.value.count.hint:
-            return "it is too costly to repeat for every use"
-        return ""
-
-    return refusal

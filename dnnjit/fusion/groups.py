@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Stage
+from dnnjit.ir.anchors import Axes, Define, Stage
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
@@ -16,11 +16,26 @@ def reads(exprs: Iterable[Expr]) -> list[Read]:
     return [expr for expr in scalar.walk(exprs) if isinstance(expr, Read)]
 
 
+def sources(step: Define | Stage) -> set[Value]:
+    exprs = [step.expr] if isinstance(step, Define) else [x for part in step.parts for x in part.anchor.operands]
+    return {read.value for read in reads(exprs)}
+
+
 def _visits_once(coords: Sequence[Index], axes: Sequence[Var], value: Value) -> bool:
     """Whether `coords` reach each element of `value` at exactly one point of `axes`."""
     used = [coord.as_var for coord, dim in zip(coords, value.dims) if dim != 1]
     whole = all(var is not None and var.extent == dim for var, dim in zip(used, (d for d in value.dims if d != 1)))
     return whole and len(set(used)) == len(used) and set(used) == {axis for axis in axes if axis.extent != 1}
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A value that is in no kernel yet: an expression, for its readers to take in or to have stored."""
+
+    value: Value
+    expr: Expr
+    nodes: frozenset[int]
+    reason: str
 
 
 @dataclass

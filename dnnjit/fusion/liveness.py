@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dnnjit._spec import Role
-from dnnjit.fusion.groups import reads
+from dnnjit.fusion.groups import sources
 from dnnjit.ir.anchors import Define, Stage
 from dnnjit.ir.value import Value
 
@@ -12,11 +12,8 @@ def without_dead_work(program: Sequence[Define | Stage]) -> list[Define | Stage]
     needed: set[Value] = set()
     live = []
     for step in reversed(program):
-        if isinstance(step, Define):
-            made, exprs = [step.value], [step.expr]
-        else:
-            made, exprs = list(step.results), [x for part in step.parts for x in part.anchor.operands]
+        made = (step.value,) if isinstance(step, Define) else step.results
         if any(value.role is Role.OUTPUT or value in needed for value in made):
-            needed.update(read.value for read in reads(exprs))
+            needed |= sources(step)
             live.append(step)
     return live[::-1]

@@ -12,7 +12,8 @@ import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
-from dnnjit.graph.inference import GraphTypes, Resolved
+from dnnjit._spec import Role, TensorSpec
+from dnnjit.graph.inference import GraphTypes, Inference, Resolved
 from dnnjit.graph.tensor import Declared, Node, Tensor
 from dnnjit.runtime.arrays import describe
 
@@ -27,6 +28,7 @@ class Builder:
         self._automatic_uids: set[int] = set()
         self._uids = itertools.count(1)
         self._resolution: Resolved | None = None
+        self._inference = Inference(types)
 
     def _changed(self) -> None:
         self._resolution = None
@@ -39,6 +41,22 @@ class Builder:
             self._resolution = Resolved(self._nodes, self._types)
         return self._resolution
 
+    def _redeclared(self, tensor: Tensor) -> None:
+        self._inference.forget(tensor)
+        self._changed()
+
+    def _described(self, tensor: Tensor) -> TensorSpec:
+        """One tensor, which needs only the nodes before it to be complete."""
+        return self._resolution[tensor] if self._resolution else self._inference.describe(tensor)
+
+    def _validated(self) -> Resolved:
+        """As `_resolved`, with the checks that a graph still being written could not pass."""
+        resolved = self._resolved()
+        if not any(tensor.role is Role.OUTPUT for tensor in resolved.spec.tensors):
+            advice = "call set_output(True) on a result" if self._nodes else "it has no operations"
+            raise GraphError(f"the graph has no output: {advice}")
+        return resolved
+
     def get_name(self) -> str:
         return self._name
 
@@ -48,6 +66,7 @@ class Builder:
 
     def _set_types(self, **given: object) -> Self:
         self._types = replace(self._types, **{key: to_data_type(dtype) for key, dtype in given.items()})
+        self._inference = Inference(self._types, self._nodes)
         self._changed()
         return self
 
@@ -153,5 +172,6 @@ class Builder:
             self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs
         )
         self._nodes.append(Node(op, name, operands, results, attrs, to_data_type(compute_data_type)))
+        self._inference.add(self._nodes[-1])
         self._changed()
         return results[0] if len(results) == 1 else results

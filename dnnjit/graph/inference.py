@@ -16,7 +16,7 @@ from dnnjit.graph.tensor import Node, Tensor
 NOT_SET = DataType.NOT_SET
 MAX_BYTES = 2**48
 _COMPUTE_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
-_VIEWS = ("reshape", "transpose", "slice", "upsample")
+_VIEWS = ("reshape", "transpose", "slice", "upsample", "concatenate")
 
 
 @dataclass(frozen=True)
@@ -30,31 +30,84 @@ class Resolved:
     """Every tensor's full description, and the frozen graph."""
 
     def __init__(self, nodes: Sequence[Node], types: GraphTypes) -> None:
-        self._found: dict[Tensor, TensorSpec] = {}
-        self._multiplied = {x for node in nodes if OPERATIONS[node.op].is_matrix_product for x in node.inputs}
-        if types.io is NOT_SET:
-            declared = (x._declared for node in nodes for x in node.inputs if x)
-            typed = (d.dtype for d in declared if d.value is None and not d.is_by_value)
-            types = replace(types, io=next((t for t in typed if t not in (NOT_SET, DataType.BOOLEAN)), DataType.FLOAT))
-        self._types = types
-        finished = [self._resolve(node) for node in nodes]
-
-        self.tensors = tuple(self._found)
+        self._inference = Inference(types, nodes)
+        finished = self._inference.through(len(nodes))
+        self.tensors = tuple(self._inference.found)
         position = {tensor: at for at, tensor in enumerate(self.tensors)}
         self.spec = GraphSpec(
-            tuple(map(_canonical, self._found.values())),
+            tuple(map(_canonical, self._inference.found.values())),
             tuple(
-                replace(
-                    spec,
-                    inputs=tuple(position[x] if x else None for x in node.inputs),
-                    outputs=tuple(position[x] if x else None for x in node.outputs),
+                NodeSpec(
+                    node.op,
+                    tuple(position[x] if x else None for x in node.inputs),
+                    tuple(position[x] if x else None for x in node.outputs),
+                    spec.attrs,
+                    spec.compute,
                 )
                 for node, spec in zip(nodes, finished)
             ),
         )
 
     def __getitem__(self, tensor: Tensor) -> TensorSpec:
-        return self._found.get(tensor) or self._source(tensor)
+        return self._inference.found.get(tensor) or self._inference.describe(tensor)
+
+
+class Inference:
+    """Works forwards through the nodes, no further than it is asked to.
+
+    A change undoes only what follows it, so asking about each new result of a growing graph takes linear time in all.
+    """
+
+    def __init__(self, types: GraphTypes, nodes: Sequence[Node] = ()) -> None:
+        self.found: dict[Tensor, TensorSpec] = {}
+        self._given = types
+        self._types = replace(types, io=DataType.FLOAT) if types.io is NOT_SET else types
+        self._searched = 0  # nodes whose inputs suggest no I/O type
+        self._nodes: list[Node] = []
+        self._finished: list[NodeSpec] = []
+        self._first_node: dict[Tensor, int] = {}
+        self._multiplied: set[Tensor] = set()
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        for tensor in filter(None, node.inputs + node.outputs):
+            self._first_node.setdefault(tensor, len(self._nodes))
+        self._nodes.append(node)
+        if OPERATIONS[node.op].is_matrix_product:
+            for tensor in set(filter(None, node.inputs)) - self._multiplied:
+                self._multiplied.add(tensor)
+                if tensor._declared.is_virtual and self._types.io.itemsize == 2:
+                    self.forget(tensor)
+
+    def forget(self, tensor: Tensor) -> None:
+        """What was declared of `tensor` has changed."""
+        if (first := self._first_node.get(tensor)) is not None:
+            del self._finished[first:]
+            self._searched = min(self._searched, first)
+
+    def describe(self, tensor: Tensor) -> TensorSpec:
+        self.through(self._first_node.get(tensor, -1) + 1)
+        return self.found[tensor] if tensor in self._first_node else self._source(tensor)
+
+    def through(self, count: int) -> list[NodeSpec]:
+        """Resolve the first `count` nodes."""
+        if self._given.io is NOT_SET and (io := self._suggested_io()) is not self._types.io:
+            self._types = replace(self._types, io=io)
+            self._finished.clear()
+        while len(self._finished) < count:
+            self._finished.append(self._resolve(self._nodes[len(self._finished)]))
+        return self._finished
+
+    def _suggested_io(self) -> DataType:
+        """The type of the first array of numbers that has one."""
+        while self._searched < len(self._nodes):
+            for declared in (x._declared for x in self._nodes[self._searched].inputs if x):
+                is_array = declared.value is None and not declared.is_by_value
+                if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
+                    return declared.dtype
+            self._searched += 1
+        return DataType.FLOAT
 
     def _source(self, tensor: Tensor) -> TensorSpec:
         declared = tensor._declared
@@ -71,9 +124,9 @@ class Resolved:
     def _resolve(self, node: Node) -> NodeSpec:
         operation = OPERATIONS[node.op]
         for tensor in node.inputs:
-            if tensor and tensor not in self._found:
-                self._found[tensor] = self._source(tensor)
-        inputs = [self._found[x] if x else None for x in node.inputs]
+            if tensor and self._first_node[tensor] == len(self._finished):
+                self.found[tensor] = self._source(tensor)
+        inputs = [self.found[x] if x else None for x in node.inputs]
         present = [x for x in inputs if x]
         shapes = Shapes(
             f"node {node.name!r}",
@@ -91,10 +144,10 @@ class Resolved:
                 shapes.fail(f"{tensor} was set to {tensor.get_dim()}, but the operation gives {list(dims)}")
             role = Role.VIRTUAL if tensor._declared.is_virtual else Role.OUTPUT
             order = _order(node, present, operation.layout_from, dims)
-            spec = _described(tensor, role, self._result_type(tensor, node, present[0], compute), dims, order)
+            spec = _described(tensor, role, self._result_type(tensor, node, present, compute), dims, order)
             if role is Role.OUTPUT and layouts.may_overlap(dims, spec.strides):
                 shapes.fail(f"the output {tensor} {list(dims)} overlaps itself with the strides {list(spec.strides)}")
-            self._found[tensor] = spec
+            self.found[tensor] = spec
         return NodeSpec(node.op, (), (), shapes.attrs, compute)
 
     def _compute_type(self, node: Node, inputs: Sequence[TensorSpec], is_exact_on_integers: bool) -> DataType:
@@ -109,7 +162,7 @@ class Resolved:
                 chosen = DataType.INT64 if DataType.INT64 in types else DataType.INT32
         return chosen if chosen.is_float or is_exact_on_integers else DataType.FLOAT
 
-    def _result_type(self, tensor: Tensor, node: Node, data: TensorSpec, compute: DataType) -> DataType:
+    def _result_type(self, tensor: Tensor, node: Node, inputs: Sequence[TensorSpec], compute: DataType) -> DataType:
         io, intermediate = self._types.io, self._types.intermediate
         if tensor._declared.dtype is not NOT_SET:
             return tensor._declared.dtype
@@ -117,8 +170,8 @@ class Resolved:
             return io
         if intermediate is not NOT_SET:
             return intermediate
-        if node.op in _VIEWS:
-            return data.dtype  # the same numbers, in the least room
+        if node.op in _VIEWS and len({x.dtype for x in inputs}) == 1:
+            return inputs[0].dtype  # the same numbers, in the least room
         if DataType.DOUBLE in (io, compute):
             return DataType.DOUBLE
         return DataType.FLOAT if io.is_float else compute

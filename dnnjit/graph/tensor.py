@@ -58,7 +58,7 @@ class Tensor:
     def _declare(self, **changes: Any) -> Self:
         if any(getattr(self._declared, key) != value for key, value in changes.items()):
             vars(self._declared).update(changes)
-            self._graph._changed()
+            self._graph._redeclared(self)
         return self
 
     def get_name(self) -> str:
@@ -77,7 +77,7 @@ class Tensor:
         return self
 
     def get_dim(self) -> list[int]:
-        return list(self._declared.dims or self._graph._resolved()[self].dims)
+        return list(self._declared.dims or self._graph._described(self).dims)
 
     def set_dim(self, dim: Iterable[int]) -> Self:
         dims = integers(dim, f"the dimensions of {self}") or (1,)
@@ -88,7 +88,7 @@ class Tensor:
         return self._declare(dims=dims)
 
     def get_stride(self) -> list[int]:
-        return list(self._declared.strides or self._graph._resolved()[self].strides)
+        return list(self._declared.strides or self._graph._described(self).strides)
 
     def set_stride(self, stride: Iterable[int]) -> Self:
         strides = integers(stride, f"the strides of {self}")
@@ -98,7 +98,7 @@ class Tensor:
 
     def get_data_type(self) -> DataType:
         dtype = self._declared.dtype
-        return self._graph._resolved()[self].dtype if dtype is DataType.NOT_SET else dtype
+        return self._graph._described(self).dtype if dtype is DataType.NOT_SET else dtype
 
     def set_data_type(self, data_type: object) -> Self:
         return self._declare(dtype=to_data_type(data_type))

@@ -81,6 +81,15 @@ def moments(dtype: DataType, series: int = 1) -> Combiner:
     return Combiner((const(0, dtype),) * (1 + 2 * series), merge)
 
 
+def together(first: Combiner, second: Combiner) -> Combiner:
+    """Two reductions in one pass, over the first's state followed by the second's."""
+    split = len(first.identity)
+    return Combiner(
+        first.identity + second.identity,
+        lambda a, b: first.merge(a[:split], b[:split]) + second.merge(a[split:], b[split:]),
+    )
+
+
 def observation(*series: Expr) -> State:
     """The `moments` state of one element."""
     dtype = series[0].dtype

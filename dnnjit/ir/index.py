@@ -194,7 +194,7 @@ class Index:
 
         def replaced(atom: Atom) -> Index:
             if isinstance(atom, Var):
-                return values[atom] if atom in values else atom.index
+                return values.get(atom) or atom.index
             if isinstance(atom, Division) and not atom.vars.isdisjoint(values):
                 return _divide(atom.numerator.substitute(values), atom.divisor)[atom.is_remainder]
             return atom.index

@@ -110,12 +110,22 @@ def _filter(call: Call, data: Array, w: Array, *, backward: bool) -> Array:
     return _ungrouped(result)
 
 
+def _convolve(call: Call, product: Bilinear, count: int, image: Interval, factors: Interval) -> Interval:
+    """Padding may be skipped or multiplied, so NaN is allowed where a factor that is not finite may meet it."""
+    y = _contract(call, product, count, image, factors)
+    wild = ~(np.isfinite(factors.lo) & np.isfinite(factors.hi))
+    if not wild.any():
+        return y
+    met = product(np.ones(image.value.shape), np.ones(wild.shape))
+    return y.forget((met < count) & ~np.isnan(y.value))
+
+
 def conv_fprop(call: Call, x: Interval, w: Interval) -> Interval:
-    return _contract(call, lambda a, b: _filter(call, a, b, backward=False), math.prod(w.value.shape[1:]), x, w)
+    return _convolve(call, lambda a, b: _filter(call, a, b, backward=False), math.prod(w.value.shape[1:]), x, w)
 
 
 def conv_dgrad(call: Call, dy: Interval, w: Interval) -> Interval:
-    return _contract(call, lambda a, b: _filter(call, a, b, backward=True), w.value.size // call.dims[1], dy, w)
+    return _convolve(call, lambda a, b: _filter(call, a, b, backward=True), w.value.size // call.dims[1], dy, w)
 
 
 def conv_wgrad(call: Call, x: Interval, dy: Interval) -> Interval:
@@ -129,4 +139,4 @@ def conv_wgrad(call: Call, x: Interval, dy: Interval) -> Interval:
             dw[:, :, *position] = (_rows(loss[target]).swapaxes(1, 2) @ _rows(image[source])).reshape(call.dims[:2])
         return _flipped(call, dw)
 
-    return _contract(call, product, dy.value.size // call.dims[0], x, dy)
+    return _convolve(call, product, dy.value.size // call.dims[0], x, dy)

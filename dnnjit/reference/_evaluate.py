@@ -67,16 +67,19 @@ def _cast(x: Interval, source: DataType, target: DataType) -> Interval:
 
 
 def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Interval]) -> dict[int, Interval]:
+    compute = node.compute
+    if OPERATIONS[node.op].__module__ == _movement.__name__:  # nothing is computed, so elements convert only once
+        compute = next(tensors[i].dtype for i in node.outputs if i is not None)
     call = Call(
         node.attrs,
-        node.compute,
+        compute,
         tuple(tensors[i].dtype for i in node.inputs if i is not None),
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
     )
-    operands = (None if i is None else _cast(values[i], tensors[i].dtype, node.compute) for i in node.inputs)
+    operands = (None if i is None else _cast(values[i], tensors[i].dtype, compute) for i in node.inputs)
     results = OPERATIONS[node.op](call, *operands)
     return {
-        i: _fit(_cast(settle(y, node.compute), node.compute, tensors[i].dtype), tensors[i].dims)
+        i: _fit(_cast(settle(y, compute), compute, tensors[i].dtype), tensors[i].dims)
         for i, y in zip(node.outputs, results if isinstance(results, tuple) else (results,))
         if i is not None and y is not None
     }

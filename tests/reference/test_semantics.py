@@ -94,10 +94,12 @@ def test_the_first_maximum_wins_and_padding_never_does(x, compute, y, dx):
     assert list(estimate.value.flat) == dx
 
 
-def test_padding_contributes_zero_even_beside_an_infinite_weight():
+def test_an_infinite_weight_may_turn_padding_into_nan():
     (y,) = run("conv_fprop", [np.float32([[[1, 2, 3]]]), np.float32([[[INF, 1, 1]]])], (1, 1, 2), **WINDOW)
     assert list(y.value.flat) == [3, INF]
-    assert np.isfinite(y.bound).all()
+    assert np.isinf(y.bound.flat[0])  # a kernel may multiply the padding's zero, or skip it
+    x, unpadded = np.float32([[[1, 2, 3]]]), {**WINDOW, "pre_padding": (0,), "post_padding": (0,)}
+    assert_exactly(*run("conv_fprop", [x, np.float32([[[INF, 1, 1]]])], (1, 1, 1), **unpadded), [INF])
 
 
 def test_constants_and_virtual_tensors_are_rounded_to_their_types():

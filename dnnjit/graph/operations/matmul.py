@@ -15,7 +15,7 @@ _NARROW = {DataType.FLOAT: (DataType.HALF, DataType.BFLOAT16), DataType.INT32: (
 def operand_type(node: Lowering) -> DataType:
     """The type in which a product's operands are held: their own where matrix instructions take it as it is."""
     a, b = node.inputs
-    return a.dtype if a.dtype is b.dtype and a.dtype in _NARROW.get(node.compute, ()) else node.compute  # type: ignore[no-any-return]
+    return a.dtype if a.dtype is b.dtype and a.dtype in _NARROW.get(node.compute, ()) else node.compute
 
 
 def _shape(node: Shapes) -> list[Dims]:

@@ -187,14 +187,13 @@ def _lower_backward(node: Lowering) -> None:
     if mean is not None:
         return _lower_gradients(node, mean, inverse)
     # One pass gives the statistics and the gradient's sums together.
-    state = combiners.observation(node.read(x, x.coords), node.read(dy, x.coords))
-    _, mean, squares, mean_dy, products = node.reduce(x, node.attrs["axes"], combiners.moments(node.compute, 2), state)
+    gradient = node.read(dy, x.coords)
+    state = (*combiners.observation(node.read(x, x.coords), gradient), gradient)
+    combiner = combiners.together(combiners.moments(node.compute, 2), combiners.sums(node.compute))
+    _, mean, squares, _, products, total = node.reduce(x, node.attrs["axes"], combiner, state)
     inverse = _inverse_deviation(node, x, squares, node.inputs[5])
-    sums = (
-        node.temporary(mean, lambda at: node.read(mean_dy, at) * _count(node, x)),
-        node.temporary(mean, lambda at: node.read(products, at) * node.read(inverse, at)),
-    )
-    _lower_gradients(node, mean, inverse, sums)
+    weighted = node.temporary(mean, lambda at: node.read(products, at) * node.read(inverse, at))
+    _lower_gradients(node, mean, inverse, (total, weighted))
 
 
 def _link_rows(links: Links) -> None:

@@ -1,0 +1,208 @@
+"""Runs fused kernels in NumPy, so that lowering and fusion are tested with no compiler and no back end.
+
+It is stricter than a device. A load must be in bounds and of something that an earlier kernel wrote, and each element
+of a result must be written exactly once.
+"""
+
+import math
+
+import numpy as np
+
+from dnnjit._spec import Role
+from dnnjit.graph.inference import GraphTypes
+from dnnjit.graph.lowering import fused_kernels
+from dnnjit.graph.methods import Methods
+from dnnjit.graph.sizes import Family
+from dnnjit.graph.verification import Trial
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Contract, Reduce
+from dnnjit.ir.index import Size
+
+
+def _in_double(function):
+    return lambda *args: function(*(np.asarray(x, np.float64) for x in args))
+
+
+def _divide(a, b):
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _round_to_odd(x):
+    nearest = x.astype(np.float32)
+    towards_zero = np.where(np.abs(nearest) > np.abs(x), np.nextafter(nearest, np.float32(0)), nearest)
+    return (towards_zero.view(np.uint32) | (nearest != x)).view(np.float32)
+
+
+_PRIMITIVES = {
+    **{name: getattr(np, name) for name in ("add", "abs", "ceil", "floor", "rint", "sqrt")},
+    **{name: _in_double(getattr(np, name)) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh")},
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "mod": np.fmod,
+    "neg": np.negative,
+    "pow": _in_double(np.power),
+    "rsqrt": _in_double(lambda x: 1 / np.sqrt(x)),
+    "erf": _in_double(np.vectorize(math.erf, otypes=[float])),
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "select": np.where,
+    "convert": lambda x: x,
+    "round_to_odd": _round_to_odd,
+}
+
+
+class _Points:
+    """Every point of some axes, each axis along its own dimension of an array."""
+
+    def __init__(self, machine, axes, registers=()):
+        self._machine, self._registers = machine, dict(registers)
+        self.shape = tuple(machine.size(axis.extent) for axis in axes)
+        assert len(set(axes)) == len(axes) and min(self.shape, default=1) > 0
+        self._coords = dict(zip(axes, np.indices(self.shape, sparse=True)))
+
+    def index(self, index):
+        sizes = self._machine.sizes
+        return np.asarray(index.evaluate(lambda a: sizes[a.name] if isinstance(a, Size) else self._coords[a]))
+
+    def holds(self, guard):
+        result = np.ones(self.shape, bool)
+        for condition in guard:
+            result &= self.index(condition) >= 0
+        return result
+
+    def places(self, value, offset, guard):
+        mask = self.holds(guard)
+        offsets = np.broadcast_to(self.index(offset), self.shape)[mask]
+        assert np.all((offsets >= 0) & (offsets < self._machine.size(value.span))), f"{offset} is out of bounds"
+        return mask, offsets
+
+    def evaluate(self, roots):
+        done = dict(self._registers)
+        for expr in scalar.walk(roots):
+            if expr not in done:
+                done[expr] = np.asarray(self._step(expr, [done[arg] for arg in expr.args])).astype(expr.dtype.numpy)
+        return [np.broadcast_to(done[root], self.shape) for root in roots]
+
+    def _step(self, expr, args):
+        match expr:
+            case scalar.Const():
+                return expr.number
+            case scalar.Op():
+                operands = expr.args[1:] if expr.name == "select" else expr.args
+                assert len({arg.dtype for arg in operands}) == 1, f"{expr.name} mixes types"
+                assert expr.name == "convert" or operands[0].dtype not in scalar.SIXTEEN_BIT
+                return _PRIMITIVES[expr.name](*args)
+            case scalar.Where():
+                assert expr.args[0].dtype is expr.args[1].dtype
+                return np.where(self.holds(expr.guard), *args)
+            case scalar.IndexValue():
+                return self.index(expr.index)
+            case scalar.Argument():
+                return self._machine.memory(expr.value)[0][0]
+            case scalar.Load():
+                mask, offsets = self.places(expr.value, expr.offset, expr.guard)
+                data, writes = self._machine.memory(expr.value)
+                assert expr.value.role is Role.INPUT or writes[offsets].all(), "a load precedes its store"
+                result = np.zeros(self.shape, data.dtype)
+                result[mask] = data[offsets]
+                return result
+        raise AssertionError(f"a kernel cannot hold a {type(expr).__name__}")
+
+    def store(self, stores):
+        for store, numbers in zip(stores, self.evaluate([store.expr for store in stores])):
+            assert store.expr.dtype is store.value.storage and store.value.role in (Role.OUTPUT, Role.VIRTUAL)
+            mask, offsets = self.places(store.value, store.offset, store.guard)
+            data, writes = self._machine.memory(store.value)
+            data[offsets] = numbers[mask]
+            np.add.at(writes, offsets, 1)
+
+
+class _Machine:
+    def __init__(self, arrays, sizes):
+        self.sizes, self._arrays, self._memory = sizes, arrays, {}
+
+    def size(self, index):
+        return index.evaluate(lambda size: self.sizes[size.name])
+
+    def memory(self, value):
+        """A value's flat storage, and how often each element has been written."""
+        if value not in self._memory:
+            span = self.size(value.span)
+            if value.role is Role.VIRTUAL:
+                data = np.zeros(span, value.storage.numpy)
+            else:
+                array = self._arrays[value.position].view(f"u{value.dtype.itemsize}")
+                data = np.lib.stride_tricks.as_strided(array, [span], [array.itemsize]).view(value.storage.numpy)
+            self._memory[value] = data, np.zeros(span, np.int32)
+        return self._memory[value]
+
+    def run(self, kernel):
+        assert not set(kernel.reads) & set(kernel.writes)
+        anchor, results = kernel.anchor, []
+        if isinstance(anchor, Reduce | Contract):
+            points = _Points(self, anchor.axes + anchor.over)
+            shape = (*points.shape[: len(anchor.axes)], -1)
+            terms = [x.reshape(shape) for x in points.evaluate(anchor.operands)]
+            points.store(kernel.input_stores)
+            results = self._merged(anchor, terms) if isinstance(anchor, Reduce) else [_sum_of_products(anchor, *terms)]
+        _Points(self, anchor.axes, zip(anchor.results, results)).store(kernel.stores)
+
+    def _merged(self, anchor, state):
+        """Pairwise, padded with the identity."""
+        identity = _Points(self, ()).evaluate(anchor.combiner.identity)
+        a, b = ([scalar.register(f"{side}{at}", x.dtype) for at, x in enumerate(anchor.results)] for side in "ab")
+        merged = anchor.combiner.merge(tuple(a), tuple(b))
+        while state[0].shape[-1] > 1:
+            if state[0].shape[-1] % 2:
+                state = [np.concatenate([x, np.full_like(x[..., :1], e)], -1) for x, e in zip(state, identity)]
+            halves = [x[..., side::2] for side in (0, 1) for x in state]
+            points = _Points(self, (), zip(a + b, halves))
+            points.shape = halves[0].shape
+            state = points.evaluate(merged)
+        return [x[..., 0] for x in state]
+
+    def check_coverage(self):
+        for value, (_, writes) in self._memory.items():
+            if value.role in (Role.OUTPUT, Role.VIRTUAL):
+                assert writes.max() == 1 and writes.sum() == self.size(value.count), "not written exactly once"
+
+
+def _sum_of_products(anchor, a, b):
+    (first, second), rows, cols = anchor.operands, set(anchor.rows), set(anchor.cols)
+    assert first.dtype is second.dtype
+    for operand, foreign in ((first, cols), (second, rows)):
+        assert all(index.vars.isdisjoint(foreign) for index in scalar.indices([operand])), "not a matrix product"
+    wide = np.float64 if anchor.accumulator.is_float else np.int64
+    return np.sum(a.astype(wide) * b.astype(wide), -1).astype(anchor.accumulator.numpy)
+
+
+def builder(dtype, **types):
+    """A graph that can take operations, but has no device."""
+    return Methods("", GraphTypes(dtype, **types))
+
+
+def kernels(g, is_gpu=True):
+    family = Family(g._resolved().spec, is_dynamic=False)
+    return fused_kernels(family.spec, family.values(family.variant(is_gpu)), is_gpu=is_gpu)
+
+
+def interpret(g, *, is_gpu=True, is_dynamic=False, **keywords):
+    """Run a graph's kernels on a Trial's data, assert that the results are right, and give the Trial."""
+    trial, resolved = Trial(g, **keywords), g._resolved()
+    family = Family(resolved.spec, is_dynamic)
+    variant = family.variant(is_gpu)
+    arrays = {at: trial.pack.get(tensor) for at, tensor in enumerate(resolved.tensors)}
+    machine = _Machine(arrays, family.sizes(variant))
+    with np.errstate(all="ignore"):
+        for fused in fused_kernels(resolved.spec, family.values(variant), is_gpu=is_gpu):
+            machine.run(fused.kernel)
+    machine.check_coverage()
+    verdict = trial.check()
+    assert verdict.ok, str(verdict)
+    return trial
