@@ -13,15 +13,33 @@ class GpuTarget:
     vendor: str  # "amd" or "nvidia"
     wave: int
     has_buffer_builtins: bool = True  # of the compiler; older releases of hiprtc lack them
+    family: str = ""  # those of one family have the same matrix instructions
+    # Of the architecture's largest product (workgroup processors on RDNA). It is not the card's own number, so that
+    # every card of an architecture gets the same kernels and the same bits.
+    compute_units: int = 64
+    chiplets: int = 1  # blocks go to them in turn, and each has its own cache
+    buffer_flags: int = 0  # the last word of a descriptor for raw, range-checked access
 
+
+def _amd(family: str, wave: int, flags: int, units: dict[str, int], chiplets: int = 1) -> list[GpuTarget]:
+    return [GpuTarget(f"gfx{name}", "amd", wave, True, family, count, chiplets, flags) for name, count in units.items()]
+
+
+_GFX9, _GFX10, _GFX11 = 0x00020000, 0x31014000, 0x31004000
+_MULTIPROCESSORS = {80: 108, 86: 84, 87: 16, 89: 142, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48}
 
 TARGETS = {
-    **{name: GpuTarget(name, "amd", 64) for name in ("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950")},
-    **{
-        f"gfx{n}": GpuTarget(f"gfx{n}", "amd", 32)
-        for n in (*range(1030, 1037), *range(1100, 1104), 1150, 1151, 1200, 1201)
-    },
-    **{f"sm_{n}": GpuTarget(f"sm_{n}", "nvidia", 32) for n in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)},
+    target.name: target
+    for target in (
+        *_amd("gcn", 64, _GFX9, {"900": 64, "906": 60}),
+        *_amd("cdna1", 64, _GFX9, {"908": 120}),
+        *_amd("cdna2", 64, _GFX9, {"90a": 110}),
+        *_amd("cdna3", 64, _GFX9, {"942": 304, "950": 256}, chiplets=8),
+        *_amd("rdna2", 32, _GFX10, {"1030": 40, "1031": 20, "1032": 16, "1033": 4, "1034": 8, "1035": 6, "1036": 1}),
+        *_amd("rdna3", 32, _GFX11, {"1100": 48, "1101": 30, "1102": 16, "1103": 6, "1150": 8, "1151": 20}),
+        *_amd("rdna4", 32, _GFX11, {"1200": 16, "1201": 32}),
+        *(GpuTarget(f"sm_{n}", "nvidia", 32, True, "sm_80", count) for n, count in _MULTIPROCESSORS.items()),
+    )
 }
 
 

@@ -1,0 +1,195 @@
+"""The tiled matrix product."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from dnnjit.codegen.gpu.loader import Loader, StepScope
+from dnnjit.codegen.gpu.scope import Scope
+from dnnjit.codegen.gpu.signature import Signature
+from dnnjit.codegen.gpu.spelling import TYPES
+from dnnjit.codegen.gpu.sweep import emit_finish, emit_map, emit_reduce, split_in_two, stores_at
+from dnnjit.codegen.launch import Launch, Purpose
+from dnnjit.ir import combiners, scalar
+from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
+from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
+from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.value import Value
+from dnnjit.schedule import access
+from dnnjit.schedule.choice import Choice
+from dnnjit.schedule.instructions import BLOCK, CELL
+from dnnjit.schedule.lds import Layout
+from dnnjit.schedule.targets import GpuTarget
+from dnnjit.schedule.tiles import Tiling, tilings
+
+_SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its loads short
+
+
+def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
+    anchor = kernel.anchor
+    assert isinstance(anchor, Contract)
+    short, long = sorted((anchor.rows, anchor.cols), key=lambda axes: extent(axes).hi)
+    if extent(short).hi <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
+        a, b = (scalar.cast(operand, anchor.accumulator) for operand in anchor.operands)
+        direct = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
+        reused = next((axis for axis in reversed(long) if axis.extent != 1), None)
+        return emit_reduce(replace(kernel, anchor=direct), target, choice, splits=choice.split_k, reused=reused)
+
+    ranked = tilings(kernel, target, choice)
+    tiling = ranked[min(choice.tile, len(ranked) - 1)]
+    walk, before, after, stores = _Walk(tiling), [], [], kernel.stores
+    if tiling.packs:
+        before.append(emit_map(walk.pack(), target, choice, Purpose.PREPARE))
+    if tiling.splits > 1:
+        axes = anchor.batch + tiling.sides[1 - tiling.near] + tiling.sides[tiling.near]
+        stores, finish = split_in_two(kernel, axes, combiners.sums(anchor.accumulator), Var("split", tiling.splits))
+        after = emit_finish(finish, target, choice)
+    main = _Writer(tiling, walk, Signature(target, choice, [store.value for store in stores])).launch(stores)
+    return [*before, replace(main, notes=tiling.instruction.notes, alternatives=len(ranked)), *after]
+
+
+class _Walk:
+    """The operands in terms of a step's digits, its phase, and the axes of a tile's K. Past the end they are zero."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._anchor, box = tiling.anchor, tiling.box
+        sides = dict(box.sides)
+        digits = {axis: Var(f"{axis.name}_step", axis.extent.ceil_div(sides[axis])) for axis in box.order}
+        self.digits: Axes = tuple(digits.values())
+        self.depth: Axes = tuple(Var(f"{axis.name}_within", side) for axis, side in box.sides)
+        self.phase = box.unrolled or Var("phase", 1)
+        bindings = [
+            tiled([axis], digits[axis].index * side + within.index, side)
+            for (axis, side), within in zip(box.sides, self.depth)
+        ]
+        bound = bind(self._anchor.operands, bindings)
+        self.operands = [scalar.where(overrun(bindings), operand, scalar.zero(operand.dtype)) for operand in bound]
+
+    def pack(self) -> Kernel:
+        """Read the second operand from a copy that is laid out in tiles, and give the kernel that makes the copy."""
+        axes = (*self._anchor.batch, *self.digits, self.phase, *self._anchor.cols, *self.depth)
+        packed = Value.temporary(self.operands[1].dtype, [axis.extent for axis in axes])
+        store = Store(packed, packed.offset([axis.index for axis in axes]), self.operands[1])
+        self.operands[1] = scalar.load(packed, store.offset)
+        return Kernel(Map(axes), (store,))
+
+
+class _Writer:
+    def __init__(self, tiling: Tiling, walk: _Walk, signature: Signature) -> None:
+        self.tiling, self.walk, self.signature = tiling, walk, signature
+        self.layouts = [Layout(tiling, signature.target, operand) for operand in (0, 1)]
+        self.tiles = [Var(f"{name}_tile", count) for name, count in zip("ab", tiling.counts)]
+        self.product, self.split = Var("product", extent(tiling.anchor.batch)), Var("split", tiling.splits)
+        # Neighbouring blocks share a tile of the larger operand.
+        self.digits = (self.product, self.split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
+        self.lane, self.thread = Var("lane", signature.target.wave).index, Var("thread", self.layouts[0].threads).index
+        self.waves = [Var(f"{name}_wave", count).index for name, count in zip("ab", tiling.waves)]
+
+    def _scope(self) -> Scope:
+        scope = Scope(self.signature)
+        scope.let_digits(self.digits, Var("tile", extent(self.digits)).index)
+        return scope
+
+    def _rows(self, operand: int, row: Index) -> Binding:
+        size = self.tiling.tile[operand]
+        return tiled(self.tiling.sides[operand], self.tiles[operand].index * size + row, size)
+
+    @property
+    def _batch(self) -> Binding:
+        return Binding(self.tiling.anchor.batch, self.product.index, exact=True)
+
+    def _share(self, operand: int) -> Index:
+        """The first row of this wave's share."""
+        return self.waves[operand] * (self.layouts[operand].blocks * BLOCK)
+
+    def _operand(self, loader: Loader, setup: Scope) -> dict[str, object]:
+        layout = loader.layout
+        first, *_ = reads = layout.reads(self.lane, ZERO)
+        block = Var("i", layout.blocks)
+        across = layout.reads(ZERO, block.index)[0]
+        return {
+            "name": loader.name,
+            "start": layout.operand * self.tiling.tile[0] * self.tiling.row_bytes,
+            "shifts": layout.swizzle.shifts,
+            "blocks": layout.blocks,
+            "write": setup.index(loader.address),
+            "read": setup.index(self._share(layout.operand) * self.tiling.row_bytes + first),
+            "distances": [(read - first).const for read in reads],
+            "run": layout.blocks_in_run,
+            "step_in_run": across.substitute({block: Index.of(1)}).const,
+            "registers": loader.registers,
+        }
+
+    def _epilogue(self, stores: tuple[Store, ...]) -> dict[str, object]:
+        """For each run of neighbours that a lane holds, and for each far row, the stores."""
+        near, far, lanes = self.tiling.near, 1 - self.tiling.near, self.tiling.instruction.lanes
+        layout = self.layouts[near]
+        run, row = Var("run", layout.blocks // layout.blocks_in_run), Var("j", self.layouts[far].blocks)
+        column, element = Var("column", lanes.columns), Var("element", layout.blocks_in_run * lanes.elements)
+        block = run.index * layout.blocks_in_run + element.index // lanes.elements
+        group, first_row = lanes.receives(self.lane)
+        bindings = [
+            self._batch,
+            self._rows(near, self._share(near) + layout.near_row(block, group, element.index % lanes.elements)),
+            self._rows(far, self._share(far) + row.index * BLOCK + column.index * (BLOCK // lanes.columns) + first_row),
+        ]
+        setup = self._scope()
+        outer = setup.inner(run)
+        inner = outer.inner(row)
+        bound, every = bind_stores(stores, bindings), []
+        (result,) = self.tiling.anchor.results
+        for point in access.points((column, element)):
+            register = lanes.register(point[element] % lanes.elements, point[column])
+            name = f"sums[{inner.index(block.substitute(point))}][j][{register.const}]"
+            inner.know({scalar.register(name, result.dtype): name})
+            every += stores_at(bound, point, {result: scalar.register(name, result.dtype)})
+        inner.store(every)
+        return {"setup": setup, "runs": run.extent.const, "outer": outer, "inner": inner}
+
+    def launch(self, stores: tuple[Store, ...]) -> Launch:
+        tiling, walk, signature = self.tiling, self.walk, self.signature
+        setup, step = self._scope(), Var("step", tiling.box.steps)
+        operands = bind(walk.operands, [self._batch])
+        loaders = [
+            Loader(layout, operand, self._rows(layout.operand, ZERO), walk.depth, walk.phase, self.thread)
+            for layout, operand in zip(self.layouts, operands)
+        ]
+        copy = StepScope(setup, step, walk.digits)
+        fetches, stagings = ([StepScope(setup, step, walk.digits) for _ in range(tiling.box.phases)] for _ in range(2))
+        for loader in loaders:
+            loader.copy(copy)
+            for phase, (fetch, stage) in enumerate(zip(fetches, stagings)):
+                loader.fetch(fetch, phase)
+                loader.stage(stage, phase)
+        if copy.lines:
+            signature.helpers.add("copy_async")
+
+        described = [self._operand(loader, setup) for loader in loaders]
+        tiles, chiplets = extent(self.digits), signature.target.chiplets
+        share = tiling.box.steps.ceil_div(tiling.splits)
+        return signature.launch(
+            "contract",
+            tiles.ceil_div(chiplets) * chiplets,
+            math.prod(tiling.waves) * signature.target.wave,
+            str(tiling),
+            tiling=tiling,
+            instruction=tiling.instruction,
+            element=TYPES[tiling.instruction.operand],
+            sum=TYPES[tiling.anchor.accumulator],
+            slice_bytes=tiling.instruction.lanes.cells * CELL,
+            index=signature.type_of(tiles * 2),
+            tiles=setup.index(tiles),
+            tiles_a_chiplet=setup.index(tiles.ceil_div(chiplets)),
+            step_type=signature.type_of(tiling.box.steps * 2),
+            steps=setup.index(tiling.box.steps),
+            first=setup.index(self.split.index * share),
+            share=setup.index(share),
+            operands=described,
+            near=described[tiling.near],
+            far=described[1 - tiling.near],
+            setup=setup,
+            copy=copy,
+            phases=list(zip(fetches, stagings)),
+            epilogue=self._epilogue(stores),
+        )

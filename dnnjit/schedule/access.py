@@ -1,0 +1,116 @@
+"""How a thread's accesses to memory merge into wide ones, and what that says about a choice of axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, Store
+from dnnjit.ir.binding import Binding, bind
+from dnnjit.ir.index import Guard, Index, Size, Var
+from dnnjit.ir.scalar import Expr, Load
+from dnnjit.ir.value import Value
+
+WIDEST = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One aligned access. Each member is an element that is wanted, with its place in the chunk."""
+
+    value: Value
+    offset: Index
+    guard: Guard
+    width: int
+    members: tuple[tuple[int, Load], ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.width * self.value.dtype.itemsize
+
+
+def coalesce(elements: Iterable[Load], may_skip: bool = True) -> list[Chunk]:
+    """The widest aligned accesses that cover the elements. With `may_skip` they can take in unwanted ones."""
+    groups: dict[tuple[Value, Index, Guard], dict[int, Load]] = {}
+    for element in elements:
+        key = (element.value, element.offset - element.offset.const, element.guard)
+        groups.setdefault(key, {})[element.offset.const] = element
+    return [chunk for key, wanted in groups.items() for chunk in _cover(*key, wanted, may_skip)]
+
+
+def _cover(value: Value, base: Index, guard: Guard, wanted: dict[int, Load], may_skip: bool) -> Iterator[Chunk]:
+    def halve(start: int, width: int) -> Iterator[Chunk]:
+        members = tuple((at, wanted[start + at]) for at in range(width) if start + at in wanted)
+        if not members:
+            return
+        # An aligned chunk that holds one element of the tensor cannot cross its end, if the end is aligned too.
+        is_safe = may_skip and value.span.multiple_of % width == 0
+        if len(members) == width or (is_safe and members[0][0] < width // 2 <= members[-1][0]):
+            yield Chunk(value, base + start, guard, width, members)
+        else:
+            yield from halve(start, width // 2)
+            yield from halve(start + width // 2, width // 2)
+
+    widest = math.gcd(max(1, min(WIDEST, value.alignment) // value.dtype.itemsize), base.multiple_of)
+    for window in sorted({at // widest for at in wanted}):
+        yield from halve(window * widest, widest)
+
+
+def place(store: Store) -> Load:
+    """Where a store goes, in the form that loads have."""
+    return Load(store.value.storage, (), store.value, store.offset, store.guard)
+
+
+def points(axes: Sequence[Var]) -> list[dict[Var, Index]]:
+    """Every point of some static axes, the last changing fastest."""
+    ranges = (range(axis.extent.const) for axis in axes)
+    return [dict(zip(axes, map(Index.of, point))) for point in itertools.product(*ranges)]
+
+
+def unroll(exprs: Sequence[Expr], axes: Sequence[Var]) -> list[list[Expr]]:
+    return [scalar.substitute(exprs, point) for point in points(axes)]
+
+
+def largest(accesses: Iterable[Load]) -> Load | None:
+    """The access whose tensor has the most bytes, which is the one to lay threads out for."""
+    return max(accesses, key=lambda access: access.value.nbytes.hint, default=None)
+
+
+def pace(access: Load | None, axis: Var) -> float:
+    """The elements that a step along `axis` moves, on average, at typical sizes."""
+    if access is None:
+        return 0
+    steps = max(1, axis.extent.hint - 1)
+    end = access.offset.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else steps * (atom == axis))
+    return abs(end - access.offset.hint) / steps
+
+
+def in_memory_order(axes: Iterable[Var], access: Load | None) -> Axes:
+    """Those of more than one element, the outermost first."""
+    return tuple(sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: -pace(access, axis)))
+
+
+def accesses_per_point(accesses: Sequence[Load], axes: Axes, count: int, unrolled: Axes = ()) -> float:
+    """If a thread takes `count` neighbouring points of `axes`, and all of `unrolled`."""
+    element = Var("probe_element", count)
+    position = Var("probe", Size("probes", 1).index).index * count + element.index
+    bound = bind(accesses, [Binding(axes, position, exact=True)])
+    every = unroll(bound, (element, *unrolled))
+    return len(coalesce(scalar.loads(itertools.chain(*every)))) / len(every)
+
+
+def best_count(accesses: Sequence[Load], axes: Axes, counts: Iterable[int], unrolled: Axes = ()) -> tuple[int, float]:
+    """Of `counts`, the least that needs about the fewest accesses for a point, and that number."""
+    costs = {count: accesses_per_point(accesses, axes, count, unrolled) for count in sorted({1, *counts})}
+    return next((count, cost) for count, cost in costs.items() if cost <= 1.15 * min(costs.values()))
+
+
+def powers_of_two(limit: int) -> list[int]:
+    return [1 << bit for bit in range(limit.bit_length())]
+
+
+def round_up_to_power(number: int) -> int:
+    return 1 << (number - 1).bit_length()
