@@ -40,6 +40,7 @@ class HiprtcCompiler:
             "-O3",
             "-std=c++17",
             "-mcode-object-version=5",  # Drivers before ROCm 6.3 refuse version 6, and a bundle may meet one.
+            "-fuse-cuid=none",  # Otherwise each compilation names a symbol at random.
             "--hiprtc-no-builtin-header",
             "-include",
             _BUILTINS,

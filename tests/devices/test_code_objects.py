@@ -2,7 +2,7 @@
 
 import pytest
 
-from dnnjit._errors import NotSupportedError
+from dnnjit import NotSupportedError
 from dnnjit.cache import binary_for
 from dnnjit.runtime import code_objects
 from dnnjit.runtime.code_objects import Parameter

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dnnjit._errors import DeviceError
+from dnnjit import DeviceError
 from dnnjit.runtime.sim import SimDevice
 
 from .kernels import launch

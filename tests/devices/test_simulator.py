@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from dnnjit._errors import CompileError, DeviceError
+from dnnjit import CompileError, DeviceError
 from dnnjit.runtime.sim import SimDevice, simulation
 
 from .kernels import launch

@@ -1,0 +1,75 @@
+"""AMD GPUs, through hip-python."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from dnnjit._errors import DeviceError
+from dnnjit.runtime import toolchain
+from dnnjit.runtime.gpu import Card, Driver, GpuDevice, count_devices
+
+
+class _Hip(Driver):
+    kind, prefix, dlpack_type = "hip", "hip", 10
+
+    def __init__(self) -> None:
+        library = toolchain.hip_runtime_library()
+        if library is None:
+            raise DeviceError(
+                "the hip device needs ROCm's libamdhip64, which was not found: install ROCm or set ROCM_PATH"
+            )
+        try:
+            toolchain.bind_hip_python("amdhip64", library)
+            from rocm.bindings import hip
+        except ImportError as error:
+            raise DeviceError(f"the hip device needs hip-python, which exists for x86-64 Linux: {error}") from error
+        self.module = hip
+        self.names = {
+            "CtxSynchronize": "DeviceSynchronize",
+            "EventCreate": "EventCreateWithFlags",
+            "LaunchKernel": "ModuleLaunchKernel",
+            "MemAlloc": "Malloc",
+            "MemFree": "Free",
+        }
+        self._count: int = self.call("GetDeviceCount")
+
+    def failure(self, what: str, status: Any) -> DeviceError:
+        self.module.hipGetLastError()  # Clears it, or PyTorch's next check would report it as its own.
+        return super().failure(what, status)
+
+    def count(self) -> int:
+        return self._count
+
+    def describe(self, index: int) -> Card:
+        properties = self.call("GetDeviceProperties", index)
+        model, architecture = (
+            os.fsdecode(text).partition("\0")[0] for text in (properties.name, properties.gcnArchName)
+        )
+        return Card(model or architecture, architecture)
+
+    def enter(self, index: int) -> object:
+        if self._count == 1 or (previous := self.call("GetDevice")) == index:
+            return None
+        self.call("SetDevice", index)
+        return previous
+
+    def leave(self, previous: Any) -> None:
+        self.call("SetDevice", previous)
+
+    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
+        self.call("MemcpyAsync", destination, source, nbytes, self.module.hipMemcpyKind.hipMemcpyDefault, stream)
+
+
+_driver = functools.cache(_Hip)
+
+
+def device_count() -> int:
+    """0 without a GPU, ROCm or hip-python. `HipDevice(0)` says which is missing."""
+    return count_devices(_driver)
+
+
+class HipDevice(GpuDevice):
+    def __init__(self, index: int = 0) -> None:
+        super().__init__(_driver(), index)

@@ -1,0 +1,178 @@
+"""hiprtc and NVRTC in their worker processes, and finding them."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dnnjit import CompileError, DeviceError, Error, NotSupportedError
+from dnnjit.runtime import code_objects, toolchain, workers
+from dnnjit.runtime.cxx import CxxCompiler
+from dnnjit.runtime.offline import OfflineDevice
+from dnnjit.runtime.rtc import HiprtcCompiler
+from dnnjit.schedule.targets import gpu_target
+
+from .toolchains import needs_hiprtc, needs_nvrtc
+
+KERNEL = 'extern "C" __global__ void k(float* p) { p[threadIdx.x] = erff(p[blockIdx.x]) + gridDim.x; }'
+BOTH = [pytest.param("gfx942", marks=needs_hiprtc), pytest.param("sm_80", marks=needs_nvrtc)]
+
+
+@pytest.mark.parametrize("architecture", BOTH)
+def test_threads_each_get_their_own_binary(architecture):
+    compiler = OfflineDevice(architecture).compiler
+    names = [f"kernel{n}" for n in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        binaries = pool.map(compiler.compile, [KERNEL.replace(" k(", f" {name}(") for name in names])
+    assert [code_objects.read(binary, name).name for binary, name in zip(binaries, names)] == names
+
+
+@pytest.mark.parametrize("architecture", BOTH)
+def test_an_error_keeps_source_options_and_log(architecture):
+    compiler = OfflineDevice(architecture).compiler
+    with pytest.raises(CompileError, match="nonsense") as caught:
+        compiler.compile("nonsense here;")
+    assert (caught.value.source, caught.value.options) == ("nonsense here;", compiler.options)
+    assert "error" in caught.value.log
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(
+    ("architecture", "source"), [("gfx9999", KERNEL), ("gfx942", f"#pragma clang __debug crash\n{KERNEL}")]
+)
+def test_an_unknown_architecture_or_a_crash_leaves_the_caller_alive(architecture, source):
+    with pytest.raises(CompileError, match=architecture) as caught:
+        HiprtcCompiler(architecture).compile(source)
+    assert caught.value.source == source
+    assert code_objects.read(HiprtcCompiler("gfx942").compile(KERNEL), "k").architecture == "gfx942"
+
+
+@needs_hiprtc
+def test_an_idle_workers_death_costs_nothing():
+    compiler = HiprtcCompiler("gfx942")
+    before = compiler.compile(KERNEL)
+    for worker in list(workers._workers):
+        worker.process.kill()
+    assert compiler.compile(KERNEL) == before
+
+
+@needs_hiprtc
+def test_appended_options_change_the_identity_and_take_effect(monkeypatch):
+    compiler = HiprtcCompiler("gfx942")
+    plain = compiler.identity
+    monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-Dk=renamed")
+    assert compiler.identity != plain
+    assert b"renamed" in compiler.compile(KERNEL)
+    monkeypatch.undo()
+    assert compiler.identity == plain
+    assert b"renamed" not in compiler.compile(KERNEL)
+
+
+@needs_hiprtc
+def test_an_unguarded_script_may_fork_and_its_workers_die_with_it(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        textwrap.dedent(f"""
+        import os, sys
+        from dnnjit.runtime import rtc, workers
+        compiler = rtc.HiprtcCompiler("gfx942")
+        binary = compiler.compile({KERNEL!r})
+        if not os.fork():
+            sys.exit(compiler.compile({KERNEL!r}) != binary)
+        (worker,) = workers._workers
+        print(os.wait()[1], worker.process.poll(), worker.process.pid, flush=True)
+        input()
+        """)
+    )
+    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        child_status, worker_status, worker = parent.stdout.readline().split()
+        assert (child_status, worker_status) == ("0", "None")
+        handle = os.pidfd_open(int(worker))
+        parent.send_signal(signal.SIGKILL)
+    assert select.select([handle], [], [], 30)[0], "the worker outlived its parent"
+    os.close(handle)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A machine on which only ROCM_PATH and the user's data folder can hold ROCm."""
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "own"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    folders = toolchain._rocm_folders
+    monkeypatch.setattr(toolchain, "_rocm_folders", lambda: (f for f in folders() if f.is_relative_to(tmp_path)))
+    return tmp_path
+
+
+def plant(root, name, contents=b"a library"):
+    (root / "lib").mkdir(parents=True, exist_ok=True)
+    (root / "lib" / name).write_bytes(contents)
+    return root / "lib" / name
+
+
+def test_the_machines_own_rocm_comes_before_the_fetched_one(machine):
+    device = OfflineDevice("gfx942")
+    assert device.target == gpu_target("gfx942")
+    with pytest.raises(CompileError, match="dnnjit toolchain install"):
+        _ = device.compiler.identity
+    fetched = plant(toolchain.install_folder(), "libhiprtc.so.6")
+    assert toolchain.rocm_library("hiprtc") == fetched
+    identity = HiprtcCompiler("gfx942").identity
+    own = plant(machine / "own", "libhiprtc.so.6", b"b library")
+    assert toolchain.rocm_library("hiprtc") == own
+    assert HiprtcCompiler("gfx942").identity != identity
+
+
+@needs_hiprtc
+def test_a_broken_or_crashing_library_is_a_compile_error(machine):
+    plant(machine / "own", "libhiprtc.so.6")
+    with pytest.raises(CompileError, match=r"(?s)died .*dlopen"):
+        HiprtcCompiler("gfx942").compile(KERNEL)
+    crash = 'extern "C" void hiprtcCreateProgram() { __builtin_abort(); }'
+    plant(machine / "own", "libhiprtc.so.6", CxxCompiler([]).compile(crash))
+    with pytest.raises(CompileError, match="died while compiling for gfx942: Aborted"):
+        HiprtcCompiler("gfx942").compile(KERNEL)
+
+
+@needs_hiprtc
+def test_a_compiler_of_unknown_age_is_probed_for_buffer_builtins(monkeypatch):
+    has_them = toolchain.version_of(HiprtcCompiler("gfx942").library) >= (6, 3)
+    monkeypatch.setattr(toolchain, "version_of", lambda library: ())
+    assert OfflineDevice("gfx942").target.has_buffer_builtins or not has_them
+    monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-D__builtin_amdgcn_make_buffer_rsrc=absent")
+    assert not OfflineDevice("gfx942").target.has_buffer_builtins
+
+
+@needs_hiprtc
+def test_a_failed_install_leaves_nothing_to_find_and_a_second_one_works(machine, monkeypatch):
+    rattler = pytest.importorskip("rattler", reason="the toolchain extra is not installed")
+    attempts = []
+
+    async def solve(*arguments, **keywords):
+        return []
+
+    async def install(records, target_prefix, show_progress):
+        attempts.append(plant(target_prefix, "libhiprtc.so.6"))
+        if len(attempts) == 1:
+            raise OSError("the disk is full")
+
+    monkeypatch.setattr(rattler, "solve", solve)
+    monkeypatch.setattr(rattler, "install", install)
+    with pytest.raises(Error, match="the disk is full"):
+        toolchain.install()
+    assert toolchain.rocm_library("hiprtc") is None
+    assert toolchain.install() == toolchain.install() == toolchain.rocm_library("hiprtc").parents[1]
+    assert len(attempts) == 2
+
+
+def test_a_bare_architecture_cannot_execute():
+    device = OfflineDevice("gfx90a:sramecc+:xnack-")
+    assert (device.name, device.can_execute) == ("gfx90a", False)
+    with pytest.raises(DeviceError, match="sim:gfx90a"):
+        device.allocate(16)
+    with pytest.raises(NotSupportedError, match="gfx9999"):
+        OfflineDevice("gfx9999")
