@@ -66,7 +66,11 @@ def _comgr() -> Any:
 
 
 def _read_amd(binary: bytes, name: str) -> CodeObject:
-    metadata = _comgr().parse_code_obj_metadata(binary, len(binary))
+    comgr = _comgr()
+    try:
+        metadata = comgr.parse_code_obj_metadata(binary, len(binary))
+    except RuntimeError as error:
+        raise NotSupportedError(f"comgr could not read the code object of {name}: {error}") from error
     kernel = next((kernel for kernel in metadata["amdhsa.kernels"] if kernel[".name"] == name), None)
     if kernel is None:
         raise NotSupportedError(f"the code object has no kernel named {name}")

@@ -33,7 +33,13 @@ class _Hip(Driver):
             "MemAlloc": "Malloc",
             "MemFree": "Free",
         }
-        self._count: int = self.call("GetDeviceCount")
+        try:
+            self._count: int = self.call("GetDeviceCount")
+        except DeviceError as error:
+            # conda-forge's build needs its own libstdc++, and NumPy has by now loaded the system's.
+            if "libstdc++" in str(error) and (own := library.with_name("libstdc++.so.6")).exists():
+                raise DeviceError(f"{error}. Install ROCm, or start Python with LD_PRELOAD={own}") from error
+            raise
 
     def failure(self, what: str, status: Any) -> DeviceError:
         self.module.hipGetLastError()  # Clears it, or PyTorch's next check would report it as its own.
