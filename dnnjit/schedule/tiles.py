@@ -24,7 +24,7 @@ _ROWS_THAT_REPAY_PACKING = 1024
 _LDS = {"amd": 32 << 10, "nvidia": 48 << 10}
 _RING = 3  # tiles in LDS when copies are asynchronous
 # Rough figures in clocks, which only rank tilings.
-_LOAD_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH = 32, 8, 500, 4000
+_LOAD_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH = 32, 4, 500, 4000
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,7 @@ class _Writer:
             tiles=setup.index(tiles),
             tiles_a_chiplet=setup.index(tiles.ceil_div(chiplets)),
             step_type=signature.type_of(tiling.box.steps * 2),
+            divides_step=sum(digit.extent != 1 for digit in walk.digits) > 1,
             steps=setup.index(tiling.box.steps),
             first=setup.index(self.split.index * share),
             share=setup.index(share),

@@ -71,8 +71,11 @@ class StepScope(Scope):
         tests = [Scope.guard(self, part) for part in (fixed, rest) if part]
         return self.declare("bool", "inside", " && ".join([f"!({mask} & 1)", *tests]))
 
-    def fetch(self, chunk: Chunk) -> str:
-        """A load that gives zero, and touches nothing, where its guard fails."""
+    def _uniform(self, chunk: Chunk) -> Index:
+        return chunk.offset.part(lambda used: used <= set(self._digits)) + chunk.offset.const
+
+    def fetch(self, chunk: Chunk, neighbours: Sequence[Chunk]) -> str:
+        """A load that gives zero where its guard fails. It shares a descriptor with its neighbours."""
         signature, words = self.signature, spelling.WORDS[chunk.nbytes]
         nbytes, itemsize = chunk.value.nbytes.hi, chunk.value.dtype.itemsize
         is_in_reach = nbytes < _REACH if chunk.value.nbytes.value else itemsize <= 4 and not signature.choice.is_wide
@@ -81,16 +84,13 @@ class StepScope(Scope):
 
         signature.helpers.add("buffer")
         # The step's part of the offset goes to a scalar register. Neither part may be negative, or wrap.
-        uniform = chunk.offset.part(lambda used: used <= set(self._digits)) + chunk.offset.const
-        own, start = chunk.offset - uniform, min(uniform.lo, 0)
+        uniform = self._uniform(chunk)
+        start = min(0, *(self._uniform(other).lo for other in neighbours if other.value is chunk.value))
+        own = chunk.offset - uniform
         if own.lo < 0 or (own.hi + uniform.hi - start) * itemsize >= _REACH:
             own, uniform, start = chunk.offset, ZERO, 0
-        pointer = signature.pointer(chunk.value)
-        # Rounding down lets neighbouring chunks share a descriptor.
-        start = start and -access.round_up_to_power(int(-start))
-        if start and (own.hi + uniform.hi - start) * itemsize >= _REACH:
-            start = uniform.lo
-        buffer = self.setup.declare("Buffer", "buffer", f"describe({pointer}{f' - {-start}' if start else ''})")
+        pointer = signature.pointer(chunk.value) + (f" - {-start}" if start else "")
+        buffer = self.setup.declare("Buffer", "buffer", f"describe({pointer})")
 
         fixed, mask, rest = self.sort_out(chunk.guard)
         home = self.home(own)
@@ -162,7 +162,7 @@ class Loader:
         earlier = self._needed(slice(phase))
         for chunk in self._needed(slice(phase, phase + 1)):
             if chunk not in earlier:
-                scope.lines.append(f"{self._registers[chunk]} = {scope.fetch(chunk)};")
+                scope.lines.append(f"{self._registers[chunk]} = {scope.fetch(chunk, self._chunks)};")
 
     def stage(self, scope: StepScope, phase: int) -> None:
         if self.is_copied:

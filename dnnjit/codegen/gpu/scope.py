@@ -70,7 +70,13 @@ class Scope:
         home = self.home(atom.index)
         if isinstance(atom, Var):
             if atom in home._pending:
-                text = home.index(home._pending.pop(atom))
+                index = home._pending.pop(atom)
+                first = next(index.atoms(), None)
+                text = (
+                    home._division(first)
+                    if isinstance(first, Division) and first.vars and index == first.index
+                    else home.index(index)
+                )
                 home.lines.append(f"const {self.signature.type_of(atom.index)} {atom.name} = {text};")
             return atom.name
         assert isinstance(atom, Division)
