@@ -17,7 +17,7 @@ class CpuTarget:
     features: frozenset[str]  # as /proc/cpuinfo spells them
     vector_bytes: int
     registers: int
-    threads: int = 1  # steers the size of tasks, never a result's bits
+    threads: int = 1  # steers the size and number of tasks
 
     @property
     def options(self) -> tuple[str, ...]:

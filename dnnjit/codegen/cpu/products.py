@@ -1,0 +1,212 @@
+"""The contract kernel for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dnnjit._dtypes import DataType
+from dnnjit.codegen.cpu.maps import emit_map
+from dnnjit.codegen.cpu.reductions import emit_reduce, split_off
+from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up
+from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_writer
+from dnnjit.codegen.cpu.winograd import emit_winograd
+from dnnjit.codegen.launch import Launch, Purpose
+from dnnjit.ir import combiners, scalar
+from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
+from dnnjit.ir.binding import Binding, bind
+from dnnjit.ir.index import Index, Var
+from dnnjit.ir.scalar import Expr
+from dnnjit.ir.value import Value
+from dnnjit.schedule import cpu_products
+from dnnjit.schedule.choice import Choice
+from dnnjit.schedule.cpu_axes import Accesses, flat
+from dnnjit.schedule.cpu_products import Blocks, Layout, Operand
+from dnnjit.schedule.cpu_winograd import Winograd, winograd_schedules
+from dnnjit.schedule.processors import CpuTarget
+
+_BLOCKINGS_KEPT = 3
+_PACKED_WORDS = 128  # of depth, in each task that packs weights
+
+
+def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
+    anchor = kernel.anchor
+    assert isinstance(anchor, Contract)
+    if _has_no_reuse(anchor):
+        return _as_reduction(kernel, anchor, target)
+    ranked: list[tuple[float, Winograd | tuple[Layout, Blocks]]] = []
+    for layout in cpu_products.layouts(kernel, anchor, target, choice):
+        blockings = cpu_products.blockings(layout, target, choice)[:_BLOCKINGS_KEPT]
+        whole = layout.cost * extent(anchor.batch).hint / target.threads
+        ranked += [((whole + blocks.cost) / 2, (layout, blocks)) for blocks in blockings]
+    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
+        ranked += [(schedule.cost, schedule) for schedule in winograd_schedules(kernel, anchor, target)]
+    ranked.sort(key=lambda option: option[0])
+    _, chosen = ranked[min(choice.tile, len(ranked) - 1)]
+    launches = (
+        emit_winograd(kernel, chosen, target) if isinstance(chosen, Winograd) else _direct(kernel, *chosen, target)
+    )
+    return [replace(launch, alternatives=len(ranked)) for launch in launches]
+
+
+def _has_no_reuse(anchor: Contract) -> bool:
+    """Whether it is a matrix times a vector, or many such side by side, as a depthwise convolution is."""
+    sides = sorted(extent(side).hi for side in (anchor.rows, anchor.cols))
+    offsets = [load.offset for load in scalar.loads(anchor.operands[:1])]
+    are_interleaved = any(offset.stride(axis) == 1 for offset in offsets for axis in anchor.batch)
+    return sides[0] == 1 or (are_interleaved and sides[0] <= 8)
+
+
+def _copied(expr: Expr, axes: Axes, target: CpuTarget) -> tuple[Value, Launch]:
+    """A temporary that holds an expression's values in the order of `axes`."""
+    value = Value.temporary(expr.dtype, [extent(axes)])
+    return value, emit_map(Kernel(Map(axes), (Store(value, flat(axes), expr),)), target, Purpose.PREPARE, "pack")
+
+
+def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    a, b = (scalar.cast(operand, anchor.accumulator) for operand in anchor.operands)
+    launches = []
+    if anchor.b_is_weights and extent(anchor.rows) != 1 and extent(anchor.batch) != 1:
+        lanes_axis = Accesses.of([a]).vectorized(anchor.axes, target.vector_bytes // 4)[-1]
+        if lanes_axis in anchor.batch:
+            axes = (*anchor.cols, *anchor.over, *anchor.batch)
+            value, launch = _copied(b, axes, target)
+            b, launches = scalar.load(value, flat(axes)), [launch]
+    reduction = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
+    return launches + emit_reduce(Kernel(reduction, kernel.stores), target)
+
+
+def _add_operand(
+    source: Source, name: str, layout: Layout, side: Operand, share: int, depth: int, pitches: Sequence[int]
+) -> None:
+    if side.along_depth:
+        add_reader(source, name, Domain(layout.batch, side.axes, layout.over, depth), side.expr, pitches[0])
+    else:
+        add_reader(source, name, Domain(layout.batch, layout.over, side.axes, share), side.expr, pitches[1])
+
+
+def _depth_pitch(depth: int, layout: Layout, lanes: int) -> int:
+    """An odd number of vectors, so that rows do not compete for the same sets of the cache."""
+    unit = lanes * layout.registers.group
+    return (-(-depth // unit) | 1) * unit
+
+
+def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
+    registers, lanes = layout.registers, target.vector_bytes // 4
+    cols, depth = extent(layout.cols.axes).const, extent(layout.over).const
+    panels, chunk = -(-cols // registers.panel), _PACKED_WORDS * registers.group
+    panel_words, all_panels = round_up(-(-depth // registers.group), lanes), extent(layout.batch) * panels
+    word = DataType.INT32 if registers.group > 1 else registers.accumulator
+    packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
+    source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
+    source.headers.add("transpose.h")
+    _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
+    launch = source.launch(
+        "pack",
+        "pack",
+        all_panels * -(-depth // chunk),
+        f"weights into panels of {registers.panel}",
+        Purpose.PREPARE,
+        registers=registers,
+        packed=packed,
+        cols=cols,
+        depth=depth,
+        panels=panels,
+        panel_words=panel_words,
+        chunk=chunk,
+        chunks=-(-depth // chunk),
+        depth_pitch=pitch,
+        along_depth=layout.cols.along_depth,
+    )
+    return packed, panel_words, launch
+
+
+def _add_row_finder(source: Source, layout: Layout) -> None:
+    rows, segment = layout.rows, layout.rows.segment
+    places = (layout.batch, "batch", 1), (rows.axes, "row", 1), (layout.over, "segment", segment)
+    bindings = [Binding(axes, Var(name, extent(axes) // unit).index * unit, True) for axes, name, unit in places]
+    (load,) = bind([rows.expr], bindings)
+    result = "padding"
+    if isinstance(load, scalar.Load):
+        result = f"{source.name(load.value)} + {source.index(load.offset)}"
+        if load.guard:
+            result = f"({' | '.join(map(source.index, load.guard))}) >= 0 ? {result} : padding"
+    pointer = f"const {C_TYPES[rows.expr.dtype]}*"
+    head = f"INLINE {pointer} find_row(const u64* arguments, i64 batch, i64 row, i64 segment, {pointer} padding)"
+    source.add_function(head, [f"return {result};"])
+
+
+def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -> list[Launch]:
+    registers, lanes = layout.registers, target.vector_bytes // 4
+    before, after, packed, panel_words = [], [], None, 0
+    if layout.cols.is_weights and extent(layout.cols.axes + layout.over).value:
+        packed, panel_words, launch = _pack(layout, target)
+        before.append(launch)
+    elif layout.rows.is_weights and not layout.rows.segment:
+        value, launch = _copied(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
+        layout = cpu_products.with_packed_rows(layout, value)
+        blocks = replace(blocks, depth=cpu_products.depth_for(layout, blocks.splits, target))
+        before.append(launch)
+    rows, cols, depth = (extent(axes) for axes in (layout.rows.axes, layout.cols.axes, layout.over))
+    stores, write_batch = kernel.stores, layout.batch
+    writes_across = layout.writes_across and blocks.splits == 1
+    if blocks.splits > 1:
+        split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
+        (partial,), finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
+        stores = (Store(partial, flat((split, *axes)), *kernel.anchor.results),)
+        write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
+
+    source = Source(target, [store.value for store in stores])
+    source.headers.add("transpose.h")
+    unit = layout.rows.segment or lanes * registers.group
+    share = depth.ceil_div(unit * blocks.splits) * unit
+    row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
+    depth_pitch = _depth_pitch(blocks.depth, layout, lanes)
+    if layout.rows.segment:
+        _add_row_finder(source, layout)
+    else:
+        _add_operand(source, "read_rows", layout, layout.rows, blocks.rows, unit, (depth_pitch, row_pitch))
+    if packed is None:
+        _add_operand(source, "read_cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
+    if writes_across:
+        domain, pitch = Domain(write_batch, layout.cols.axes, layout.rows.axes, blocks.rows), row_pitch
+    else:
+        domain, pitch = Domain(write_batch, layout.rows.axes, layout.cols.axes, registers.panel), registers.panel
+    add_writer(source, "write", domain, stores, registers.accumulator, pitch)
+
+    # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
+    digits = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
+    digits = digits[:: 1 if rows.hint >= cols.hint else -1]
+    digits += [("batch", extent(layout.batch)), ("split", Index.of(blocks.splits))]
+    schedule = f"{registers.rows}x{registers.panel} registers of {registers.element.name}"
+    schedule += f", tasks of {blocks.rows}x{blocks.panels * registers.panel}x{blocks.depth}"
+    launch = source.launch(
+        "product",
+        "contract",
+        digits[0][1] * digits[1][1] * digits[2][1] * blocks.splits,
+        schedule + (f", split {blocks.splits}" if blocks.splits > 1 else ""),
+        notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
+        layout=layout,
+        registers=registers,
+        blocks=blocks,
+        digits=digits,
+        rows=rows,
+        cols=cols,
+        depth=depth,
+        share=share,
+        packed=packed,
+        panels=cols.ceil_div(registers.panel).hint,
+        panel_words=panel_words,
+        segments=blocks.depth // (layout.rows.segment or blocks.depth),
+        pointer=DataType.INT64,
+        table_pitch=blocks.rows + registers.rows,
+        row_pitch=row_pitch,
+        depth_pitch=depth_pitch,
+        step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,
+        ahead_step=registers.ahead_step(blocks.rows) if packed else 0,
+        is_ragged=blocks.rows % registers.rows != 0 or rows.multiple_of % registers.rows != 0,
+        is_kept=share.hi > blocks.depth,
+        writes_across=writes_across,
+        write_batch=f"split * {source.index(extent(layout.batch))} + batch",
+    )
+    return [*before, launch, *after]

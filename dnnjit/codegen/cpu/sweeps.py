@@ -1,0 +1,175 @@
+"""The one loop nest of CPU kernels: work at every point of a range of rows and a range of columns.
+
+Vectors run along the columns. A range is walked in segments, within which only the innermost run of axes changes,
+so that offsets and masks are linear in the lane. Maps, reductions, packers and epilogues are all sweeps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dnnjit._dtypes import DataType
+from dnnjit.codegen.cpu.source import C_TYPES, Source, tile
+from dnnjit.codegen.cpu.statements import Statements
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, Store, extent
+from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.combiners import Combiner
+from dnnjit.ir.index import Index, IndexLike, Var
+from dnnjit.ir.scalar import Expr
+from dnnjit.ir.value import Value
+from dnnjit.schedule.cpu_axes import Accesses, flat
+
+
+@dataclass(frozen=True)
+class Domain:
+    batch: Axes
+    rows: Axes
+    cols: Axes
+    col_multiple: int = 1  # every range of columns starts at a multiple of this, and ends at one or at the last
+
+    def position(self, pitch: IndexLike) -> Index:
+        """Where a point lies in a tile whose pointer has been moved back by the tile's own first position."""
+        return flat(self.rows) * pitch + flat(self.cols)
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Running states in tiles. Along columns, each row has a state for every lane."""
+
+    combiner: Combiner
+    operands: tuple[Expr, ...]
+    states: tuple[Value, ...]
+    along_cols: bool
+    unroll: int
+
+
+def add_sweep(
+    source: Source,
+    name: str,
+    domain: Domain,
+    stores: Sequence[Store],
+    tiles: Sequence[Value] = (),
+    merge: Merge | None = None,
+) -> None:
+    """Add `name(arguments, batch, row_begin, row_end, col_begin, col_end, tiles...)`."""
+    tile_names = {value: f"tile{at}" for at, value in enumerate(tiles)}
+    parameters = "".join(f", {C_TYPES[value.dtype]}* {label}" for value, label in tile_names.items())
+    ranges = "i64 batch, i64 row_begin, i64 row_end, i64 col_begin, i64 col_end"
+    lines = _Nest(source, domain, stores, tile_names, merge).lines()
+    source.add_function(f"static inline void {name}(const u64* arguments, {ranges}{parameters})", lines)
+
+
+def add_reader(source: Source, name: str, domain: Domain, expr: Expr, pitch: IndexLike) -> None:
+    """Add a sweep that fills a tile with an expression's values."""
+    destination = tile(expr.dtype)
+    add_sweep(source, name, domain, [Store(destination, domain.position(pitch), expr)], [destination])
+
+
+def with_results(stores: Sequence[Store], results: Mapping[Expr, Expr]) -> list[Store]:
+    exprs = scalar.rewrite([store.expr for store in stores], lambda expr: results.get(expr, expr))
+    return [replace(store, expr=expr) for store, expr in zip(stores, exprs)]
+
+
+def add_writer(source: Source, name: str, domain: Domain, stores: Sequence[Store], dtype: DataType, pitch: int) -> None:
+    """Add a sweep that takes a tile of a product's results through an epilogue."""
+    results = tile(dtype)
+    loaded = {scalar.register("state0", dtype): scalar.load(results, domain.position(pitch))}
+    add_sweep(source, name, domain, with_results(stores, loaded), [results])
+
+
+class _Side:
+    """Rows or columns: the innermost run of axes, and those outside it."""
+
+    def __init__(self, name: str, axes: Axes, accesses: Accesses) -> None:
+        self.name, self.run = name, accesses.innermost(axes)
+        self.outside = tuple(axis for axis in axes if axis not in self.run)
+        self.length = extent(self.run)
+
+    def place(self, outer_depth: int, inner_depth: int) -> None:
+        self.outer = Var(f"{self.name}_outer", extent(self.outside), outer_depth)
+        self.inner = Var(self.name, self.length, inner_depth)
+
+    def bindings(self, ahead: IndexLike) -> list[Binding]:
+        return [Binding(self.outside, self.outer.index, True), Binding(self.run, self.inner.index + ahead, True)]
+
+    def segments(self, index: Callable[[IndexLike], str]) -> list[str]:
+        name, length = self.name, index(self.length)
+        if self.outer.extent == 1:
+            return ["{", f"const i64 {name}_from = {name}_begin, {name}_to = {name}_end;"]
+        start = f"{name}_outer * {length}"
+        return [
+            f"for (i64 {name}_outer = quotient({name}_begin, {length}); {start} < {name}_end; ++{name}_outer) {{",
+            f"const i64 {name}_from = max({name}_begin - {start}, 0), {name}_to = min({name}_end - {start}, {length});",
+        ]
+
+
+class _Nest:
+    def __init__(
+        self, source: Source, domain: Domain, stores: Sequence[Store], tiles: dict[Value, str], merge: Merge | None
+    ) -> None:
+        self._source, self._domain, self._stores, self._merge = source, domain, stores, merge
+        accesses = Accesses.of(merge.operands if merge else (), stores)
+        self._rows, self._cols = _Side("row", domain.rows, accesses), _Side("col", domain.cols, accesses)
+        # Masks cost more than strided memory does, so those that change with the column are kept for all the rows.
+        masks_vary = any(not c.vars.isdisjoint(self._cols.run) for c in set(accesses.indices) - set(accesses.offsets))
+        is_short = self._cols.length.hi <= source.lanes
+        self._cols_outside = (masks_vary or is_short) and not (merge and merge.along_cols)
+        self._cols.place(1, 2 if self._cols_outside else 4)
+        self._rows.place(*((3, 4) if self._cols_outside else (2, 3)))
+        self._lane = Var("lane", source.lanes, self._cols.inner.depth)
+        self._statements = Statements(source, self._lane, tiles)
+        self._is_whole = self._cols.length.multiple_of % source.lanes == 0 and domain.col_multiple % source.lanes == 0
+
+    def lines(self) -> list[str]:
+        index, leave = self._source.index, self._statements.leave
+        if self._cols_outside:
+            inner = self._row_loops(lambda count: self._work([(ahead, 0) for ahead in range(count)]))
+            inner = [*self._rows.segments(index), *leave(3), *inner, "}"]
+            inner = [*self._col_loop(), *leave(2), *inner, "}"]
+        else:
+            inner = self._row_loops(self._col_loops)
+            inner = [*self._rows.segments(index), *leave(2), *inner, "}"]
+        inner = [*self._cols.segments(index), *leave(1), *inner, "}"]
+        return [*leave(0), *inner]
+
+    def _row_loops(self, body: Callable[[int], list[str]]) -> list[str]:
+        unroll = self._merge.unroll if self._merge and not self._merge.along_cols else 1
+        lines = ["i64 row = row_from;"]
+        for count in dict.fromkeys([int(min(unroll, self._rows.length.hi)), 1]):
+            inner = body(count)
+            lines += [f"for (; row + {count} <= row_to; row += {count}) {{"]
+            lines += [*self._statements.leave(self._rows.inner.depth), *inner, "}"]
+        return lines
+
+    def _col_loop(self, start: str = "i64 col = col_from") -> list[str]:
+        live = [] if self._is_whole else ["const Mask live = first(col_to - col);"]
+        return [f"for ({start}; col < col_to; col += L) {{", *live]
+
+    def _col_loops(self, rows: int) -> list[str]:
+        lines, lanes = ["i64 col = col_from;"], self._source.lanes
+        unroll = int(min(self._merge.unroll * lanes, self._cols.length.hi)) // lanes if self._merge else 0
+        if self._merge and self._merge.along_cols and unroll > 1:
+            inner = self._work([(0, ahead * lanes) for ahead in range(unroll)], is_whole=True)
+            lines += [f"for (; col + {unroll} * L <= col_to; col += {unroll} * L) {{", *inner, "}"]
+        return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)]), "}"]
+
+    def _work(self, points: Sequence[tuple[int, int]], is_whole: bool = False) -> list[str]:
+        """The innermost loop's lines, for points that are some rows and columns ahead of the current one."""
+        batch = Binding(self._domain.batch, Var("batch", extent(self._domain.batch)).index, True)
+        bound = [
+            [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)] for row, col in points
+        ]
+        stores = [store for bindings in bound for store in bind_stores(self._stores, bindings)]
+        if merge := self._merge:
+            kept = flat(self._domain.rows) * self._source.lanes + self._lane.index
+            at = kept if merge.along_cols else flat(self._domain.cols)
+            for binding in bound[0]:
+                at = binding.apply(at)
+            news = merge.combiner.merge_all([tuple(bind(merge.operands, bindings)) for bindings in bound])
+            merged = merge.combiner.merge(tuple(scalar.load(state, at) for state in merge.states), news)
+            stores += [Store(state, at, expr) for state, expr in zip(merge.states, merged)]
+        self._statements.live = "" if is_whole or self._is_whole else "live"
+        self._statements.write(stores, 4)
+        return self._statements.leave(4)

@@ -1,0 +1,93 @@
+{% extends "cpu/kernel.cpp" %}
+{% from "cpu/packing.h" import pack %}
+{% block helpers %}
+
+{% include "cpu/multiply.h" %}
+{% if layout.rows.segment %}
+alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
+{% endif %}
+{% endblock %}
+{% block body %}
+{% for name, count in digits %}
+    const i64 {{ name }} = {{ "task" if loop.last else "rest(task, " ~ index(count) ~ ")" }};{{ "" if loop.last else " task = quotient(task, " ~ index(count) ~ ");" }}
+{% endfor %}
+    const i64 row = row_block * {{ blocks.rows }}, height = min({{ index(rows) }} - row, {{ blocks.rows }}), row_end = row + height;
+    const i64 first_col = col_block * {{ blocks.panels }} * PANEL, last_col = min(first_col + {{ blocks.panels }} * PANEL, {{ index(cols) }});
+    const i64 first_k = min(split * {{ index(share) }}, {{ index(depth) }}), last_k = min(first_k + {{ index(share) }}, {{ index(depth) }});
+    const auto table = (const Element**){{ scratch(pointer, table_pitch * segments) }};
+    const auto sums = {{ scratch(registers.accumulator, row_pitch * registers.panel * (blocks.panels if is_kept else 1)) }};
+{% if not layout.rows.segment %}
+    const auto raw_rows = {{ scratch(registers.element, row_pitch * depth_pitch) }};
+{% if not layout.rows.along_depth %}
+    const auto row_words = (Word*){{ scratch(registers.element, row_pitch * depth_pitch) if registers.group > 1 else "raw_rows" }};
+{% endif %}
+{% endif %}
+{% if not packed %}
+    const auto raw_cols = {{ scratch(registers.element, registers.panel * depth_pitch) }};
+    const auto panel = (Word*){{ scratch(registers.element, registers.panel * depth_pitch) }};
+{% endif %}
+{% if blocks.splits > 1 %}
+    if (first_k == last_k) {
+        __builtin_memset(sums, 0, height * PANEL * sizeof(Sum));
+        for (i64 col = first_col; col < last_col; col += PANEL)
+            write(arguments, {{ write_batch }}, row, row_end, col, min(col + PANEL, last_col), sums - (row * PANEL + col));
+    }
+{% endif %}
+
+    for (i64 k = first_k; k < last_k; k += {{ blocks.depth }}) {
+        const i64 k_end = min(k + {{ blocks.depth }}, last_k);
+{% if layout.rows.segment %}
+        const i64 segments = quotient(k_end - k, {{ layout.rows.segment }}), words = {{ layout.rows.segment }} / GROUP;
+        for (i64 m = 0; m < height + ROWS - 1; ++m)
+            for (i64 at = 0; at < segments; ++at)
+                table[at * {{ table_pitch }} + m] = find_row(arguments, batch, row + min(m, height - 1), quotient(k, {{ layout.rows.segment }}) + at, PADDING);
+{% else %}
+        const i64 segments = 1, words = quotient(k_end - k + GROUP - 1, GROUP);
+{% if layout.rows.along_depth %}
+        if (rest(k_end - k, GROUP)) __builtin_memset(raw_rows, 0, height * {{ depth_pitch }} * sizeof(Element));
+        read_rows(arguments, batch, row, row_end, k, k_end, raw_rows - (row * {{ depth_pitch }} + k));
+        for (i64 m = 0; m < height + ROWS - 1; ++m) table[m] = raw_rows + min(m, height - 1) * {{ depth_pitch }};
+{% else %}
+        {{ pack("read_rows", false, "row_words", row_pitch, "row", "row_end", "raw_rows", depth_pitch, registers.group) | indent(8) -}}
+        {{ "" }}        for (i64 m = 0; m < height + ROWS - 1; ++m) table[m] = (const Element*)(row_words + min(m, height - 1));
+{% endif %}
+{% endif %}
+        for (i64 col = first_col; col < last_col; col += PANEL) {
+            const i64 col_end = min(col + PANEL, last_col);
+{% if packed %}
+            const auto panel_at = [&](i64 col, i64 k) { return {{ name_of(packed) }} + ((batch * {{ panels }} + quotient(col, PANEL)) * {{ panel_words }} + quotient(k, GROUP)) * PANEL; };
+            const Word* const panel = panel_at(col, k);
+            auto ahead = (const char*)(col_end < last_col ? panel_at(col_end, k) : panel_at(first_col, k_end < last_k ? k_end : first_k));
+{% else %}
+            if (col_end - col < PANEL) __builtin_memset(panel, 0, segments * words * PANEL * sizeof(Word));
+            {{ pack("read_cols", layout.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group) | indent(12) -}}
+            {{ "" }}            auto ahead = (const char*)panel;
+{% endif %}
+            Sum* const block = sums{{ " + (col - first_col) * " ~ row_pitch if is_kept }};
+{% if registers.element.name == "INT8" %}
+            alignas(64) Sum excess[PANEL];
+            for (int n = 0; n < PANEL; n += L) {
+                Sums total{};
+                for (i64 at = 0; at < segments * words; ++at) total = multiply_add(splat(i32(0x80808080)), load(panel + at * PANEL + n), total);
+                store(excess + n, -total);
+                for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - total);
+            }
+{% endif %}
+            for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ ahead_step }}) {
+                Sum* const results = block{{ " + m * PANEL" if is_kept or writes_across }};
+                const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
+                taken = multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead);
+{% if not writes_across %}
+                if (k_end == last_k) write(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end, results - ((row + m) * PANEL + col));
+{% endif %}
+            }
+{% if writes_across %}
+            if (k_end == last_k) {
+                const auto turned = {{ scratch(registers.accumulator, row_pitch * registers.panel) }};
+                transpose(turned, {{ row_pitch }}, block, PANEL, height, col_end - col);
+                write(arguments, batch, col, col_end, row, row_end, turned - (col * {{ row_pitch }} + row));
+            }
+{% endif %}
+        }
+    }
+{% endblock %}

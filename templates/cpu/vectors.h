@@ -1,0 +1,127 @@
+{# Vectors of L lanes, whatever their type, and the ways in which they move to and from memory. #}
+{% set avx512, avx2 = "avx512f" in target.features, "avx2" in target.features %}
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long;
+using u64 = unsigned long;
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Vec<i32>{__VA_ARGS__})
+#endif
+
+constexpr int L = {{ lanes }};
+template <class T, int N> struct VectorOf {
+    typedef T type __attribute__((vector_size(N * sizeof(T))));
+    typedef T loose __attribute__((vector_size(N * sizeof(T)), aligned(1), may_alias));
+};
+template <class T, int N = L> using Vec = typename VectorOf<T, N>::type;
+using Floats = Vec<float>;
+using Ints = Vec<i32>;  // also truth values, with every bit set or clear
+using Mask = u32;       // a bit for each lane
+constexpr Mask ALL = (1u << L) - 1;
+constexpr Ints LANES = { {{- range(lanes) | join(", ") -}} };
+
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 quotient(u64 a, u64 b) { return a / b; }
+INLINE i64 rest(u64 a, u64 b) { return a % b; }
+INLINE Mask first(i64 count) { return (1u << min(max(count, 0), L)) - 1; }
+INLINE Mask only_if(bool holds) { return -Mask(holds) & ALL; }
+INLINE Ints truth(Mask mask) { return ((Ints{} + 1) << LANES & i32(mask)) != 0; }
+
+template <class T> INLINE T argument(const u64& slot) {
+    T value;
+    __builtin_memcpy(&value, &slot, sizeof value);
+    return value;
+}
+template <class T, int N = L> INLINE Vec<T, N> splat(T x) { return x - Vec<T, N>{}; }
+template <class T, class F> INLINE Vec<T> by_lane(F element) {
+    Vec<T> v;
+    for (int lane = 0; lane < L; ++lane) v[lane] = element(lane);
+    return v;
+}
+template <class F> INLINE Mask lanes_where(F holds) {
+    Mask mask = 0;
+    for (int lane = 0; lane < L; ++lane) mask |= Mask(holds(lane)) << lane;
+    return mask;
+}
+template <class V> INLINE V select(Ints condition, V a, V b) {
+    return __builtin_convertvector(condition, decltype(a < b)) ? a : b;
+}
+
+template <int N = L, class T> INLINE Vec<T, N> load(const T* p) { return *(const typename VectorOf<T, N>::loose*)p; }
+template <int N = L, class T> INLINE void store(T* p, Vec<T, N> v) { *(typename VectorOf<T, N>::loose*)p = v; }
+
+// Lanes outside the mask read as zero, and their memory is never touched.
+template <class T> static __attribute__((noinline)) Vec<T> gather(const T* p, i64 stride, Mask mask) {
+    Vec<T> v{};
+    for (; mask; mask &= mask - 1) v[__builtin_ctz(mask)] = p[__builtin_ctz(mask) * stride];
+    return v;
+}
+template <class T> static __attribute__((noinline)) void scatter(T* p, i64 stride, Vec<T> v, Mask mask) {
+    for (; mask; mask &= mask - 1) p[__builtin_ctz(mask) * stride] = v[__builtin_ctz(mask)];
+}
+template <class T> INLINE Vec<T> load(const T* p, Mask mask) {
+{% if avx512 %}
+    if constexpr (sizeof(T) <= 4) {
+        Vec<T> v;
+        asm("vmovdqu%c3 %1, %0{{ "%{%2%}%{z%}" }}" : "=v"(v) : "m"(*(const T(*)[L])p), "Yk"(u16(mask)), "n"(8 * sizeof(T)));
+        return v;
+    }
+{% elif avx2 %}
+    if constexpr (sizeof(T) == 4) {
+        if (mask == ALL) return load(p);
+        Vec<T> v;
+        asm("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const T(*)[L])p), "x"(truth(mask)));
+        return v;
+    }
+{% endif %}
+    return mask == ALL ? load(p) : gather(p, 1, mask);
+}
+template <class T> INLINE void store(T* p, Vec<T> v, Mask mask) {
+{% if avx512 %}
+    if constexpr (sizeof(T) <= 4) {
+        asm("vmovdqu%c3 %1, %0{{ "%{%2%}" }}" : "+m"(*(T(*)[L])p) : "v"(v), "Yk"(u16(mask)), "n"(8 * sizeof(T)));
+        return;
+    }
+{% endif %}
+    mask == ALL ? store(p, v) : scatter(p, 1, v, mask);
+}
+template <class T> INLINE Vec<T> load_even(const T* p, Mask mask) {
+{% for shift, bits in ((8, "00ff00ff"), (4, "0f0f0f0f"), (2, "33333333"), (1, "55555555")) if shift < lanes %}
+    mask = (mask | mask << {{ shift }}) & 0x{{ bits }};
+{% endfor %}
+    const Vec<T> low = load(p, mask & ALL), high = load(p + L, mask >> L);
+    if constexpr (sizeof(T) == 4) return SHUFFLE(low, high, {{ range(0, 2 * lanes, 2) | join(", ") }});
+    return Vec<T>{ {%- for half in ("low", "high") %}{% for lane in range(0, lanes, 2) %}{{ half }}[{{ lane }}], {% endfor %}{% endfor -%} };
+}
+
+template <class To, class From> INLINE Vec<To> convert(Vec<From> x) {
+{% if avx2 %}
+    // g++ would change the width in halves, or lane by lane.
+    if constexpr (sizeof(From) < 4 && sizeof(To) >= 4) {
+        Vec<u8, 4 * L / 2> narrow{};
+        Ints wide;
+        __builtin_memcpy(&narrow, &x, sizeof x);
+        if constexpr (sizeof(From) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(narrow));
+        else if constexpr (From(-1) < 0) asm("vpmovsxbd %x1, %0" : "=v"(wide) : "v"({{ "x" if avx512 else "narrow" }}));
+        else asm("vpmovzxbd %x1, %0" : "=v"(wide) : "v"({{ "x" if avx512 else "narrow" }}));
+        return __builtin_convertvector(wide, Vec<To>);
+    }
+{% endif %}
+{% if avx512 %}
+    if constexpr (sizeof(To) < 4 && sizeof(From) == 4) {
+        Vec<To> narrow;
+        if constexpr (sizeof(To) == 2) asm("vpmovdw %1, %0" : "=v"(narrow) : "v"(__builtin_convertvector(x, Ints)));
+        else asm("vpmovdb %1, %0" : "=v"(narrow) : "v"(__builtin_convertvector(x, Ints)));
+        return narrow;
+    }
+{% endif %}
+    return __builtin_convertvector(x, Vec<To>);
+}
