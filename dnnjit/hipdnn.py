@@ -1,0 +1,84 @@
+"""hipDNN's Python interface: `import dnnjit.hipdnn as hipdnn`. docs/migration.md lists what differs."""
+
+from dnnjit import Handle, create_handle, destroy_handle, get_stream, set_stream
+from dnnjit import behavior_note as BehaviorNote
+from dnnjit import build_plan_policy as BuildPlanPolicy
+from dnnjit import convolution_mode as ConvolutionMode
+from dnnjit import data_type as DataType
+from dnnjit import heur_mode as HeuristicMode
+from dnnjit import norm_forward_phase as NormFwdPhase
+from dnnjit import pointwise_mode as PointwiseMode
+from dnnjit import reduction_mode as ReductionMode
+from dnnjit import resample_mode as ResampleMode
+from dnnjit.interop.hipdnn_graph import Graph
+from dnnjit.interop.hipdnn_objects import (
+    BatchnormAttributes,
+    BatchnormBackwardAttributes,
+    BatchnormInferenceAttributes,
+    BatchnormInferenceAttributesVarianceExt,
+    ConvDgradAttributes,
+    ConvFpropAttributes,
+    ConvWgradAttributes,
+    DeviceBuffer,
+    Error,
+    ErrorCode,
+    Knob,
+    KnobSetting,
+    LayernormAttributes,
+    LayernormBackwardAttributes,
+    MatmulAttributes,
+    PaddingMode,
+    PointwiseAttributes,
+    ReductionAttributes,
+    ResampleFwdAttributes,
+    RMSNormAttributes,
+    RMSNormBackwardAttributes,
+    Tensor,
+)
+
+ConvolutionFpropAttributes = ConvFpropAttributes
+ConvolutionDgradAttributes = ConvDgradAttributes
+ConvolutionWgradAttributes = ConvWgradAttributes
+
+__all__ = [
+    "BatchnormAttributes",
+    "BatchnormBackwardAttributes",
+    "BatchnormInferenceAttributes",
+    "BatchnormInferenceAttributesVarianceExt",
+    "BehaviorNote",
+    "BuildPlanPolicy",
+    "ConvDgradAttributes",
+    "ConvFpropAttributes",
+    "ConvWgradAttributes",
+    "ConvolutionDgradAttributes",
+    "ConvolutionFpropAttributes",
+    "ConvolutionMode",
+    "ConvolutionWgradAttributes",
+    "DataType",
+    "DeviceBuffer",
+    "Error",
+    "ErrorCode",
+    "Graph",
+    "Handle",
+    "HeuristicMode",
+    "Knob",
+    "KnobSetting",
+    "LayernormAttributes",
+    "LayernormBackwardAttributes",
+    "MatmulAttributes",
+    "NormFwdPhase",
+    "PaddingMode",
+    "PointwiseAttributes",
+    "PointwiseMode",
+    "RMSNormAttributes",
+    "RMSNormBackwardAttributes",
+    "ReductionAttributes",
+    "ReductionMode",
+    "ResampleFwdAttributes",
+    "ResampleMode",
+    "Tensor",
+    "create_handle",
+    "destroy_handle",
+    "get_stream",
+    "set_stream",
+]

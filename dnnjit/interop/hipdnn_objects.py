@@ -1,0 +1,283 @@
+"""hipDNN's objects that exist apart from any graph: tensors, attributes, errors, knobs and device memory."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dnnjit._dtypes import DataType, to_data_type
+from dnnjit._errors import GraphError
+from dnnjit.runtime.arrays import packed
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.handle import Handle
+
+_automatic_uids = itertools.count(1 << 32)  # far from any that a script would choose
+
+
+class ErrorCode(enum.Enum):
+    OK = enum.auto()
+    INVALID_VALUE = enum.auto()
+    HIPDNN_BACKEND_ERROR = enum.auto()
+    ATTRIBUTE_NOT_SET = enum.auto()
+    GRAPH_NOT_SUPPORTED = enum.auto()
+
+
+class PaddingMode(enum.Enum):
+    NOT_SET = enum.auto()
+    NEG_INF_PAD = enum.auto()
+    ZERO_PAD = enum.auto()
+    EDGE_VAL_PAD = enum.auto()
+
+
+@dataclass
+class Error:
+    """The outcome of a step of a graph's lifecycle, which does not raise."""
+
+    code: ErrorCode = ErrorCode.OK
+    err_msg: str = ""
+
+    def is_good(self) -> bool:
+        return self.code is ErrorCode.OK
+
+    def is_bad(self) -> bool:
+        return not self.is_good()
+
+    def get_code(self) -> ErrorCode:
+        return self.code
+
+    def get_message(self) -> str:
+        return self.err_msg
+
+
+@dataclass(frozen=True)
+class Knob:
+    knob_id: str
+    description: str
+    min_value: int
+    max_value: int
+    default_value: int = 0
+
+
+@dataclass
+class KnobSetting:
+    knob_id: str
+    value: Any
+
+
+class DeviceBuffer:
+    def __init__(self, nbytes: int, handle: Handle | None = None) -> None:
+        self._buffer = Buffer([nbytes], DataType.UINT8, handle=handle)
+
+    def size(self) -> int:
+        return self._buffer.nbytes
+
+    def ptr(self) -> int:
+        return self._buffer.device()
+
+    def copy_from_host(self, data: bytes) -> None:
+        if len(data) != self.size():
+            raise GraphError(f"a DeviceBuffer of {self.size():,} bytes was given {len(data):,}")
+        self._buffer.host()[:] = np.frombuffer(data, np.uint8)
+        self._buffer.mark_host_modified()
+        self._buffer.device()  # now, since kernels know only the address
+
+    def copy_to_host(self) -> bytes:
+        self._buffer.mark_device_modified()
+        return self._buffer.host().tobytes()
+
+    def zeros(self) -> None:
+        self.copy_from_host(bytes(self.size()))
+
+
+class Tensor:
+    """A description, which any number of graphs may use. A getter gives what was set, else what a graph inferred."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, Any] = {}
+        self._inferred: dict[str, Any] = {"uid": next(_automatic_uids)}
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @classmethod
+    def create(cls, dims: Iterable[int], data_type: object) -> Self:
+        sizes = list(dims)
+        return cls().set_dim(sizes).set_stride(packed(sizes)).set_data_type(data_type)
+
+    def _set(self, key: str, value: Any) -> Self:
+        if self._given.get(key) != value:
+            self._given[key] = value
+            for graph in self._graphs:
+                graph._changed()
+        return self
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = self._given.get(key)
+        return self._inferred.get(key, default) if value is None else value
+
+    def set_name(self, name: str) -> Self:
+        return self._set("name", name)
+
+    def set_uid(self, uid: int) -> Self:
+        return self._set("uid", uid)
+
+    def clear_uid(self) -> Self:
+        return self._set("uid", None)
+
+    def set_dim(self, dims: Iterable[int]) -> Self:
+        return self._set("dim", list(dims))
+
+    def set_stride(self, strides: Iterable[int]) -> Self:
+        return self._set("stride", list(strides))
+
+    def set_data_type(self, data_type: object) -> Self:
+        dtype = to_data_type(data_type)
+        return self._set("data_type", None if dtype is DataType.NOT_SET else dtype)
+
+    def set_alignment(self, alignment: int) -> Self:
+        return self._set("alignment", alignment)
+
+    def set_is_virtual(self, is_virtual: bool) -> Self:
+        return self._set("is_virtual", is_virtual)
+
+    def set_output(self, is_output: bool = True) -> Self:
+        return self.set_is_virtual(not is_output)
+
+    def set_value(self, value: float, data_type: object = None) -> Self:
+        """Make it a constant of one element."""
+        own = {bool: DataType.BOOLEAN, int: DataType.INT64}.get(type(value), DataType.FLOAT)
+        self.set_data_type(data_type or self._given.get("data_type") or own)
+        return self.set_dim(self.get_dim() or [1])._set("is_pass_by_value", None)._set("value", value)
+
+    def set_as_runtime_parameter(self) -> Self:
+        """Make it a number that each execution gives."""
+        return self._set("value", None)._set("is_pass_by_value", True)
+
+    def get_name(self) -> str:
+        return str(self._get("name", ""))
+
+    def has_uid(self) -> bool:
+        return self._given.get("uid") is not None
+
+    def get_uid(self) -> int:
+        return int(self._get("uid", 0))
+
+    def get_dim(self) -> list[int]:
+        return list(self._get("dim", ()))
+
+    def get_stride(self) -> list[int]:
+        return list(self._get("stride", ()))
+
+    def get_volume(self) -> int:
+        return math.prod(self.get_dim())
+
+    def get_data_type(self) -> DataType:
+        return to_data_type(self._get("data_type", None))
+
+    def get_alignment(self) -> int:
+        return int(self._get("alignment", 16))
+
+    def get_is_virtual(self) -> bool:
+        return bool(self._get("is_virtual", False))
+
+
+def _setter(keywords: tuple[str, ...]) -> Callable[..., Any]:
+    def set_them(self: Attributes, *values: Any) -> Attributes:
+        if len(values) != len(keywords) and len(values) != 1:
+            raise TypeError(f"this setter takes {', '.join(keywords)}")
+        self._keywords.update(zip(keywords, values * len(keywords)))
+        return self
+
+    return set_them
+
+
+class Attributes:
+    """An operation's settings. Each field has a chainable setter and a getter, and fills keywords of the operation."""
+
+    def __init__(self) -> None:
+        self._keywords: dict[str, Any] = {"name": "", "compute_data_type": DataType.NOT_SET}
+
+    def __init_subclass__(cls, **fields: str) -> None:
+        """Each keyword is a field, and its value the keywords that it fills; "" stands for its own name."""
+        for field, filled in ({"name": "", "compute_data_type": ""} | fields).items():
+            keywords = tuple(filled.split() or [field])
+            setattr(cls, f"set_{field}", _setter(keywords))
+            setattr(cls, f"get_{field}", lambda self, keyword=keywords[0]: self._keywords.get(keyword))
+
+
+_WINDOW = {"padding": "pre_padding post_padding", "pre_padding": "", "post_padding": "", "stride": ""}
+_CONVOLUTION = _WINDOW | {"dilation": "", "convolution_mode": ""}
+
+
+class ConvFpropAttributes(Attributes, **_CONVOLUTION): ...
+
+
+class ConvDgradAttributes(Attributes, **_CONVOLUTION): ...
+
+
+class ConvWgradAttributes(Attributes, **_CONVOLUTION): ...
+
+
+class MatmulAttributes(Attributes): ...
+
+
+class BatchnormAttributes(
+    Attributes,
+    epsilon="",
+    momentum="",
+    peer_stats="",
+    prev_running_mean="in_running_mean",
+    prev_running_variance="in_running_var",
+    previous_running_stats="in_running_mean in_running_var momentum",
+): ...
+
+
+class BatchnormInferenceAttributes(Attributes): ...
+
+
+class BatchnormInferenceAttributesVarianceExt(Attributes, epsilon=""): ...
+
+
+class BatchnormBackwardAttributes(
+    Attributes, mean="", inv_variance="", peer_stats="", saved_mean_and_inv_variance="mean inv_variance"
+): ...
+
+
+class PointwiseAttributes(
+    Attributes,
+    mode="",
+    axis="",
+    relu_lower_clip="lower_clip",
+    relu_upper_clip="upper_clip",
+    relu_lower_clip_slope="negative_slope",
+    swish_beta="",
+    elu_alpha="",
+    softplus_beta="",
+): ...
+
+
+class ReductionAttributes(Attributes, mode="", is_deterministic=""): ...
+
+
+class ResampleFwdAttributes(
+    Attributes, window="", resample_mode="mode", padding_mode="", generate_index="", **_WINDOW
+): ...
+
+
+class LayernormAttributes(Attributes, epsilon="", forward_phase="norm_forward_phase"): ...
+
+
+class LayernormBackwardAttributes(
+    Attributes, epsilon="", mean="", inv_variance="", saved_mean_and_inv_variance="mean inv_variance"
+): ...
+
+
+class RMSNormAttributes(Attributes, epsilon="", bias="", forward_phase="norm_forward_phase"): ...
+
+
+class RMSNormBackwardAttributes(Attributes, compute_dbias="has_dbias"): ...

@@ -1,0 +1,110 @@
+"""The sizes in a traced graph, which are formulas in its inputs' sizes once those have been seen to change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """A tensor as eager code would lay it out."""
+
+    dims: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _described(traced: Any) -> Any:
+    if isinstance(traced, torch.Tensor) and traced.layout is torch.strided:
+        return Shaped(_described(traced.shape), _described(traced.stride()), traced.dtype, traced.device)
+    if isinstance(traced, list | tuple):
+        return tuple(map(_described, traced))
+    return traced.node.expr if isinstance(traced, _SYMBOLIC) else traced
+
+
+def _free_symbols(described: Any) -> Iterator[Any]:
+    if isinstance(described, Shaped):
+        described = described.dims + described.strides
+    if isinstance(described, tuple):
+        for part in described:
+            yield from _free_symbols(part)
+    else:
+        yield from getattr(described, "free_symbols", ())
+
+
+class Formulas:
+    """What each node of a graph gives, and where in the graph's inputs each symbol's value is found."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._described = {node: _described(node.meta.get("val")) for node in nodes}
+        self._numbers = {node for node in nodes if isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))}
+        self._readers: dict[Any, tuple[Node, Callable[[Any], Any]]] = {}
+        hints = {}
+        for node in (node for node in nodes if node.op == "placeholder"):
+            traced = node.meta.get("val")
+            readers: list[Callable[[Any], Any]] = [lambda number: number]
+            if isinstance(self._described[node], Shaped):
+                readers = [
+                    lambda tensor, get=get, axis=axis: get(tensor, axis)  # type: ignore[misc]
+                    for get in (torch.Tensor.size, torch.Tensor.stride)
+                    for axis in range(traced.dim())
+                ]
+            for read in readers:
+                size = read(traced)
+                if isinstance(size, _SYMBOLIC) and size.node.expr.is_Symbol and size.node.hint is not None:
+                    self._readers.setdefault(size.node.expr, (node, read))
+                    hints[size.node.expr] = size.node.hint
+        self.example = self.sizes(tuple(hints.values()))
+
+    def read(self, values: Mapping[Node, Any]) -> tuple[Any, ...]:
+        return tuple([read(values[node]) for node, read in self._readers.values()])
+
+    def sizes(self, symbols: tuple[Any, ...]) -> Sizes:
+        return Sizes(self._described, dict(zip(self._readers, symbols)))
+
+    def is_known(self, node: Node) -> bool:
+        """False if a size depends on a tensor's contents."""
+        return all(symbol in self._readers for symbol in _free_symbols(self._described[node]))
+
+    def is_number(self, node: Node) -> bool:
+        return node in self._numbers and self.is_known(node)
+
+    def varies(self, node: Node) -> bool:
+        return next(_free_symbols(self._described[node]), None) is not None
+
+
+class Sizes:
+    """What each node gives for one set of input sizes."""
+
+    def __init__(self, described: Mapping[Node, Any], symbols: dict[Any, Any]) -> None:
+        self._described, self._symbols = described, symbols
+        self._evaluated: dict[Any, Any] = {}
+        self.key = tuple(symbols.values())
+
+    def __getitem__(self, node: Node) -> Any:
+        return self._concrete(self._described[node])
+
+    def _concrete(self, given: Any) -> Any:
+        if isinstance(given, Shaped):
+            return Shaped(self._concrete(given.dims), self._concrete(given.strides), given.dtype, given.device)
+        if isinstance(given, tuple):
+            return tuple(map(self._concrete, given))
+        if not hasattr(given, "free_symbols") or not given.free_symbols <= self._symbols.keys():
+            return given
+        if given not in self._evaluated:
+            number = given.subs(self._symbols)
+            self._evaluated[given] = (bool if number.is_Boolean else int if number.is_Integer else float)(number)
+        return self._evaluated[given]
+
+
+def eager_order(shaped: Shaped) -> list[int]:
+    """The axes from the outermost to the innermost."""
+    return sorted(range(len(shaped.dims)), key=lambda axis: (-shaped.strides[axis], shaped.dims[axis] == 1))

@@ -1,0 +1,205 @@
+"""Scripts in the style of hipDNN's, run through dnnjit.hipdnn."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import dnnjit
+import dnnjit.hipdnn as hipdnn
+from tests.interop.test_jit import convolved, small
+
+FLOAT = hipdnn.DataType.FLOAT
+IMAGE, CHANNEL = [2, 4, 6, 6], [1, 4, 1, 1]
+
+
+def new_graph():
+    return hipdnn.Graph().set_io_data_type(FLOAT).set_intermediate_data_type(FLOAT).set_compute_data_type(FLOAT)
+
+
+def create(dims):
+    return hipdnn.Tensor.create(dims, FLOAT)
+
+
+def convolution():
+    graph, x, w = new_graph(), create(IMAGE), create([8, 4, 3, 3])
+    y = graph.conv_fprop(x, w, hipdnn.ConvFpropAttributes().set_padding([1, 1]).set_stride([1, 1]).set_name("conv"))
+    x.set_name("x").set_uid(1)  # a tensor may change after its use
+    return graph, x, w.set_name("w"), y
+
+
+def run(graph, handle, inputs, output, dims):
+    buffers = {}
+    for uid, array in (inputs | {output: np.full(dims, np.nan, np.float32)}).items():
+        buffers[uid] = hipdnn.DeviceBuffer(array.nbytes)
+        buffers[uid].copy_from_host(array.tobytes())
+    workspace = hipdnn.DeviceBuffer(graph.get_workspace_size())
+    outcome = graph.execute(handle, {uid: buffer.ptr() for uid, buffer in buffers.items()}, workspace.ptr())
+    assert outcome.is_good(), outcome.get_message()
+    return np.frombuffer(buffers[output].copy_to_host(), np.float32).reshape(dims)
+
+
+@pytest.mark.devices("cpu", "sim:gfx942")
+def test_a_fused_convolution_through_every_step(device, monkeypatch):
+    monkeypatch.setenv("DNNJIT_DEVICE", device)
+    (graph, _, w, y), handle = convolution(), hipdnn.create_handle()
+    clipped = hipdnn.PointwiseAttributes().set_mode(hipdnn.PointwiseMode.RELU_FWD).set_relu_upper_clip(9)
+    y = graph.pointwise(graph.mul(y, hipdnn.Tensor().set_value(2.0)), clipped).set_output(True)
+    steps = graph.validate(), graph.build_operation_graph(handle), graph.create_execution_plans()
+    assert all(step.is_good() for step in (*steps, graph.check_support(), graph.build_plans()))
+    assert y.get_dim() == [2, 8, 6, 6] and y.get_data_type() is FLOAT
+    data = {1: small(*IMAGE), w.get_uid(): small(8, 4, 3, 3)}
+    expected = (2 * convolved(*data.values())).clip(0, 9)
+    assert_array_equal(run(graph, handle, data, y.get_uid(), y.get_dim()), expected)
+
+
+def both_ways(attributes_form, keyword_form, *shapes):
+    """The graph hash covers every operand's place and every setting."""
+    theirs, ours = new_graph(), dnnjit.Graph("", FLOAT, FLOAT, FLOAT)
+    for graph, form, make in ((theirs, attributes_form, create), (ours, keyword_form, ours.tensor)):
+        results = form(graph, *map(make, shapes))
+        outputs = [x and x.set_output(True) for x in (results if isinstance(results, list | tuple) else [results])]
+    assert outputs and theirs.validate().is_good(), theirs.validate()
+    assert theirs.key() == ours.key()
+
+
+TRAINING, INFERENCE = hipdnn.NormFwdPhase.TRAINING, hipdnn.NormFwdPhase.INFERENCE
+ROW, STATISTIC = [1, 4, 6, 6], [2, 1, 1, 1]
+OPERATIONS = {
+    "dgrad": (
+        lambda g, dy, w: g.conv_dgrad(dy, w, hipdnn.ConvDgradAttributes().set_pre_padding([1, 0]).set_dilation([2, 1])),
+        lambda g, dy, w: g.conv_dgrad(dy, w, pre_padding=[1, 0], dilation=[2, 1]),
+        *(IMAGE, [4, 2, 3, 3]),
+    ),
+    "wgrad": (
+        lambda g, dy, x: g.conv_wgrad(dy, x, hipdnn.ConvWgradAttributes().set_convolution_mode("convolution")),
+        lambda g, dy, x: g.conv_wgrad(x, dy, convolution_mode="convolution"),
+        *([2, 3, 4, 4], IMAGE),
+    ),
+    "matmul": (lambda g, a, b: g.matmul(a, b, hipdnn.MatmulAttributes()), dnnjit.Graph.matmul, [2, 3], [3, 4]),
+    "batchnorm": (
+        lambda g, x, s, b, e: g.batchnorm(x, s, b, hipdnn.BatchnormAttributes().set_epsilon(e)),
+        lambda g, x, s, b, e: g.batchnorm(x, s, b, epsilon=e),
+        *(IMAGE, CHANNEL, [1], [1, 1]),
+    ),
+    "running statistics": (
+        lambda g, x, s, b, *run: g.batchnorm(x, s, b, hipdnn.BatchnormAttributes().set_previous_running_stats(*run)),
+        lambda g, x, s, b, m, v, momentum: g.batchnorm(x, s, b, m, v, momentum=momentum),
+        *(IMAGE, CHANNEL, CHANNEL, CHANNEL, CHANNEL[1:], [1]),
+    ),
+    "inference": (
+        lambda g, *t: g.batchnorm_inference(*t, hipdnn.BatchnormInferenceAttributes()),
+        dnnjit.Graph.batchnorm_inference,
+        *(IMAGE, CHANNEL, CHANNEL, [1], CHANNEL),
+    ),
+    "inference from variance": (
+        lambda g, *t: g.batchnorm_inference_variance_ext(*t, hipdnn.BatchnormInferenceAttributesVarianceExt()),
+        dnnjit.Graph.batchnorm_inference_variance_ext,
+        *(IMAGE, CHANNEL, CHANNEL, CHANNEL, CHANNEL, [1]),
+    ),
+    "batchnorm backward": (
+        lambda g, *t: g.batchnorm_backward(
+            *t[:3], hipdnn.BatchnormBackwardAttributes().set_saved_mean_and_inv_variance(*t[3:])
+        ),
+        dnnjit.Graph.batchnorm_backward,
+        *(IMAGE, IMAGE, CHANNEL, CHANNEL, CHANNEL[1:]),
+    ),
+    "layernorm": (
+        lambda g, *t: g.layernorm(*t, hipdnn.LayernormAttributes().set_forward_phase(INFERENCE)),
+        lambda g, *t: g.layernorm(INFERENCE, *t),
+        *(IMAGE, ROW, [1]),
+    ),
+    "layernorm backward": (
+        lambda g, *t: g.layernorm_backward(
+            *t[:3], hipdnn.LayernormBackwardAttributes().set_mean(t[3]).set_inv_variance(t[4])
+        ),
+        dnnjit.Graph.layernorm_backward,
+        *(IMAGE, IMAGE, ROW, STATISTIC, STATISTIC),
+    ),
+    "rmsnorm": (
+        lambda g, x, s, b: g.rmsnorm(x, s, hipdnn.RMSNormAttributes().set_forward_phase(TRAINING).set_bias(b)),
+        lambda g, *t: g.rmsnorm(TRAINING, *t),
+        *(IMAGE, ROW, ROW),
+    ),
+    "rmsnorm backward": (
+        lambda g, *t: g.rmsnorm_backward(*t, hipdnn.RMSNormBackwardAttributes()),
+        dnnjit.Graph.rmsnorm_backward,
+        *(IMAGE, IMAGE, ROW, STATISTIC),
+    ),
+    "reduction": (
+        lambda g, x: g.reduction(x, create(CHANNEL), hipdnn.ReductionAttributes().set_mode(hipdnn.ReductionMode.AMAX)),
+        lambda g, x: g.reduction(x, "amax").set_dim(CHANNEL),
+        IMAGE,
+    ),
+    "pooling": (
+        lambda g, x: g.resample_fwd(x, pooling(hipdnn.PaddingMode.NEG_INF_PAD)),
+        lambda g, x: g.resample(x, "maxpool", 3, 2, 1),
+        IMAGE,
+    ),
+}
+
+
+def pooling(fill):
+    attributes = hipdnn.ResampleFwdAttributes().set_resample_mode(hipdnn.ResampleMode.MAXPOOL).set_padding_mode(fill)
+    return attributes.set_window([3, 3]).set_stride([2, 2]).set_padding([1, 1])
+
+
+@pytest.mark.parametrize("case", OPERATIONS.values(), ids=OPERATIONS)
+def test_attributes_build_the_graph_that_keywords_build(case):
+    both_ways(*case)
+
+
+@pytest.mark.parametrize(
+    ("operation", "code", "message"),
+    [
+        (
+            lambda g, x: g.pointwise(x, hipdnn.PointwiseAttributes().set_name("p")),
+            "ATTRIBUTE_NOT_SET",
+            "p have no mode",
+        ),
+        (lambda g, x: g.add(x, hipdnn.Tensor().set_name("t")), "ATTRIBUTE_NOT_SET", "'t' has no dimensions"),
+        (lambda g, x: g.add(x, create([5])), "INVALID_VALUE", "do not broadcast"),
+        (lambda g, x: g.add(x.set_uid(3), create([6]).set_uid(3)), "INVALID_VALUE", "cannot have the uid 3"),
+        (lambda g, x: g.resample_fwd(x, pooling(hipdnn.PaddingMode.ZERO_PAD)), "GRAPH_NOT_SUPPORTED", "ZERO_PAD"),
+    ],
+)
+def test_steps_return_errors(operation, code, message):
+    operation(graph := new_graph(), create(IMAGE)).set_output(True)
+    for outcome in (graph.validate(), graph.build(hipdnn.create_handle())):
+        assert outcome.is_bad() and outcome.get_code() is hipdnn.ErrorCode[code] and message in outcome.get_message()
+
+
+@pytest.mark.parametrize("form", ["json", "binary"])
+def test_a_saved_graph_runs(form):
+    (graph, _, w, y), restored, handle = convolution(), hipdnn.Graph(), hipdnn.create_handle()
+    y.set_output(True).set_name("y")
+    load = getattr(restored, f"from_{form}")
+    assert load("{").is_bad() and load(handle, getattr(graph, f"to_{form}")()).is_good()
+    assert restored.to_json() == graph.to_json()
+    data = {1: small(*IMAGE), w.get_uid(): small(8, 4, 3, 3)}
+    result = run(restored, handle, data, restored.find_tensor("y").get_uid(), y.get_dim())
+    assert_array_equal(result, convolved(*data.values()))
+    assert "lacks" in restored.execute(handle, {}).get_message()
+
+
+def test_knobs():
+    (graph, _, w, y), handle = convolution(), hipdnn.create_handle()
+    y.set_output(True)
+    assert graph.build_operation_graph(handle).is_good()
+    engine = graph.get_ranked_engine_ids()[-1]
+    assert {"global.benchmarking", "global.workspace_size_limit"} < {
+        k.knob_id for k in graph.get_knobs_for_engine(engine)
+    }
+    for bad in (-1, "yes", 2):
+        outcome = graph.create_execution_plan_ext(engine, [hipdnn.KnobSetting("global.benchmarking", bad)])
+        assert outcome.is_bad() and "from 0 to 1" in outcome.get_message()
+    assert graph.create_execution_plan_ext(99).is_bad()
+    with pytest.warns(UserWarning, match="'other.knob' is unknown"):
+        assert graph.create_execution_plan_ext(engine, [hipdnn.KnobSetting("other.knob", 1)]).is_good()
+    assert graph.build_plans().is_good() and graph.get_execution_plan_count() == 1
+    data = {1: small(*IMAGE), w.get_uid(): small(8, 4, 3, 3)}
+    assert_array_equal(run(graph, handle, data, y.get_uid(), y.get_dim()), convolved(*data.values()))
+
+
+def test_a_device_buffer_refuses_the_wrong_number_of_bytes():
+    with pytest.raises(dnnjit.GraphError, match="8 bytes was given 4"):
+        hipdnn.DeviceBuffer(8).copy_from_host(bytes(4))
