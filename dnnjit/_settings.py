@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 import math
 import os
@@ -12,6 +13,10 @@ from dnnjit._errors import Error
 
 MAX_THREADS = 1024
 _CGROUPS = Path("/sys/fs/cgroup")
+
+
+def template_folder() -> Path:
+    return Path(importlib.import_module("dnnjit.templates").__path__[0])
 
 
 def flag(name: str) -> bool:

@@ -14,7 +14,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import dnnjit.templates
 from dnnjit import _settings
 from dnnjit._errors import CompileError
 from dnnjit.cache.entries import digest
@@ -54,7 +53,7 @@ def cache_info() -> CacheInfo:
 def fingerprint() -> str:
     """A hash of all the code and templates that could shape a plan."""
     hashed = hashlib.sha256()
-    for root in (str(Path(__file__).parents[1]), *dnnjit.templates.__path__):
+    for root in (str(Path(__file__).parents[1]), str(_settings.template_folder())):
         for folder, inner, names in os.walk(root):
             inner[:] = sorted(set(inner) - {"__pycache__", "cli", "interop", "reference"})
             for name in sorted(names):

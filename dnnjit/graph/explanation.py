@@ -13,10 +13,8 @@ def _counted(count: int, one: str, many: str) -> str:
 
 
 def explain(title: str, plan: Plan, node_names: Sequence[str]) -> str:
-    lines = [
-        f"{title} on {plan.device.name}: {_counted(len(node_names), 'node', 'nodes')} in {_counted(len(plan.steps), 'launch', 'launches')}, "
-        f"{plan.workspace_size:,} bytes of workspace"
-    ]
+    nodes, launches = _counted(len(node_names), "node", "nodes"), _counted(len(plan.steps), "launch", "launches")
+    lines = [f"{title} on {plan.device.name}: {nodes} in {launches}, {plan.workspace_size:,} bytes of workspace"]
     for number, (at, steps) in enumerate(itertools.groupby(plan.steps, lambda step: step.group), 1):
         group = plan.recipe.groups[at]
         lines.append(f"group {number}: {', '.join(node_names[node] for node in group.nodes)}")

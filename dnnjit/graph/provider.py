@@ -48,7 +48,7 @@ class Provider:
         self.family, self.device = Family(spec, is_dynamic), device
         self._is_gpu = not isinstance(device, cpu.CpuDevice)
         self.variant = self.family.variant(self._is_gpu)
-        self._bundles = [*carried, *cache.current_bundles()]
+        self._carried, self._bundles = carried, [*carried, *cache.current_bundles()]
         # The kinds of code that the device runs, the one that it compiles first.
         if isinstance(device, cpu.CpuDevice):
             self._platforms = [target.name for target in device.targets]
@@ -101,13 +101,10 @@ class Provider:
         cache.current_store().put(key.text, recipe.to_bytes(), key.label)
         return recipe
 
-    def _recipe(self, choice: Choice, variant: Variant) -> Recipe:
-        bundled = self._bundled("plan", variant, _tag(choice)) if self._bundles else None
-        return bundled or self._fresh_recipe(choice, variant)
-
     def plan(self, choice: Choice) -> Plan:
         """It is not yet built."""
-        return self._plan(self._recipe(choice, self.variant))
+        bundled = self._bundled("plan", self.variant, "default") if self._bundles and choice == Choice() else None
+        return self._plan(bundled or self._fresh_recipe(choice, self.variant))
 
     def _records_key(self, variant: Variant) -> cache.Key:
         return self._key("tuning", variant, {"the target": self._platforms[0]})
@@ -117,11 +114,17 @@ class Provider:
         records: dict[str, str] = json.loads(cache.current_store().get(self._records_key(variant).text) or "{}")
         return records
 
+    def _is_in(self, bundles: Sequence[cache.Bundle]) -> bool:
+        keys = (self._bundle_key("plan", platform, self.variant, "default") for platform in self._platforms)
+        return bool(bundles) and any(key in bundle.keys for key in keys for bundle in bundles)
+
     def tuned_plan(self) -> Plan | None:
+        if self._is_in(self._carried):
+            return None  # a serialized graph runs by the plan that it came with
         if self._bundles and (recipe := self._bundled("tuning", self.variant, digest(self.device.model, 12))):
             return self._plan(recipe)
-        if self._bundles and self._bundled("plan", self.variant, "default") and _settings.flag("DNNJIT_NO_COMPILE"):
-            return None  # so that a bundle serves without touching the store
+        if _settings.flag("DNNJIT_NO_COMPILE") and self._is_in(self._bundles):
+            return None  # the bundle serves without touching the store, which may be out of reach
         record = self._records(self.variant).get(self.device.model)
         recipe = Recipe.from_bytes(record.encode()) if record else None
         return self._plan(recipe) if recipe else None
@@ -186,7 +189,8 @@ class Provider:
         """A bundle's entries for the default plan of every variant, and for the plans that tuning chose."""
         recipes = {}
         for variant in self.family.variants(self._is_gpu):
-            recipes[self._bundle_key("plan", self._platforms[0], variant, "default")] = self._recipe(Choice(), variant)
+            key = self._bundle_key("plan", self._platforms[0], variant, "default")
+            recipes[key] = self._fresh_recipe(Choice(), variant)
             for model, record in self._records(variant).items():
                 if recipe := Recipe.from_bytes(record.encode()):
                     recipes[self._bundle_key("tuning", self._platforms[0], variant, digest(model, 12))] = recipe

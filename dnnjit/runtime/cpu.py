@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-import dnnjit.templates
-from dnnjit import cache
+from dnnjit import _settings, cache
 from dnnjit._errors import DeviceError
 from dnnjit.runtime.arrays import address_of
 from dnnjit.runtime.cxx import CxxCompiler, load_library
@@ -48,7 +47,7 @@ def pool(bundles: Sequence[cache.Bundle] = ()) -> tuple[bytes, ctypes.CDLL]:
             except DeviceError as error:
                 bundle.warn(f"has code that does not load here ({error})")
     if not _pools:
-        source = Path(dnnjit.templates.__path__[0], "cpu", "pool.cpp").read_text()
+        source = (_settings.template_folder() / "cpu" / "pool.cpp").read_text()
         binary = cache.binary_for(CxxCompiler(("-O2", "-std=c++17", "-lpthread", *_LINK)), source)
         _pools.append((binary, load_library(binary)))
     return _pools[0]

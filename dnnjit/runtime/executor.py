@@ -19,7 +19,7 @@ from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.cpu import CpuDevice
 from dnnjit.runtime.device import Memory
 from dnnjit.runtime.handle import Handle, checked
-from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
+from dnnjit.runtime.pack import LEAST_ADDRESS, Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.program import Frame, Program, split_constant_work
 from dnnjit.runtime.workspace import Arenas, rounded_up
@@ -90,8 +90,10 @@ class Executor:
                 if not address & port.misalignment and (not port.is_output or given.flags.writeable):
                     contents[at] = address
                     continue
-            if port.spec.role is Role.BY_VALUE:
+            if port.is_by_value:
                 contents[at] = port.bits(given)
+            elif type(given) is int and LEAST_ADDRESS <= given < 2**64 and not given & port.misalignment:
+                contents[at] = given
             else:
                 array = located[at] = port.locate(given, stream)
                 contents[at] = array.address
@@ -191,7 +193,7 @@ class Executor:
         spans: list[Span] = [
             (address, address + port.spec.nbytes, port)
             for port, address in zip(self._wanted, contents)
-            if port.spec.role is not Role.BY_VALUE
+            if not port.is_by_value
         ]
         spans += self._bound_spans
         if base:
@@ -244,7 +246,7 @@ class Executor:
                 continue
             if port.position in self._fixed:
                 port.fail("is given twice")
-            if port.spec.role is Role.BY_VALUE:
+            if port.is_by_value:
                 self._fixed[port.position] = port.bits(given)
                 continue
             array = port.locate(given, stream)

@@ -18,6 +18,7 @@ from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.device import Device
 
+LEAST_ADDRESS = 4096
 _start = operator.itemgetter(0)
 _OVERLAP_WORK = 100_000  # steps of NumPy's exact test, after which two arrays are taken to overlap
 
@@ -27,10 +28,11 @@ class Port:
 
     def __init__(self, position: int, spec: TensorSpec, label: str, device: Device, alignment: int) -> None:
         self.position, self.spec, self.label, self.device = position, spec, label, device
-        self.is_output = spec.role is Role.OUTPUT
+        self.is_output, self.is_by_value = spec.role is Role.OUTPUT, spec.role is Role.BY_VALUE
         self.misalignment = alignment - 1  # the bits of an address that must be clear
         self.numpy_layout: object = None  # of the last NumPy array that could be used as it stood
         self._layout: object = None  # of the last array that was accepted
+        self._last_number: tuple[object, int] = (0, 0)
 
     def fail(self, message: str) -> NoReturn:
         raise GraphError(f"{self.label} {message}")
@@ -39,8 +41,8 @@ class Port:
         """Check what was given, and find its memory: the device's or the host's."""
         spec, own = self.spec, self.device.dlpack
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
-            if not 0 < given < 2**64:
-                self.fail(f"was given the address {given}")
+            if not LEAST_ADDRESS <= int(given) < 2**64:
+                self.fail(f"was given {given}, which is no address; only a pass-by-value tensor takes a number")
             return Array(spec.dtype, spec.dims, spec.strides, int(given), own)
         try:
             array = arrays.describe(given, stream)
@@ -100,7 +102,16 @@ class Port:
 
     def bits(self, given: Any) -> int:
         """A pass-by-value number, as its slot holds it."""
-        number, dtype = self.number(given), self.spec.dtype
+        last = self._last_number
+        if given is last[0]:
+            return last[1]
+        bits = self._converted(self.number(given))
+        if type(given) in (int, float):
+            self._last_number = given, bits
+        return bits
+
+    def _converted(self, number: Any) -> int:
+        dtype = self.spec.dtype
         if dtype is DataType.BOOLEAN:
             return int(number != 0)
         if dtype.is_float:

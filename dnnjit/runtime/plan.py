@@ -57,8 +57,9 @@ class Plan:
         self.recipe, self.tensors, self.device, self._sizes = recipe, tensors, device, sizes
         self.steps = [step for step in recipe.steps if min(self.grid(step)) > 0]
         self.temporaries = {at: max(evaluate(nbytes, sizes), 0) for at, nbytes in enumerate(recipe.temporaries)}
-        self.offsets, total = workspace.lay_out(self.steps, self.temporaries)
-        self.workspace_size = total + workspace.ALIGNMENT if total else 0  # with room to align any address
+        self.offsets, self.workspace_bytes = workspace.lay_out(self.steps, self.temporaries)
+        # What callers are asked for has room to align any address.
+        self.workspace_size = self.workspace_bytes and self.workspace_bytes + workspace.ALIGNMENT
         self.binaries: list[bytes] | None = None  # one for each source, once built
         self.functions: dict[tuple[int, str], object] = {}
 

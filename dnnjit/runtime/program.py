@@ -28,7 +28,10 @@ class Program:
 
     def __init__(self, plan: Plan, steps: Sequence[Step], placed: Mapping[int, int]) -> None:
         shared = {at: nbytes for at, nbytes in plan.temporaries.items() if at not in placed}
-        offsets, self.workspace_bytes = workspace.lay_out(steps, shared)
+        offsets, self.workspace_bytes = plan.offsets, plan.workspace_bytes
+        # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
+        if len(steps) < len(plan.steps) and (own := workspace.lay_out(steps, shared))[1] < self.workspace_bytes:
+            offsets, self.workspace_bytes = own
         self._device = plan.device
         self._calls: list[Call] = []
         self._initial: list[int] = []
@@ -73,16 +76,16 @@ def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[lis
         any(x.kind in ("tensor", "value") and (x.is_written or x.of not in constants) for x in step.arguments)
         for step in steps
     ]
-    users, writers = collections.defaultdict(list), collections.defaultdict(list)
+    users: dict[int, list[int]] = collections.defaultdict(list)
     for at, step in enumerate(steps):
         for x in step.arguments:
             if x.kind == "workspace":
                 users[x.of].append(at)
-                writers[at] += [x.of] * x.is_written
     # What a varying step writes lives in the workspace, so even its other writers must run every time.
     pending = [at for at, does_vary in enumerate(varies) if does_vary]
     while pending:
-        for user in (user for temporary in writers[pending.pop()] for user in users.pop(temporary, ())):
+        written = [x.of for x in steps[pending.pop()].arguments if x.kind == "workspace" and x.is_written]
+        for user in (user for temporary in written for user in users.pop(temporary, ())):
             if not varies[user]:
                 varies[user] = True
                 pending.append(user)

@@ -1,4 +1,4 @@
-"""Carrying arrays that a kernel cannot use where they lie: a GPU's host arrays, and those less aligned than declared."""
+"""Copies for arrays that a kernel cannot use where they lie: on the host for a GPU, or less aligned than declared."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ def rounded_up(number: int) -> int:
 
 
 def lay_out(steps: Sequence[Step], nbytes: Mapping[int, int]) -> tuple[dict[int, int], int]:
-    """The offset of each temporary in `nbytes` that the steps use, and the total. Each takes the first gap that fits."""
+    """The offset of each temporary in `nbytes` that the steps use, by first fit, and the total."""
     used = [[x.of for x in step.arguments if x.kind == "workspace" and x.of in nbytes] for step in steps]
     last_use = {temporary: at for at, temporaries in enumerate(used) for temporary in temporaries}
     offsets: dict[int, int] = {}
@@ -56,7 +56,7 @@ os.register_at_fork(after_in_child=_largest.clear)
 class Arenas:
     """One plan's workspaces: one for each stream of a GPU, or for each thread on the host.
 
-    Plans on one stream run in turn, so they share. A plan keeps what it has used, since a captured graph may point there.
+    Plans on one stream run in turn, so they share. A plan keeps what it has used: a captured graph may point there.
     """
 
     def __init__(self, device: Device, nbytes: int, is_shared: bool = True) -> None:
