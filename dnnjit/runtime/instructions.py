@@ -69,19 +69,21 @@ def is_matrix(text: str) -> bool:
 def find_hot_code(code: Sequence[Instruction], wave: int, *, is_matrix_kernel: bool) -> tuple[slice, bool] | None:
     """Where the work is done, and whether that is a loop.
 
-    This is the innermost loop with the most multiply-adds. An unrolled kernel is taken from its first matrix
-    instruction to its last. A kernel with no multiply-adds gives its longest loop, if it has one.
+    This is the innermost loop with the most multiply-adds, widened to any loop around it that has no more of them:
+    a step's loads may lie on such a longer way round. An unrolled kernel is taken from its first matrix instruction
+    to its last. A kernel with no multiply-adds gives its longest loop, if it has one.
     """
     work = [_multiply_adds(instruction.text, wave, is_matrix_kernel) for instruction in code]
     loops = _loops(code)
     working = [loop for loop in loops if any(work[loop])] or ([] if is_matrix_kernel else loops)
+    spans = [(sum(work[loop.start : loop.stop]), loop.stop - loop.start, loop) for loop in working]
     innermost = [
-        loop
-        for loop in working
-        if not any(other != loop and loop.start <= other.start and other.stop <= loop.stop for other in working)
+        (done, length, loop)
+        for done, length, loop in spans
+        if not any(less < done and loop.start <= inner.start and inner.stop <= loop.stop for less, _, inner in spans)
     ]
     if innermost:
-        return max(innermost, key=lambda loop: (sum(work[loop.start : loop.stop]), loop.stop - loop.start)), True
+        return max(innermost, key=lambda span: span[:2])[2], True
     positions = [position for position, done in enumerate(work) if done]
     return (slice(positions[0], positions[-1] + 1), False) if positions else None
 

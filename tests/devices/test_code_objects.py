@@ -109,6 +109,8 @@ def test_branches_that_are_not_the_main_loop():
     assert out_of_line == (slice(1, 3), False)
     two_ways_round = hot_code(mfma, "s_cbranch_scc1 65534", "v_mov_b32", "s_cbranch_scc1 65532", "s_endpgm")
     assert two_ways_round == (slice(0, 4), True)
+    two_heads = hot_code("s_nop", "buffer_load_dword", mfma, "s_cbranch_scc1 65534", "v_mov_b32", "s_branch 65531")
+    assert two_heads == (slice(1, 6), True)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 
 from dnnjit import DeviceError
+from dnnjit.cache import binary_for
+from dnnjit.runtime import code_objects
+from dnnjit.runtime.offline import OfflineDevice
 from dnnjit.runtime.sim import SimDevice
 
 from .kernels import launch
+from .toolchains import needs_hiprtc
 
 TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "i8": np.int8, "iu8": np.int8}
 VECTOR = "template <class T, int n> using V __attribute__((vector_size(n * sizeof(T)))) = T;\n"
@@ -60,14 +64,30 @@ def check_product(device, source, name, table, element):
     np.testing.assert_array_equal(d, spread(a @ b + c, table["D"], d.dtype), name)
 
 
-@pytest.mark.parametrize(("architecture", "count"), [("gfx90a", 8), ("gfx942", 8), ("gfx1100", 3), ("gfx1201", 3)])
-def test_lane_maps_match_amds_calculator(test_data, architecture, count):
+@pytest.fixture(params=[("gfx90a", 8), ("gfx942", 8), ("gfx1100", 3), ("gfx1201", 3)], ids=lambda pair: pair[0])
+def instructions(request, test_data):
+    """An architecture, the tables of its instructions with 32-bit results, and a source with a kernel for each."""
+    architecture, count = request.param
     tables = json.loads((test_data / "matrix_layouts.json").read_text())[architecture]
     tables = {name: table for name, table in tables.items() if name.split("_")[2] in ("f32", "i32")}
     assert len(tables) == count
-    source = VECTOR + "".join(kernel_for(architecture, *item) for item in tables.items())
+    return architecture, tables, VECTOR + "".join(kernel_for(architecture, *item) for item in tables.items())
+
+
+def test_lane_maps_match_amds_calculator(instructions):
+    architecture, tables, source = instructions
     for name, table in tables.items():
         check_product(SimDevice(architecture), source, name, table, element_of(name))
+
+
+@needs_hiprtc
+def test_each_builtin_is_the_instruction_that_its_table_describes(instructions):
+    architecture, tables, source = instructions
+    binary = binary_for(OfflineDevice(architecture).compiler, source)
+    for name, table in tables.items():
+        code = code_objects.read(binary, name)
+        assert f" {name} " in code.disassembly
+        assert code.whole.multiply_adds == table["m"] * table["n"] * table["k"]
 
 
 MMA = """

@@ -4,6 +4,8 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dnnjit import CompileError, DeviceError
 from dnnjit.runtime.sim import SimDevice, simulation
@@ -91,6 +93,18 @@ def test_a_planted_out_of_bounds_access_is_caught(source, destination, message):
     with pytest.raises(DeviceError, match="copy on sim:gfx942, .*" + message):
         run("copy", storage[64:192], storage[512:640], source, destination, grid=2)
     test_accesses_within_bounds_pass()  # A fault leaves the simulator usable.
+
+
+@settings(max_examples=40, deadline=None)
+@given(size=st.integers(1, 200), threads=st.integers(1, 130), offset=st.integers(-3, 100))
+def test_a_launch_faults_exactly_when_it_leaves_its_buffer(size, threads, offset):
+    x, y = ramp(1000)[400 : 400 + size], np.zeros(threads, np.float32)
+    if 0 <= offset <= size - threads:
+        run("copy", x, y, offset, 0, block=threads)
+        np.testing.assert_array_equal(y, x[offset : offset + threads])
+    else:
+        with pytest.raises(DeviceError, match="out of bounds"):
+            run("copy", x, y, offset, 0, block=threads)
 
 
 def test_a_write_to_an_input_is_caught_before_it_happens():

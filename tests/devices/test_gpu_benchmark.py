@@ -1,0 +1,53 @@
+"""A rehearsal of `python -m benchmarks.gpu`. No time is asserted."""
+
+import json
+
+import pytest
+
+from benchmarks import gpu
+
+torch = pytest.importorskip("torch", reason="the benchmark's peer is PyTorch")
+
+
+@pytest.fixture(autouse=True)
+def restore_torch():
+    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True):
+        yield
+
+
+def rehearse(folder, *options):
+    status = gpu.main(["--device", "cpu", "--small", "--out", str(folder), *options])
+    return status, json.loads((folder / "gpu.json").read_text()), (folder / "gpu.md").read_text()
+
+
+def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
+    status, data, table = rehearse(tmp_path)
+    assert status == 0, table
+    assert len(data["checks"]) > 15 and not data["not_reached"]
+    assert set(data["summary"]) == {"ResNet-50", "batchnorm+ReLU", "awkward", "data gradient", "weight gradient"}
+    assert all(f"| {result['name']} |" in table for result in data["timings"])
+
+
+def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
+    from benchmarks import gpu_problems
+
+    problem = next(each for each in gpu_problems.problems(torch.float32, True) if each.set == "batchnorm+ReLU")
+    monkeypatch.setattr(gpu, "checks", lambda is_small: [])
+    monkeypatch.setattr(gpu_problems, "problems", lambda *_: [problem])
+    monkeypatch.setattr(type(problem), "graph", lambda self, g, x, *_: g.relu(x))
+    status, data, table = rehearse(tmp_path)
+    assert (status, data["summary"]) == (1, {})
+    assert "elements differ" in table
+
+
+def test_what_time_leaves_undone_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "checks", lambda is_small: [])
+    _, data, table = rehearse(tmp_path, "--minutes", "0")
+    assert not data["timings"]
+    assert "video 3-D" in table.partition("Not reached")[2]
+
+
+def test_a_host_is_not_timed_as_a_gpu(capsys):
+    with pytest.raises(SystemExit):
+        gpu.main(["--device", "cpu"])
+    assert "not a GPU" in capsys.readouterr().err
