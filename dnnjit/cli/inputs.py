@@ -1,0 +1,134 @@
+"""Reading the FILE arguments: JSON graphs, files and logs of MIOpenDriver lines, and folders of these."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dnnjit._errors import DeviceError, Error, GraphError
+from dnnjit.cli.console import complain, counted, note
+from dnnjit.graph.graph import Graph
+from dnnjit.graph.json_format import MAX_BYTES
+from dnnjit.interop.miopen import command_problems, find_commands
+from dnnjit.interop.miopen_flags import Command, OtherCommandError
+from dnnjit.interop.miopen_layers import Changes
+from dnnjit.interop.miopen_problems import FORWARD
+from dnnjit.runtime.handle import Handle, create_handle
+
+_HEAD = 4096  # bytes that tell JSON from a log
+_LONGEST_LINE = 2**20  # characters; a longer one is read in pieces, so that no file need fit in memory
+
+
+@dataclass
+class Job:
+    origin: str  # FILE, or FILE:LINE
+    graph: Graph
+    count: int = 1  # how often the input holds it
+
+    @property
+    def name(self) -> str:
+        return self.graph.get_name() or Path(self.origin).stem
+
+
+def open_handle(device: str | None) -> Handle:
+    """A device that is named and missing is bad input, not a failed check."""
+    try:
+        return create_handle(device)
+    except DeviceError as error:
+        raise Error(str(error)) from error
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from filter(Path.is_file, paths)
+
+
+class Inputs:
+    """The distinct graphs in some files. What is wrong is reported at once, and reading goes on."""
+
+    def __init__(self, paths: Sequence[Path], changes: Changes, forward_only: bool, handle: Handle | None) -> None:
+        self._changes, self._forward_only, self._handle = changes, forward_only, handle
+        self._jobs: dict[tuple[str, bool], Job] = {}
+        self._seen: dict[str, list[Job]] = {}  # a training log repeats each command at every step
+        self._skipped: Counter[str] = Counter()
+        self._commands = self._graph_files = self.errors = 0
+        for path in paths:
+            found = self._found()
+            try:
+                for file in _files_in(path) if path.is_dir() else [path]:
+                    self._read(file)
+            except OSError as error:
+                self._reject(str(path), error)
+            if self._found() == found:
+                self._reject(str(path), "it holds no MIOpenDriver line and no JSON graph")
+        self.jobs = list(self._jobs.values())
+        self._report()
+
+    def _found(self) -> int:
+        return self._commands + self._graph_files + self.errors
+
+    def _reject(self, origin: str, error: object) -> None:
+        self.errors += 1
+        complain(error, origin)
+
+    def _report(self) -> None:
+        if self._skipped:
+            names = ", ".join(f"{name} ({count:,})" for name, count in self._skipped.most_common())
+            note(f"Skipped {counted(self._skipped.total(), 'line')} with commands that dnnjit lacks: {names}")
+        if self._graph_files and self._changes != Changes():
+            note("--batch, --layout and --fuse change MIOpenDriver lines only; JSON graphs stay as they are")
+        if not self.jobs:
+            reason = "--forward leaves nothing to do" if self._forward_only and not self.errors else "nothing to do"
+            raise GraphError(reason)
+        sources = [(self._commands, "line"), (self._graph_files, "JSON file")]
+        read = " and ".join(counted(count, noun) for count, noun in sources if count)
+        note(f"Read {read}: {counted(len(self.jobs), 'distinct graph')}")
+
+    def _add(self, origin: str, graph: Graph) -> Job:
+        return self._jobs.setdefault((graph.key(), graph._is_dynamic), Job(origin, graph, 0))
+
+    def _read(self, path: Path) -> None:
+        origin = "<stdin>" if str(path) == "-" else str(path)
+        try:
+            with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
+                encoding = json.detect_encoding(head := file.peek(_HEAD)[:_HEAD])
+                start = head.decode(encoding, "replace").lstrip()
+                # A log whose lines are JSON objects closes the first of them on its first line, with more to follow.
+                is_graph = start.startswith("{") and "MIOpenDriver" not in start and "}\n{" not in start
+                if is_graph or path.suffix.lower() == ".json":
+                    graph = Graph.from_json(file.read(MAX_BYTES + 1), self._handle)
+                    self._add(origin, graph).count += 1
+                    self._graph_files += 1
+                else:
+                    text = io.TextIOWrapper(file, encoding, "replace")
+                    self._read_lines(origin, iter(lambda: text.readline(_LONGEST_LINE), ""))
+        except (Error, OSError) as error:
+            self._reject(origin, error)
+
+    def _read_lines(self, file: str, lines: Iterable[str]) -> None:
+        for number, text in find_commands(lines):
+            self._commands += 1
+            origin = f"{file}:{number}"
+            try:
+                if text not in self._seen:
+                    problems = command_problems(Command(text.split()), self._changes, self._handle)
+                    wanted = (p for p in problems if p.direction == FORWARD or not self._forward_only)
+                    self._seen[text] = [self._add(origin, problem.graph) for problem in wanted]
+            except OtherCommandError:
+                self._skipped[text.split()[0]] += 1
+            except Error as error:
+                self._seen[text] = []  # once is enough
+                self._reject(origin, error)
+            for job in self._seen.get(text, ()):
+                job.count += 1

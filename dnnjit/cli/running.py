@@ -1,0 +1,98 @@
+"""Running one graph on seeded data, to check it and to time it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+from dnnjit._errors import DeviceError, Error
+from dnnjit._spec import GraphSpec, Role
+from dnnjit.cli.console import size
+from dnnjit.cli.sampling import BUDGET, SampledTrial
+from dnnjit.graph.graph import Graph
+from dnnjit.graph.verification import Verdict
+from dnnjit.runtime.arrays import HOST
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.device import Device
+
+_LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
+_MOST_COPIES = 64
+_SHORTEST_SAMPLE = 2e-3  # seconds, so that the timer's own cost does not show
+_FEWEST_SAMPLES = 5
+
+
+def traffic(spec: GraphSpec, roles: tuple[Role, ...] = (Role.INPUT, Role.OUTPUT)) -> int:
+    """The bytes of the tensors in these roles, each counted once."""
+    tensors = (tensor for tensor in spec.tensors if tensor.role in roles)
+    return sum(min(tensor.nbytes, math.prod(tensor.dims) * tensor.dtype.itemsize) for tensor in tensors)
+
+
+def require_execution(device: Device) -> None:
+    if not device.can_execute:
+        raise Error(f"{device.name} builds but cannot execute; give a device such as hip, cpu or sim:{device.name}")
+
+
+def median_seconds(device: Device, launch: Callable[[], None], duration: float) -> float:
+    """Of one launch, from samples that take about `duration` together."""
+    launch()
+    once = max(device.time(launch, 0), 1e-7)
+    repeats = min(1000, math.ceil(_SHORTEST_SAMPLE / once))
+
+    def sample() -> None:
+        for _ in range(repeats):
+            launch()
+
+    samples = max(_FEWEST_SAMPLES, min(1000, round(duration / (once * repeats))))
+    return statistics.median(device.time(sample, 0) for _ in range(samples)) / repeats
+
+
+class Run:
+    """With `binds_weights`, the weights of convolutions are prepared once, as they would be for inference."""
+
+    def __init__(self, graph: Graph, *, binds_weights: bool = False, checks_all: bool = False) -> None:
+        self._graph, self.device = graph, graph._handle_in_use().device
+        resolved = graph._resolved()
+        self.spec = resolved.spec
+        needed = sum(tensor.nbytes for tensor in self.spec.tensors if tensor.role is not Role.VIRTUAL)
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) / 2:
+            raise DeviceError(f"its tensors take {size(needed)}, more than half of this machine's {size(memory)}")
+        graph.build()
+        self.trial = SampledTrial(graph, math.inf if checks_all else BUDGET)
+        self._pack = self.trial.pack
+        self._execute: Callable[[Any], None] = graph.execute
+        weights = {node.inputs[1] for node in self.spec.nodes if node.op in ("conv_fprop", "conv_dgrad")}
+        constants = [t for at, t in enumerate(resolved.tensors) if at in weights and resolved[t].role is Role.INPUT]
+        if binds_weights and constants:
+            self._execute = graph.bind({tensor: self._pack.pop(tensor) for tensor in constants})
+
+    def check(self) -> Verdict:
+        self._execute(self._pack)
+        return self.trial.check()
+
+    def _on_device(self) -> dict[Any, Any]:
+        pack = dict(self._pack)
+        for tensor, array in self._pack.items():
+            if not tensor.get_is_pass_by_value():
+                buffer = pack[tensor] = Buffer.like(tensor)
+                buffer.host()[...] = array
+                buffer.mark_host_modified()
+                buffer.device()
+        return pack
+
+    def launcher(self, *, defeats_cache: bool = False) -> Callable[[], None]:
+        """A launch that copies nothing. To defeat a GPU's cache, launches take turns among copies of the data."""
+        if self.device.dlpack == HOST:
+            return lambda: self._execute(self._pack)
+        copies = min(_MOST_COPIES, math.ceil(_LARGEST_CACHE / traffic(self.spec))) if defeats_cache else 1
+        packs = [self._on_device() for _ in range(copies)]
+        for pack in packs:
+            self._execute(pack)
+        turns = itertools.cycle(packs)
+        return lambda: self._execute(next(turns))
+
+    def seconds(self, duration: float) -> float:
+        return median_seconds(self.device, self.launcher(defeats_cache=True), duration)
