@@ -1,0 +1,41 @@
+# Each target sets up all that it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export DNNJIT_CACHE_DIR ?= $(CURDIR)/kernels_cache
+
+.PHONY: demo test test-slow bench clean
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n auto $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/.bench
+	$(BIN)/pytest -n auto -m slow $(PYTEST_FLAGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.startup
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+# hiprtc exists only for x86-64. Elsewhere the demo and the tests say so and do the rest.
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[toolchain]'
+	if [ "$$(uname -m)" = x86_64 ]; then $(BIN)/dnnjit toolchain install; fi
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@

@@ -1,0 +1,138 @@
+"""dnnjit against oneDNN, ONNX Runtime, TorchInductor and eager PyTorch, on all of this machine's cores.
+
+python -m benchmarks.cpu [SET...] [--write-docs]
+"""
+
+import argparse
+import ctypes
+import datetime
+import statistics
+import time
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+import dnnjit
+from benchmarks.cpu_cases import SETS
+from benchmarks.cpu_peers import THREADS
+
+PAGE = Path(__file__).parents[1] / "docs" / "cpu-results.md"
+TURNS = 7
+TURN_SECONDS = 0.02
+# A library's threads spin for a while after its last call, which would rob the next one of a core.
+IDLE_SECONDS = {"dnnjit": 0.002, "ONNX Runtime": 0.06}
+
+
+def keep_freed_memory():
+    """PyTorch allocates its results, and would otherwise pay for fresh pages at every call."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def race(runners, turns=TURNS):
+    """The median seconds of each runner, which take turns."""
+    seconds = {name: [] for name in runners}
+    for _ in range(turns):
+        for name, run in runners.items():
+            run()
+            began = last = time.perf_counter()
+            while last - began < TURN_SECONDS:
+                run()
+                seconds[name].append((now := time.perf_counter()) - last)
+                last = now
+            time.sleep(IDLE_SECONDS.get(name, 0.02))
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def lead(seconds):
+    """How many times as fast as the fastest peer dnnjit is."""
+    return min(taken for name, taken in seconds.items() if name != "dnnjit") / seconds["dnnjit"]
+
+
+def summary(results):
+    lines = ["| Work | Cases | Geometric mean | Worst | Best |", "|---|--:|--:|--:|--:|"]
+    for key, cases in results.items():
+        leads = [lead(seconds) for seconds in cases.values()]
+        figures = (statistics.geometric_mean(leads), min(leads), max(leads))
+        lines.append(f"| {SETS[key][0]} | {len(leads)} | " + " | ".join(f"{each:.2f}" for each in figures) + " |")
+    return lines
+
+
+def details(cases):
+    names = list(dict.fromkeys(name for seconds in cases.values() for name in seconds))
+    lines = [
+        "| Case | " + " | ".join(f"{name}, ms" for name in names) + " | Ratio |",
+        "|---|" + "--:|" * (len(names) + 1),
+    ]
+    for case, seconds in cases.items():
+        times = (f"{seconds[name] * 1e3:.3f}" if name in seconds else "" for name in names)
+        lines.append(f"| {case} | {' | '.join(times)} | {lead(seconds):.2f} |")
+    return lines
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 0.36 * len(results) + 1), layout="constrained")
+    axes = figure.subplots()
+    for at, cases in enumerate(results.values()):
+        leads = [lead(seconds) for seconds in cases.values()]
+        axes.barh(at, statistics.geometric_mean(leads) - 1, left=1, color="#9ecae1")
+        axes.plot(leads, [at] * len(leads), ".", color="#08519c")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(results)), [SETS[key][0] for key in results])
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.5, 0.7, 1, 1.5, 2, 3, 5], map(str, ticks))
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.set_xlabel("Speed over the fastest peer: each case, and the geometric mean")
+    figure.savefig(path, dpi=100)
+
+
+def write_docs(results):
+    device = dnnjit.create_handle("cpu").device
+    lines = [
+        "# CPU results",
+        "",
+        f"Written by `python -m benchmarks.cpu --write-docs` on {datetime.date.today()}: {device.model} "
+        f"({device.architecture}), PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}. "
+        "A ratio is the fastest peer's time over dnnjit's. [The CPU page](cpu.md#how-it-is-measured) gives the method.",
+        "",
+        *summary(results),
+        "",
+        f"![The ratios of each set]({PAGE.with_suffix('.png').name})",
+    ]
+    for key, cases in results.items():
+        if SETS[key][1]:
+            lines += ["", f"## {SETS[key][0]}", "", *details(cases)]
+    PAGE.write_text("\n".join(lines) + "\n")
+    draw(results, PAGE.with_suffix(".png"))
+
+
+def main():
+    runnable = [key for key, (_, cases) in SETS.items() if cases]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="*", metavar="SET", help=f"of {', '.join(runnable)}; all by default")
+    parser.add_argument("--write-docs", action="store_true", help=f"rewrite docs/{PAGE.name} and its chart")
+    options = parser.parse_args()
+    if unknown := set(options.sets) - set(runnable):
+        parser.error(f"no set is called {min(unknown)}")
+    keep_freed_memory()
+    torch.set_num_threads(THREADS)
+    results = {}
+    for key in options.sets or runnable:
+        for case in SETS[key][1]():
+            seconds = race(case.runners)
+            for counted in (key, *case.tags):
+                results.setdefault(counted, {})[case.name] = seconds
+            times = "  ".join(f"{name} {taken * 1e3:.3f} ms" for name, taken in seconds.items())
+            print(f"{lead(seconds):5.2f}  {key}: {case.name}  {times}  [{case.schedule}]", flush=True)
+    print("\n".join(summary(results)))
+    if options.write_docs:
+        write_docs(results)
+
+
+if __name__ == "__main__":
+    main()
