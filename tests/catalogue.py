@@ -187,7 +187,8 @@ def reductions(g, new):
 
 @graph
 def long_reduction(g, new):
-    yield g.reduction(new(7, 3, 4099), "add").set_dim([1, 1, 1])
+    signs = g.binary_select(1, -1, g.cmp_gt(new(7, 3, 4099), 0))  # whole numbers, so that one lost term shows
+    yield g.reduction(signs, "add").set_dim([1, 1, 1]).set_data_type(FLOAT)
 
 
 @graph

@@ -95,10 +95,13 @@ class Builder:
     ) -> Tensor:
         """Declare an input. Dimensions are N, C, spatial; strides are in elements, and default to packed."""
         declared = Declared(dtype=to_data_type(data_type), is_virtual=is_virtual, is_by_value=is_pass_by_value)
-        tensor = self._new_tensor(name, declared).set_dim(dim).set_alignment(alignment)
-        if stride is not None:
-            tensor.set_stride(stride)
-        return tensor if uid == -1 else tensor.set_uid(uid)
+        tensor = self._new_tensor(name, declared)
+        try:
+            tensor.set_dim(dim).set_alignment(alignment).set_stride(() if stride is None else stride)
+            return tensor if uid == -1 else tensor.set_uid(uid)
+        except GraphError:
+            del self._tensors[tensor._uid]
+            raise
 
     def tensor_like(self, template: object, name: str = "") -> Tensor:
         """Declare an input with the type, dimensions and strides of an array or a tensor."""
@@ -139,16 +142,20 @@ class Builder:
         tensor._uid, self._tensors[uid] = uid, tensor
         self._renamed()
 
-    def _operand(self, given: object, label: str) -> Tensor:
+    def _operand(self, given: object, label: str) -> Tensor | Declared:
+        """A tensor of this graph, or what a number's constant will be."""
         if isinstance(given, Tensor):
             if given._graph is not self:
                 raise GraphError(f"node {label!r}: {given} belongs to another graph")
             return given
-        if isinstance(given, numbers.Integral | np.bool_) and abs(int(given)) < 2**63:
-            return self._new_tensor("", Declared((1,), dtype=DataType.INT64, value=int(given)))
-        if isinstance(given, numbers.Real):
-            return self._new_tensor("", Declared((1,), dtype=DataType.DOUBLE, value=float(given)))
-        raise GraphError(f"node {label!r} takes tensors of its graph and numbers, not a {type(given).__name__}")
+        if isinstance(given, numbers.Integral | np.bool_) and -(2**63) <= int(given) < 2**63:
+            return Declared((1,), dtype=DataType.INT64, value=int(given))
+        if not isinstance(given, numbers.Real):
+            raise GraphError(f"node {label!r} takes tensors of its graph and numbers, not a {type(given).__name__}")
+        try:
+            return Declared((1,), dtype=DataType.DOUBLE, value=float(given))
+        except OverflowError:
+            raise GraphError(f"node {label!r} is given a number that is too large for any type") from None
 
     def _add_node(
         self,
@@ -165,13 +172,13 @@ class Builder:
             raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
         attrs = attrs or {}
         name = str(name) or f"{attrs['mode'].lower() if op == 'pointwise' else op}_{len(self._nodes)}"
-        operands = tuple(
-            None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs)
-        )
+        compute = to_data_type(compute_data_type)
+        checked = [None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs)]
+        operands = tuple(self._new_tensor("", x) if isinstance(x, Declared) else x for x in checked)
         results = tuple(
             self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs
         )
-        self._nodes.append(Node(op, name, operands, results, attrs, to_data_type(compute_data_type)))
+        self._nodes.append(Node(op, name, operands, results, attrs, compute))
         self._inference.add(self._nodes[-1])
         self._changed()
         return results[0] if len(results) == 1 else results

@@ -141,7 +141,11 @@ class Inference:
             if tensor is None:
                 continue
             if tensor._declared.dims not in (None, dims):
-                shapes.fail(f"{tensor} was set to {tensor.get_dim()}, but the operation gives {list(dims)}")
+                shapes.fail(
+                    f"{tensor} was set to {list(tensor._declared.dims or ())}, but the operation gives {list(dims)}"
+                )
+            if tensor._declared.is_by_value:
+                shapes.fail(f"{tensor} is a result, so it cannot be passed by value")
             role = Role.VIRTUAL if tensor._declared.is_virtual else Role.OUTPUT
             order = _order(node, present, operation.layout_from, dims)
             spec = _described(tensor, role, self._result_type(tensor, node, present, compute), dims, order)

@@ -167,7 +167,7 @@ def _ranges(spec: GraphSpec) -> dict[int | None, tuple[float, float]]:
 
 def _scales(spec: GraphSpec) -> dict[int | None, float]:
     """Weights shrink as sums grow long, so that results stay where activations bend and float16 does not overflow."""
-    scales = {}
+    scales: dict[int | None, float] = {}
     for node in spec.nodes:
         if node.op in ("conv_fprop", "conv_dgrad", "matmul") and (weights := node.inputs[1]) is not None:
             dims = spec.tensors[weights].dims

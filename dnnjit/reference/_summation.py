@@ -63,6 +63,9 @@ def count_over(x: Interval, axes: Sequence[int]) -> int:
 
 
 def total(x: Interval, axes: tuple[int, ...], compute: DataType, *, roundings: int = 0) -> Interval:
+    is_whole = x.is_exact and compute.is_float and not roundings and np.all(x.value == np.rint(x.value))
+    if is_whole and np.all(np.sum(np.abs(x.value), axes) < 2**24):  # then no order of adding rounds
+        return Interval.exactly(np.sum(x.value, axes, keepdims=True))
     return accumulate(
         lambda pick: np.sum(pick(x), axes, keepdims=True),
         count_over(x, axes),

@@ -112,6 +112,17 @@ def test_prelu_backward_reads_once(weights):
     assert (loads[x], loads[dy], len(kernels(g))) == (1, 1, 1)
 
 
+def test_what_is_only_picked_and_rounded_is_stored_rounded():
+    def stored(mode):
+        g = builder(HALF)
+        y = g.resample(g.upsample(g.relu(conv(g)), [1, 1, 2, 2]), mode, 2)
+        conv(g, y).set_output(True)
+        interpret(g)
+        return kernels(g)[0].kernel.writes[0].dtype
+
+    assert (stored("maxpool"), stored("avgpool_include_padding")) == (HALF, FLOAT)
+
+
 def kernels_after_binding(g, parameters, is_gpu):
     """Those that do not depend on the parameters alone."""
     tensors, constant, left = g._resolved().tensors, set(), []

@@ -74,6 +74,13 @@ def aligned(dims: Dims, rank: int) -> Dims:
     return (1,) * (rank - len(dims)) + dims
 
 
+def broadcast(*shapes: Dims) -> Dims | None:
+    """NumPy's rule, or None if the shapes disagree."""
+    rank = max(map(len, shapes))
+    sizes = [set(axis) - {1} for axis in zip(*(aligned(dims, rank) for dims in shapes))]
+    return None if any(len(axis) > 1 for axis in sizes) else tuple(max(axis, default=1) for axis in sizes)
+
+
 class Links(Protocol):
     """Says which sizes of a node's tensors must be equal, and which cannot be left to run time."""
 
@@ -148,15 +155,20 @@ class Lowering:
         return self.stage(dims, of.order, [Part(anchor, coords)])
 
 
+def always(attrs: Mapping[str, Any]) -> bool:
+    return True
+
+
+def never(attrs: Mapping[str, Any]) -> bool:
+    return False
+
+
 @dataclass(frozen=True)
 class Operation:
     shape: Callable[[Shapes], Sequence[Dims]]  # the outputs' dimensions
     lower: Callable[[Lowering], None]
     link: Callable[[Links], None] = link_broadcast
     layout_from: int | None = 0  # the data operand; None for the first of full size
-    is_exact_on_integers: Callable[[Mapping[str, Any]], bool] = lambda attrs: True
+    is_exact_on_integers: Callable[[Mapping[str, Any]], bool] = always
     is_matrix_product: bool = False
-
-
-def never(attrs: Mapping[str, Any]) -> bool:
-    return False
+    only_picks: Callable[[Mapping[str, Any]], bool] = never  # of its inputs' elements, so rounding may come first

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from dnnjit._dtypes import DataType
-from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes
+from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes, broadcast
 from dnnjit.ir.anchors import Contract
 from dnnjit.ir.index import Var
 
@@ -22,10 +20,9 @@ def _shape(node: Shapes) -> list[Dims]:
     a, b = node.inputs
     if min(len(a), len(b)) < 2 or a[-1] != b[-2]:
         node.fail(f"{node.show(0)} and {node.show(1)} must be [..., M, K] and [..., K, N]")
-    try:
-        return [(*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])]
-    except ValueError:
+    if (batch := broadcast(a[:-2], b[:-2])) is None:
         node.fail(f"the batch dimensions of {node.show(0)} and {node.show(1)} do not broadcast")
+    return [(*batch, a[-2], b[-1])]
 
 
 def _lower(node: Lowering) -> None:

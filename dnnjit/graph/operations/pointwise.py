@@ -7,10 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dnnjit._dtypes import DataType
-from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes, never
+from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes, broadcast, never
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.index import Index
 from dnnjit.ir.scalar import Expr, apply, select
@@ -155,9 +153,7 @@ FORMULAS: dict[str, Formula] = {
 def _shape(node: Shapes) -> list[Dims]:
     if node.attrs.pop("is_parameter", False):
         node.require_parameter(1, of=0)
-    try:
-        dims = np.broadcast_shapes(*node.inputs)
-    except ValueError:
+    if (dims := broadcast(*node.inputs)) is None:
         node.fail(" and ".join(map(node.show, range(len(node.inputs)))) + " do not broadcast")
     if node.given and len(node.given) >= len(dims) and all(d in (1, g) for d, g in zip(dims[::-1], node.given[::-1])):
         dims = node.given
@@ -165,6 +161,8 @@ def _shape(node: Shapes) -> list[Dims]:
         node.axis(len(dims))
     if node.attrs.get("lower_clip", 0) > node.attrs.get("upper_clip", math.inf):
         node.fail(f"lower_clip {node.attrs.get('lower_clip', 0)} is above upper_clip {node.attrs['upper_clip']}")
+    if node.attrs["mode"] == "SOFTPLUS_FWD" and node.attrs.get("beta") == 0:
+        node.fail("softplus_beta divides the result, so it cannot be 0")
     return [dims]
 
 

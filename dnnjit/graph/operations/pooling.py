@@ -112,6 +112,6 @@ def _link(links: Links) -> None:
 
 
 OPERATIONS = {
-    "resample": Operation(_shape, _lower, _link, is_exact_on_integers=_is_max),
+    "resample": Operation(_shape, _lower, _link, is_exact_on_integers=_is_max, only_picks=_is_max),
     "resample_backward": Operation(_backward_shape, _lower_backward, _link, 1, _is_max),
 }

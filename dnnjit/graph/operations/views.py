@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes
+from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes, always
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Map, Part
 from dnnjit.ir.index import ZERO, Index, Var, below, product, total
@@ -161,9 +161,9 @@ def _link_concatenate(links: Links) -> None:
 
 
 OPERATIONS = {
-    "reshape": Operation(_reshape_shape, _view(_reshaped), _link_reshape),
-    "transpose": Operation(_transpose_shape, _view(_transposed), _link_transpose),
-    "slice": Operation(_slice_shape, _view(_sliced), _link_kept_axes),
-    "upsample": Operation(_upsample_shape, _view(_upsampled), _link_kept_axes),
-    "concatenate": Operation(_concatenate_shape, _lower_concatenate, _link_concatenate),
+    "reshape": Operation(_reshape_shape, _view(_reshaped), _link_reshape, only_picks=always),
+    "transpose": Operation(_transpose_shape, _view(_transposed), _link_transpose, only_picks=always),
+    "slice": Operation(_slice_shape, _view(_sliced), _link_kept_axes, only_picks=always),
+    "upsample": Operation(_upsample_shape, _view(_upsampled), _link_kept_axes, only_picks=always),
+    "concatenate": Operation(_concatenate_shape, _lower_concatenate, _link_concatenate, only_picks=always),
 }
