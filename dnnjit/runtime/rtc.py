@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib.resources
 import os
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -127,7 +128,7 @@ def _compile(
         log, binary = workers.run(program, source, headers, compiler.options)
     except workers.Crash as crash:
         message = f"{program.name} ({program.library}) died while compiling for {compiler.architecture}: {crash.cause}"
-        if not crash.output.strip():
+        if crash.cause == signal.strsignal(signal.SIGSEGV) and not crash.output.strip():
             message += f". It may be too old to know {compiler.architecture}"
         raise CompileError(message, source, compiler.options, crash.output) from None
     if not binary:

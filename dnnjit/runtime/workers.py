@@ -21,6 +21,8 @@ from typing import NamedTuple
 
 from dnnjit._errors import CompileError
 
+_TIMEOUT = 600  # seconds
+
 
 class Program(NamedTuple):
     """What a worker runs. Only workers of an equal program are interchangeable."""
@@ -31,7 +33,7 @@ class Program(NamedTuple):
 
 
 class Crash(Exception):
-    """A worker died before it answered."""
+    """A worker died, or was stopped, before it answered."""
 
     def __init__(self, cause: str, output: str) -> None:
         self.cause, self.output = cause, output
@@ -57,6 +59,8 @@ class _Worker:
     def ask(self, request: bytes) -> tuple[str, bytes]:
         try:
             self.connection.send_bytes(request)
+            if not self.connection.poll(_TIMEOUT):
+                raise Crash(f"no answer in {_TIMEOUT} s", "")
             return self.connection.recv_bytes().decode(errors="replace"), self.connection.recv_bytes()
         except (EOFError, OSError):
             status = self.process.wait()

@@ -139,6 +139,17 @@ def test_a_broken_or_crashing_library_is_a_compile_error(machine):
 
 
 @needs_hiprtc
+def test_a_compiler_that_hangs_is_stopped(machine, monkeypatch):
+    hang = '#include <unistd.h>\nextern "C" void hiprtcCreateProgram() { pause(); }'
+    plant(machine / "own", "libhiprtc.so.6", CxxCompiler([]).compile(hang))
+    monkeypatch.setattr(workers, "_TIMEOUT", 0.2)
+    before = set(workers._workers)
+    with pytest.raises(CompileError, match="no answer"):
+        HiprtcCompiler("gfx942").compile(KERNEL)
+    assert workers._workers == before
+
+
+@needs_hiprtc
 def test_a_compiler_of_unknown_age_is_probed_for_buffer_builtins(monkeypatch):
     has_them = toolchain.version_of(HiprtcCompiler("gfx942").library) >= (6, 3)
     monkeypatch.setattr(toolchain, "version_of", lambda library: ())
