@@ -45,7 +45,7 @@ def backend(
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
         return Program(graph, settings, "inference", weights if settings.prepare_weights else ())
 
-    torch_rewrites.keep_upsampling_whole(module)
+    torch_rewrites.keep_layers_whole(module)
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: Program(graph, settings, "forward", visible=visible),
         bw_compiler=lambda graph, _: Program(graph, settings, "backward"),

@@ -56,7 +56,21 @@ _max_pool_backward_from_input = _operator(
 )
 
 
-def keep_upsampling_whole(module: GraphModule) -> None:
+def keep_layers_whole(module: GraphModule) -> None:
+    _keep_upsampling(module)
+    _keep_global_pooling(module)
+    module.recompile()
+
+
+def _keep_global_pooling(module: GraphModule) -> None:
+    """Channels last, torch follows its mean with as_strided, which would cut the graph in two."""
+    for rank, pooling in ((2, functional.adaptive_avg_pool2d), (3, functional.adaptive_avg_pool3d)):
+        for node in module.graph.find_nodes(op="call_function", target=pooling):
+            if len(node.args) == 2 and node.args[1] in (1, (1,) * rank, [1] * rank):
+                node.target, node.args = torch.mean, (node.args[0], list(range(-rank, 0)), True)
+
+
+def _keep_upsampling(module: GraphModule) -> None:
     """AOTAutograd would turn nearest-neighbour upsampling into index arithmetic and a gather."""
     for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
         given = dict(zip(("input", "size", "scale_factor", "mode"), node.args)) | dict(node.kwargs)
@@ -73,7 +87,6 @@ def keep_upsampling_whole(module: GraphModule) -> None:
         # Comparing symbolic sizes makes torch trace again if they stop agreeing.
         if x.dtype is y.dtype and all(after == before * factor for (before, after), factor in zip(sizes, factors)):
             node.target, node.args, node.kwargs = _upsample, (given["input"], factors), {}
-    module.recompile()
 
 
 def save_less(joint: GraphModule) -> None:
