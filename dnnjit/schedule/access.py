@@ -88,9 +88,13 @@ def pace(access: Load | None, axis: Var) -> float:
     return abs(end - access.offset.hint) / steps
 
 
-def in_memory_order(axes: Iterable[Var], access: Load | None) -> Axes:
-    """Those of more than one element, the outermost first."""
-    return tuple(sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: -pace(access, axis)))
+def in_memory_order(axes: Iterable[Var], *accesses: Load | None) -> Axes:
+    """Those of more than one element, the outermost first. The first access that moves along an axis places it."""
+
+    def first_pace(axis: Var) -> float:
+        return next(filter(None, (pace(access, axis) for access in accesses)), 0)
+
+    return tuple(sorted((axis for axis in axes if axis.extent != 1), key=first_pace, reverse=True))
 
 
 def accesses_per_point(accesses: Sequence[Load], axes: Axes, count: int, unrolled: Axes = ()) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ THREADS = 256
 _RESIDENT_THREADS = 1024  # in a compute unit: enough to hide the latency of memory
 _MOST_OPERATIONS = 2048  # in an unrolled body, which bounds compile time
 _MOST_STATE_BYTES = 128  # in a thread, and so THREADS times that in LDS
-_WINDOW = 64  # up to this many points, a thread does a whole reduction
+_WINDOW = 16  # up to this many points, a thread does a whole reduction
+_FILTER = 1024  # and up to this many where it shares loads between results
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ class Patch:
 
 
 def _streams(accesses: Sequence[Load]) -> list[Load]:
-    """Those that move most of the data."""
+    """Those that move most of the data, the largest first."""
     most = max((each.value.count.hint for each in accesses), default=0)
-    return [each for each in accesses if each.value.count.hint * 4 >= most]
+    large = (each for each in accesses if each.value.count.hint * 4 >= most)
+    return sorted(large, key=lambda each: -each.value.nbytes.hint)
 
 
 def _widths(streams: Sequence[Load], most: int) -> list[int]:
@@ -57,7 +60,7 @@ def _two_ways(axes: Axes, second: Var, indices: Sequence[Index], counts: tuple[i
     return Patch(((axes[: cut - len(run)], 1), (run, counts[0]), (axes[cut:], counts[1])))
 
 
-def schedule_map(kernel: Kernel) -> Patch:
+def schedule_map(kernel: Kernel, target: GpuTarget) -> Patch:
     """A patch of one group may leave a remainder, which further threads take an element at a time."""
     places = [access.place(store) for store in kernel.stores]
     streams = _streams([*places, *scalar.loads(kernel.exprs)])
@@ -72,7 +75,16 @@ def schedule_map(kernel: Kernel) -> Patch:
             outer, _ = access.best_count([stream], axes[:cut], _dividing(widths[:4], axes[:cut]))
             if 1 < outer <= room // inner:
                 return _two_ways(axes, own[-1], [each.offset for each in streams], (outer, inner))
-    return Patch(((axes, access.best_count(streams, axes, widths)[0]),))
+    width, _ = access.best_count(streams, axes, widths)
+    # Parameters such as batchnorm's outweigh a vector of data, so a thread uses them for several.
+    parameters = [each for each in scalar.loads(kernel.exprs) if each not in streams and each.offset.vars]
+    cut = next((at for at, axis in enumerate(axes) if any(axis in each.offset.vars for each in parameters)), 0)
+    is_large = extent(axes).hint >= 4 * width * target.compute_units * _RESIDENT_THREADS
+    if len(parameters) > 1 and is_large and extent(axes[:cut]).hint >= 4 and 4 * width <= room:
+        inner, _ = access.best_count(streams, axes[cut:], _dividing(widths, axes[cut:]))
+        if inner == width:
+            return Patch(((axes[:cut], 4), (axes[cut:], width)))
+    return Patch(((axes, width),))
 
 
 @dataclass(frozen=True)
@@ -102,19 +114,24 @@ def schedule_reduce(kernel: Kernel, target: GpuTarget, splits: int = 0, reused: 
     inputs = [*scalar.loads(visited), *map(access.place, kernel.input_stores)]
     outputs = [access.place(store) for store in kernel.stores]
     main, streams = access.largest(inputs), _streams(inputs)
-    kept = access.in_memory_order(anchor.axes, access.largest(inputs + outputs))
-    over = access.in_memory_order(anchor.over, main)
+    kept = access.in_memory_order(anchor.axes, *_streams(inputs + outputs))
+    over = access.in_memory_order(anchor.over, *streams)
     room = max(1, _MOST_OPERATIONS // (len(scalar.walk(visited)) + 4 * len(anchor.operands)))
     wanted = target.compute_units * _RESIDENT_THREADS
     length = extent(over)
 
-    is_window = length.hi <= _WINDOW or (reused is not None and extent(kept).hint >= 16 * length.hint)
-    kept_pace = min(filter(None, (access.pace(main, axis) for axis in kept)), default=float("inf"))
-    by_rows = bool(over) and not is_window and access.pace(main, over[-1]) <= kept_pace
+    slides = len(runs(over, kernel.indices)) > 1 and extent(kept).hint >= 16 * length.hint
+    is_window = length.hi <= _WINDOW or (slides and length.hi <= (_FILTER if reused else _WINDOW * 4))
+    taps = (reused,) if reused and kept[-1:] == (reused,) and reused.extent.hi <= min(7, room) else ()
+    kept_paces = (access.pace(each, axis) for each in streams for axis in kept if axis not in taps)
+    by_rows = (
+        bool(over) and not is_window and access.pace(main, over[-1]) <= min(filter(None, kept_paces), default=math.inf)
+    )
     unrolled: Axes = ()
     if by_rows:
-        patch = Patch(((kept, 1),))
-        width, _ = access.best_count(streams, over, _widths(streams, room))
+        patch = Patch(((kept[: len(kept) - len(taps)], 1), (taps, extent(taps).const)))
+        room //= extent(taps).const
+        width, _ = access.best_count(streams, over, _widths(streams, room), taps)
         team = min(THREADS, access.round_up_to_power(max(1, length.hint // (4 * width))))
         if patch.items.hint * target.wave >= wanted:
             team = min(team, target.wave)  # no barriers
@@ -143,11 +160,13 @@ def _column_patch(
 ) -> Patch:
     counts = _widths(streams, most)
     if kept and reused == kept[-1]:  # a sliding window: any neighbours share loads, aligned or not
-        counts = [count for count in range(1, min(most, 8) + 1) if count & 1 or count in counts]
-        if not _dividing(counts[1:], kept[-1:]):
+        counts = _dividing(range(1, min(most, 14) + 1), kept[-1:])
+        if len(counts) == 1:
             return Patch(((kept[:-1], 1), (kept[-1:], min(most, 4))))
-        counts = _dividing(counts, kept[-1:])
     width, _ = access.best_count(streams, kept, _dividing(counts, kept), unrolled)
+    filters = next((axis for axis in kept[:-1] if access.pace(streams[0], axis) == 0 and axis.extent.hi <= 4), None)
+    if filters and reused == kept[-1] and filters.extent.const * width <= most:  # a small group's, which share inputs
+        return _two_ways(kept, filters, kernel.indices, (filters.extent.const, width))
     if reused in kept[:-1] and most >= 2 * width:
         assert reused is not None
         size = reused.extent.hint

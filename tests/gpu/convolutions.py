@@ -1,12 +1,23 @@
 """Convolutions of sizes that reach the GPU's tuned paths, which tiny ones never do."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dnnjit import data_type, knob_type
-from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, new_graph, output, strides, tensor
+from dnnjit import Graph, data_type, knob_type
+from dnnjit.runtime.handle import Handle
+from dnnjit.runtime.sim import SimDevice
+from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, handle, output, strides, tensor
 
 INT8, INT32 = data_type.INT8, data_type.INT32
+
+
+def small_gpu(device, **changes):
+    """A simulated GPU of one compute unit gives small problems the large tiles that real ones get."""
+    if not device.startswith("sim:"):
+        return handle(device)
+    simulator = SimDevice(device.removeprefix("sim:"))
+    simulator._target = replace(simulator.target, compute_units=1, **changes)
+    return Handle(simulator)
 
 
 @dataclass(frozen=True)
@@ -26,10 +37,10 @@ class Convolution:
     tile: int = 0
     split: int = 0
 
-    def graph(self, device):
+    def graph(self, handle):
         """Its results are exact on small integers."""
         wide = {"intermediate_data_type": INT32, "compute_data_type": INT32} if self.dtype is INT8 else {}
-        g = new_graph(device, self.dtype, is_dynamic_shape_enabled=self.is_dynamic, **wide)
+        g = Graph(handle=handle, io_data_type=self.dtype, is_dynamic_shape_enabled=self.is_dynamic, **wide)
         reach = (2 * self.padding - self.dilation * (taps - 1) - 1 for taps in self.taps)
         y = (self.x[0], self.filters, *((size + more) // self.stride + 1 for size, more in zip(self.x[2:], reach)))
         w = (self.filters, self.x[1] // self.groups, *self.taps)
@@ -47,7 +58,9 @@ class Convolution:
         if self.tile or self.split:
             g.validate()
             g.build_operation_graph()
-            g.create_execution_plan(0, {knob_type.TILE_SIZE: self.tile, knob_type.SPLIT_K: self.split})
+            asked = {knob_type.TILE: self.tile, knob_type.SPLIT_K: self.split}
+            knobs = {knob.type: min(asked[knob.type], knob.max_value) for knob in g.get_knobs_for_engine(0)}
+            g.create_execution_plan(0, knobs)
         return g
 
 

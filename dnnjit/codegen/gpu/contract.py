@@ -15,6 +15,7 @@ from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
 from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.schedule import access
 from dnnjit.schedule.choice import Choice
@@ -29,12 +30,8 @@ _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its
 def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    short, long = sorted((anchor.rows, anchor.cols), key=lambda axes: extent(axes).hi)
-    if extent(short).hi <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
-        a, b = (scalar.cast(operand, anchor.accumulator) for operand in anchor.operands)
-        direct = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
-        reused = next((axis for axis in reversed(long) if axis.extent != 1), None)
-        return emit_reduce(replace(kernel, anchor=direct), target, choice, splits=choice.split_k, reused=reused)
+    if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
+        return _emit_direct(kernel, anchor, target, choice)
 
     ranked = tilings(kernel, target, choice)
     tiling = ranked[min(choice.tile, len(ranked) - 1)]
@@ -47,6 +44,28 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
         after = emit_finish(finish, target, choice)
     main = _Writer(tiling, walk, Signature(target, choice, [store.value for store in stores])).launch(stores)
     return [*before, replace(main, notes=tiling.instruction.notes, alternatives=len(ranked)), *after]
+
+
+def _emit_direct(kernel: Kernel, anchor: Contract, target: GpuTarget, choice: Choice) -> list[Launch]:
+    """Depthwise and small groups, and products with a vector: a reduction, with no tiles."""
+    (a, b), before = anchor.operands, []
+    output = access.largest(map(access.place, kernel.stores))
+    channels = access.in_memory_order(anchor.batch + anchor.cols, output)
+    if anchor.b_is_weights and channels and access.pace(output, channels[-1]) == 1 and extent(anchor.rows).hint >= 64:
+        packing, b = _packed(b, anchor.over + channels)  # lanes differ in their channels
+        before.append(emit_map(packing, target, choice, Purpose.PREPARE))
+    term = scalar.cast(a, anchor.accumulator) * scalar.cast(b, anchor.accumulator)
+    kernel = replace(kernel, anchor=Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (term,)))
+    long = max(anchor.rows, anchor.cols, key=lambda axes: extent(axes).hi)
+    reused = next((axis for axis in reversed(long) if axis.extent != 1), None)
+    return [*before, *emit_reduce(kernel, target, choice, splits=choice.split_k, reused=reused)]
+
+
+def _packed(operand: Expr, axes: Axes) -> tuple[Kernel, Expr]:
+    """A kernel that copies an operand in the order of `axes`, and the load that reads the copy."""
+    copy = Value.temporary(operand.dtype, [axis.extent for axis in axes])
+    offset = copy.offset([axis.index for axis in axes])
+    return Kernel(Map(axes), (Store(copy, offset, operand),)), scalar.load(copy, offset)
 
 
 class _Walk:
@@ -69,10 +88,8 @@ class _Walk:
     def pack(self) -> Kernel:
         """Read the second operand from a copy that is laid out in tiles, and give the kernel that makes the copy."""
         axes = (*self._anchor.batch, *self.digits, self.phase, *self._anchor.cols, *self.depth)
-        packed = Value.temporary(self.operands[1].dtype, [axis.extent for axis in axes])
-        store = Store(packed, packed.offset([axis.index for axis in axes]), self.operands[1])
-        self.operands[1] = scalar.load(packed, store.offset)
-        return Kernel(Map(axes), (store,))
+        kernel, self.operands[1] = _packed(self.operands[1], axes)
+        return kernel
 
 
 class _Writer:

@@ -15,9 +15,14 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Var
 from dnnjit.ir.scalar import Expr, Load
+from dnnjit.ir.value import Value
 from dnnjit.schedule import access
 
 _LONGEST_INLINE = 48  # characters
+
+
+class Partials(Value):
+    """The results of a split. With run-time sizes they can outgrow the 32-bit offsets of the graph's tensors."""
 
 
 class Scope:
@@ -97,13 +102,16 @@ class Scope:
         quotient = f"divide({dividend}, {size(divisor, 'magic')}, {size(divisor, 'shift')})"
         return f"{dividend} - {self.declare('int', 'whole', quotient)} * {size(divisor)}" if sign == "%" else quotient
 
-    def index(self, index: Index) -> str:
-        is_wide, text = self.signature.is_wide(index), ""
-        for atoms, coefficient in sorted(index.terms.items(), key=lambda term: -term[1]):
+    def index(self, index: Index, is_wide: bool = False) -> str:
+        is_wide, text = is_wide or self.signature.is_wide(index), ""
+        varying = index.part(bool)
+        for atoms, coefficient in sorted(varying.terms.items(), key=lambda term: -term[1]):
             factors = [self._atom(atom) for atom in atoms] + [str(abs(coefficient))] * (abs(coefficient) != 1)
             if is_wide and not self.signature.is_wide(atoms[0].index):
                 factors[0] = f"i64({factors[0]})"
             text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
+        if (sizes := index - varying - index.const).terms:  # the host adds these up
+            text += f" + {self.signature.size(sizes)}"
         if not text:
             return str(index.const)
         return _plus(text[3:] if text[1] == "+" else f"-{text[3:]}", index.const)
@@ -140,7 +148,8 @@ class Scope:
         return next((scope._values[expr] for scope in self._chain if expr in scope._values), None)
 
     def address(self, chunk: access.Chunk) -> str:
-        offset = self.offset(chunk.offset)
+        is_unbounded = isinstance(chunk.value, Partials) and chunk.value.span.value is None
+        offset = self.index(chunk.offset, is_wide=True) if is_unbounded else self.offset(chunk.offset)
         return self.signature.pointer(chunk.value) + (f" + ({offset})" if " " in offset else f" + {offset}")
 
     def _load(self, chunk: access.Chunk) -> None:

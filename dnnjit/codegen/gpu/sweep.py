@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dnnjit.codegen.gpu.scope import Scope
+from dnnjit.codegen.gpu.scope import Partials, Scope
 from dnnjit.codegen.gpu.signature import Signature
 from dnnjit.codegen.gpu.spelling import TYPES
 from dnnjit.codegen.launch import Launch, Purpose
@@ -16,7 +17,7 @@ from dnnjit.ir.binding import Binding, bind, bind_stores, tiled
 from dnnjit.ir.combiners import Combiner, State
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
+from dnnjit.ir.value import packed_strides
 from dnnjit.schedule import access
 from dnnjit.schedule.choice import Choice
 from dnnjit.schedule.sweeps import THREADS, Patch, Reduction, schedule_map, schedule_reduce
@@ -44,7 +45,7 @@ def _lay_out(scope: Scope, patch: Patch, item: Index) -> tuple[list[Binding], Ax
 
 
 def emit_map(kernel: Kernel, target: GpuTarget, choice: Choice, purpose: Purpose = Purpose.MAIN) -> Launch:
-    patch, signature = schedule_map(kernel), Signature(target, choice, kernel.writes)
+    patch, signature = schedule_map(kernel, target), Signature(target, choice, kernel.writes)
     body, tail = Scope(signature), Scope(signature)
     items, left = patch.items, Index.of(0)
     if len(patch.groups) == 1:
@@ -76,8 +77,9 @@ def emit_map(kernel: Kernel, target: GpuTarget, choice: Choice, purpose: Purpose
 def split_in_two(kernel: Kernel, axes: Axes, combiner: Combiner, split: Var) -> tuple[tuple[Store, ...], Kernel]:
     """Stores of each split's partial results, and the kernel that merges them and runs the epilogue."""
     coords = [axis.index for axis in (split, *axes)]
-    dims = [axis.extent for axis in (split, *axes)]
-    partials = [(Value.temporary(result.dtype, dims), result) for result in kernel.anchor.results]
+    dims = tuple(axis.extent for axis in (split, *axes))
+    strides = packed_strides(dims, range(len(dims)))
+    partials = [(Partials(result.dtype, dims, strides), result) for result in kernel.anchor.results]
     stores = tuple(Store(value, value.offset(coords), result) for value, result in partials)
     operands = tuple(scalar.load(store.value, store.offset) for store in stores)
     return stores, Kernel(Reduce(axes, (split,), combiner, operands), kernel.stores)
@@ -135,21 +137,25 @@ class _ReduceWriter:
             for at in range(count)
         ]
 
-    def _merge(self, scope: Scope, states: Sequence[State], others: Sequence[State], also: Sequence[Expr] = ()) -> None:
-        registers = list(itertools.chain(*states))
-        merged = [part for state, other in zip(states, others) for part in self.anchor.combiner.merge(state, other)]
+    def _assign(self, scope: Scope, states: Sequence[State], new: Sequence[State], also: Sequence[Expr] = ()) -> None:
+        registers, merged = list(itertools.chain(*states)), list(itertools.chain(*new))
         scope.know(_names(scalar.walk(merged)))
         texts = scope.values([*merged, *also])
         scope.lines += [f"{name} = {text};" for name, text in zip(_names(registers).values(), texts)]
 
     def _visit(self, scope: Scope, position: Index, inner: Axes) -> None:
-        """Take in the points that `inner` and the unrolled axes make, merged with each other first."""
+        """Take in the points that `inner` and the unrolled axes make."""
         bindings, inner = [*self.bindings, Binding(self.plan.looped, position, exact=True)], inner + self.plan.unrolled
         operands = bind(self.anchor.operands, bindings)
         stores = _unrolled(bind_stores(self.kernel.input_stores, bindings), self.within + inner)
-        seen = [access.unroll(each, inner) for each in access.unroll(operands, self.within)]
-        merged = [self.anchor.combiner.merge_all([tuple(state) for state in states]) for states in seen]
-        self._merge(scope, self.states, merged, [store.expr for store in stores])
+        combiner, merged = self.anchor.combiner, []
+        for state, each in zip(self.states, access.unroll(operands, self.within)):
+            seen = [tuple(point) for point in access.unroll(each, inner)]
+            if self.plan.unrolled and len(state) == 1:  # a chain, so that every product is one fused multiply-add
+                merged.append(functools.reduce(combiner.merge, seen, state))
+            else:
+                merged.append(combiner.merge(state, combiner.merge_all(seen)))
+        self._assign(scope, self.states, merged, [store.expr for store in stores])
         scope.store(stores)
 
     def _loops(self) -> list[_Loop]:
@@ -177,7 +183,7 @@ class _ReduceWriter:
             signature.helpers.add("shuffle")
             own = tuple(scalar.register(f"state{at}[i]", x.dtype) for at, x in enumerate(identity))
             other = tuple(scalar.register(f"other{at}", x.dtype) for at, x in enumerate(identity))
-            self._merge(merge, [own], [other])
+            self._assign(merge, [own], [self.anchor.combiner.merge(own, other)])
 
         stores = bind_stores(self.kernel.stores, _lay_out(epilogue, plan.patch, self.item)[0])
         epilogue.know(_names(list(itertools.chain(*self.states))))

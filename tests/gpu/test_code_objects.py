@@ -1,0 +1,94 @@
+"""What the real compilers make of the kernels."""
+
+import itertools
+
+import pytest
+
+from benchmarks.code_objects import ARCHITECTURES, DIRECTIONS, LAYERS, Case, Layer, built, faults, layer_graph, products
+from dnnjit.runtime import code_objects
+from dnnjit.schedule.targets import TARGETS
+from tests.devices.toolchains import needs_hiprtc, needs_nvrtc
+from tests.support import FLOAT, HALF, LAYOUTS, main_kernels, new_graph, output, tensor
+
+WINDOW, POINT, FIRST = Layer(64, 56, 64, 3, 1, 1), Layer(256, 14, 1024), LAYERS[0]
+SAMPLE = {
+    *(Case(architecture, layout, "forward", WINDOW) for architecture in ARCHITECTURES for layout in LAYOUTS),
+    *(Case(architecture, "last", "forward", POINT, "bfloat16") for architecture in ARCHITECTURES),
+    *(Case("gfx942", layout, "forward", layer) for layout in LAYOUTS for layer in (POINT, FIRST)),
+    *(Case("gfx942", "last", direction, layer) for direction in DIRECTIONS for layer in (WINDOW, Layer(64, 56, 64))),
+}
+CASES = [
+    case
+    for case in itertools.starmap(
+        Case, itertools.product(ARCHITECTURES, LAYOUTS, DIRECTIONS, LAYERS, ("float16", "bfloat16"))
+    )
+    if case.direction == "forward" or (case[:2] == ("gfx942", "last") and case.layer.channels >= 64)
+]
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=() if c in SAMPLE else pytest.mark.slow, id=" ".join(map(str, c))) for c in CASES]
+)
+def test_resnet_layer(case):
+    kernels = products(built(case))
+    assert kernels
+    assert [fault for _, code in kernels for fault in faults(case, code)] == []
+
+
+@needs_hiprtc
+def test_a_kernel_that_misses_its_target_is_noticed():
+    case = Case("gfx942", "first", "forward", WINDOW)
+    ((_, code),) = products(built(case))
+    assert faults(case._replace(layout="last"), code) == ["narrow loads", "more than two barriers"]
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(("size", "taps", "widest"), [(56, 1, 16), (56, 3, 16), (14, 1, 8)])
+def test_channels_first_loads_are_as_wide_as_the_rows_allow(size, taps, widest):
+    ((_, code),) = products(built(Case("gfx942", "first", "forward", Layer(256, size, 256, taps, 1, taps // 2))))
+    loads = code.hot.global_loads
+    halo = loads.get(2, 0)  # a pixel on each side of a vector
+    assert min(loads.keys() - {2}) == widest
+    assert halo <= (2 * loads[widest] if taps > 1 else 0)
+
+
+def _targets():
+    """One of each family is quick. hiprtc 6.3 does not know gfx950, and older NVRTCs know nothing after sm_90."""
+    families = set()
+    for name, target in TARGETS.items():
+        if name != "gfx950" and (target.vendor == "amd" or name in ("sm_80", "sm_90")):
+            marks = [needs_hiprtc if target.vendor == "amd" else needs_nvrtc]
+            yield pytest.param(name, marks=marks + [pytest.mark.slow] * (target.family in families and name != "sm_90"))
+            families.add(target.family)
+
+
+@pytest.mark.parametrize("architecture", list(_targets()))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_every_target_compiles(architecture, dtype):
+    g = layer_graph(Case(architecture, "last", "forward", Layer(32, 8, 32, 3, 1, 1), dtype), batch=1)
+    g.build()
+    ((schedule, code),) = products(g)
+    family = TARGETS[architecture].family
+    has_matrix_cores = family.startswith("cdna") or (family in ("rdna3", "rdna4", "sm_80") and dtype != "float32")
+    assert (", fma" not in schedule) == has_matrix_cores
+    assert code.scratch_bytes == 0
+    if code.whole:
+        assert bool(code.whole.matrix_instructions) == has_matrix_cores
+
+
+@needs_hiprtc
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("size", [56, 7])
+@pytest.mark.parametrize("has_batchnorm", [False, True])
+def test_maps_move_16_bytes_a_lane(layout, size, has_batchnorm):
+    g = new_graph("gfx942", HALF)
+    x = tensor(g, (256, 64, size, size), layout)
+    parameters = [tensor(g, (1, 64, 1, 1), dtype=FLOAT) for _ in range(4 * has_batchnorm)]
+    output(g.relu(g.batchnorm_inference(x, *parameters) if parameters else g.add(x, g.mul(x, x))))
+    g.build()
+    (kernel,) = main_kernels(g)
+    counts = code_objects.read(kernel.binary, kernel.name).whole
+    assert counts.global_stores.keys() == {16}
+    assert counts.global_loads[16] >= counts.global_stores[16]
+    assert counts.global_loads.keys() <= ({16, 4} if parameters else {16})  # a parameter has 4 bytes
