@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
+import time
 from pathlib import Path
 from typing import Any
 
 import diskcache
 
-TIMEOUT = 5.0  # seconds behind another writer
+TIMEOUT = 10.0  # seconds behind another writer
 
 
 class _RawDisk(diskcache.Disk):  # type: ignore[misc]
@@ -22,7 +23,7 @@ class _RawDisk(diskcache.Disk):  # type: ignore[misc]
         return 0, diskcache.core.MODE_RAW, None, value
 
     def fetch(self, mode: int, filename: str | None, value: object, read: bool) -> object:
-        return value if mode == diskcache.core.MODE_RAW and value is not None else b""
+        return value if mode == diskcache.core.MODE_RAW else None
 
     def remove(self, file_path: str) -> None:
         pass
@@ -47,6 +48,19 @@ def connect(folder: Path, limit: int) -> Any:
         sqlite_synchronous=0,  # what a power cut damages is found by the checksums, and made again
         sqlite_cache_size=256,
     )
+
+
+def read(cache: Any, key: str) -> object:
+    """As `cache.get`, which would hold the write lock from before the lookup, even for a miss, until after it."""
+    rows = cache._sql("SELECT rowid, value FROM Cache WHERE key = ? AND raw = 1", (key,)).fetchall()
+    if not rows:
+        return None
+    try:
+        cache._sql("UPDATE Cache SET access_time = ? WHERE rowid = ?", (time.time(), rows[0][0]))
+    except sqlite3.OperationalError as error:  # a full disk need not cost a hit
+        if is_busy(error):
+            raise
+    return rows[0][1] or b""
 
 
 def is_busy(error: Exception) -> bool:

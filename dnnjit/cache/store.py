@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 import time
@@ -27,6 +28,10 @@ _COMPILE_WAIT = 300.0  # seconds, after which another's compile is taken to hang
 # One call at a time, and none across a fork: SQLite's record of its locks must not be copied into a child.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _database() -> Any:
+    return importlib.import_module("dnnjit.cache.database")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Store:
     def get(self, key: str) -> bytes | None:
         if (payload := self._stand_in.get(key)) is not None:
             return payload
-        if (entry := self._tolerant(lambda cache: cache.get(key))) is None:
+        if (entry := self._tolerant(lambda cache: _database().read(cache, key))) is None:
             return None
         if (payload := unseal(key, entry)) is None:
             self._warn("held a damaged entry, which will be made again")
@@ -124,11 +129,9 @@ class Store:
                 raise Error(f"the cache in {self.directory} cannot be cleared: {error}") from error
 
     def _call(self, action: Callable[[Any], _T]) -> _T:
-        from dnnjit.cache import database
-
         try:
             if self._cache is None:
-                self._cache = database.connect(self._folder, self.limit)
+                self._cache = _database().connect(self._folder, self.limit)
             return action(self._cache)
         except BaseException:
             cache, self._cache = self._cache, None
@@ -138,8 +141,7 @@ class Store:
 
     def _attempt(self, action: Callable[[Any], _T]) -> _T:
         """A second try, on a new connection, gets past a folder that was deleted and a database that is damaged."""
-        from dnnjit.cache import database
-
+        database = _database()
         try:
             return self._call(action)
         except Exception as error:
@@ -184,7 +186,7 @@ def _store(directory: str, limit_mb: int) -> Store:
         import platformdirs
 
         directory = platformdirs.user_cache_dir("dnnjit")
-    return Store(Path(os.path.abspath(os.path.expanduser(directory))), limit_mb << 20)
+    return Store(Path(os.path.abspath(os.path.expandvars(os.path.expanduser(directory)))), limit_mb << 20)
 
 
 def current_store() -> Store:

@@ -60,7 +60,7 @@ class Buffer:
 
     @classmethod
     def like(cls, tensor: Any, handle: Handle | None = None) -> Self:
-        """With the type, dimensions and strides of a tensor or an array. The handle defaults to the tensor's graph's."""
+        """With the type, dimensions and strides of a tensor or an array. A tensor brings its graph's handle."""
         if hasattr(tensor, "get_dim"):
             handle = handle or getattr(tensor._graph, "_handle", None)
             return cls(tensor.get_dim(), tensor.get_data_type(), stride=tensor.get_stride(), handle=handle)
