@@ -31,6 +31,7 @@ class CpuTarget:
             "-fno-trapping-math",
             "-ffp-contract=fast",
             "-fwrapv",
+            "-fno-strict-aliasing",
             *features,
         )
 

@@ -153,7 +153,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     if blocks.splits > 1:
         split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
         (partial,), finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
-        stores = (Store(partial, flat((split, *axes)), *kernel.anchor.results),)
+        stores = (Store(partial, flat((split, *axes)), kernel.anchor.results[0]),)
         write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
 
     source = Source(target, [store.value for store in stores])

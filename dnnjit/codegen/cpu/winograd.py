@@ -74,7 +74,7 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         "winograd",
         "contract",
         extent(plan.batch) * tile_blocks * col_blocks,
-        f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles} tiles by {plan.panels * registers.panel} filters",
+        f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles}x{plan.panels * registers.panel}",
         notes=["WINOGRAD"],
         plan=plan,
         side=plan.side,

@@ -1,0 +1,133 @@
+"""Matrix products on the CPU: every schedule, every instruction set, and the memory around the tensors."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dnnjit
+from dnnjit import data_type, numerical_note
+from dnnjit.graph.verification import Trial
+from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, output, strides, tensor
+
+INT8 = data_type.INT8
+
+
+def convolution(on, direction, x, w, dtype=FLOAT, layout="last", is_dynamic=False, **geometry):
+    shapes = dnnjit.Graph()
+    y = shapes.conv_fprop(shapes.tensor(x), shapes.tensor(w), **geometry).set_output(True).get_dim()
+    g = dnnjit.Graph(io_data_type=dtype, handle=on, is_dynamic_shape_enabled=is_dynamic)
+    *operands, dims = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (x, y, w)}[direction]
+    result = getattr(g, f"conv_{direction}")(*(tensor(g, each, layout) for each in operands), **geometry).set_dim(dims)
+    result = g.add(result, tensor(g, dims, layout)).set_stride(strides(dims, layout))
+    output(result, dtype=data_type.INT32 if dtype is INT8 else dtype)
+    return g
+
+
+def fenced(array, at_end):
+    """A copy that touches a page which may be neither read nor written."""
+    span = sum((size - 1) * step for size, step in zip(array.shape, array.strides)) + array.itemsize
+    usable = -(-span // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + usable):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + (usable - span) * at_end, array.strides)
+    copy[...] = array
+    return copy
+
+
+def check_between_fences(g, **keywords):
+    trial = check(g, **keywords)
+    for at_end in (False, True):
+        pack = {each: fenced(array, at_end) for each, array in trial.pack.items()}
+        g.execute(pack)
+        for each, array in trial.outputs.items():
+            assert pack[each].tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("direction", "x", "w", "dtype", "layout", "geometry"),
+    [
+        ("fprop", [2, 37, 13, 35], [45, 37, 3, 3], FLOAT, "first", {"padding": 1}),
+        ("fprop", [2, 3, 29, 31], [70, 3, 7, 7], BFLOAT16, "last", {"padding": 3, "stride": 2}),
+        ("fprop", [1, 1300, 9, 9], [33, 1300, 1, 1], INT8, "last", {}),
+        ("dgrad", [2, 18, 11, 19], [20, 18, 3, 3], HALF, "first", {"padding": 1, "stride": 2}),
+        ("wgrad", [3, 10, 23, 21], [19, 10, 3, 3], INT8, "last", {"padding": 1}),
+        ("fprop", [2, 21, 15, 18], [21, 1, 3, 3], HALF, "last", {"padding": 1}),
+    ],
+)
+def test_each_instruction_set_stays_inside_its_tensors(processor, direction, x, w, dtype, layout, geometry):
+    check_between_fences(convolution(processor, direction, x, w, dtype, layout, **geometry))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_ranked_schedule_is_right(layout):
+    def graph():
+        return convolution(handle("cpu"), "fprop", [2, 40, 11, 14], [72, 40, 3, 3], layout=layout, padding=1)
+
+    tile = next(knob for knob in graph().get_knobs_for_engine(0) if knob.type.name == "TILE")
+    schedules = set()
+    for rank in range(tile.max_value + 1):
+        g = graph()
+        g.create_execution_plan(0, {tile.type: rank})
+        check(g)
+        schedules |= {kernel.schedule.partition(", tasks")[0] for kernel in g.kernels if kernel.purpose == "main"}
+    assert {"Winograd F(2x2, 3x3)", "Winograd F(4x4, 3x3)"} < schedules
+
+
+@st.composite
+def problems(draw):
+    rank, groups = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 1, 2, 19]))
+    taps, stride = draw(st.sampled_from([1, 2, 3, 3, 3, 5])), draw(st.sampled_from([1, 1, 1, 2, 3]))
+    channels, filters = (draw(st.sampled_from([1, 3, 8] if groups > 2 else [1, 3, 16, 30, 64, 75, 130])) for _ in "ck")
+    sizes = [draw(st.integers(taps, (300, 36, 8)[rank - 1])) for _ in range(rank)]
+    return {
+        "direction": draw(st.sampled_from(["fprop", "dgrad", "wgrad"])),
+        "x": [draw(st.integers(1, 3)), groups * channels, *sizes],
+        "w": [groups * filters, channels, *[taps] * rank],
+        "dtype": draw(st.sampled_from([FLOAT, FLOAT, HALF, BFLOAT16, INT8, data_type.DOUBLE])),
+        "layout": draw(st.sampled_from(LAYOUTS)),
+        "is_dynamic": draw(st.booleans()),
+        "padding": draw(st.integers(0, taps // 2 + 1)),
+        "stride": stride,
+    }
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(300, marks=pytest.mark.slow)])
+def test_random_convolutions_of_several_tiles(count):
+    @settings(max_examples=count)
+    @given(problems())
+    def run(problem):
+        check_between_fences(convolution(handle("cpu"), **problem))
+
+    run()
+
+
+def test_winograd_is_declared_and_can_be_deselected():
+    def graph():
+        return convolution(handle("cpu"), "fprop", [2, 64, 20, 20], [64, 64, 3, 3], padding=1)
+
+    default, direct = graph(), graph().deselect_numeric_notes([numerical_note.WINOGRAD])
+    check(default)
+    assert numerical_note.WINOGRAD in default.get_numerical_notes()
+    trial = check(direct, integers=True)
+    assert numerical_note.WINOGRAD not in direct.get_numerical_notes()
+    for each, array in trial.outputs.items():
+        np.testing.assert_array_equal(array, trial.expected[each].value)
+
+
+def test_winograd_keeps_its_stated_bound_when_magnitudes_differ():
+    channels, g = 48, dnnjit.Graph(handle=handle("cpu"))
+    x, w = tensor(g, [2, channels, 24, 24], "last"), tensor(g, [64, channels, 3, 3], "last")
+    y = output(g.conv_fprop(x, w, padding=1))
+    rng = np.random.default_rng(0)
+    trial = Trial(g, given={x: rng.standard_normal(x.get_dim()) * 10.0 ** rng.integers(-6, 4, x.get_dim())})
+    g.execute(trial.pack)
+    assert numerical_note.WINOGRAD in g.get_numerical_notes()
+    largest = np.abs(trial.inputs[w]).max((2, 3)) @ np.abs(trial.inputs[x]).max((0, 2, 3))
+    error = np.abs(trial.outputs[y] - trial.expected[y].value).max((0, 2, 3))
+    assert (error <= 564 * (channels + 16) * 2.0**-24 * largest).all()
+    assert (error <= 64 * 2.0**-24 * largest).all()  # roundings are independent, so the worst case is far off
