@@ -28,7 +28,7 @@ _LINES = "For MIOpenDriver lines"
 Files = Annotated[
     list[Path],
     Argument(
-        metavar="FILE...",
+        metavar="FILE",
         help="hipDNN JSON graphs, files or logs of MIOpenDriver lines, folders of these, or - for standard input.",
         readable=False,
     ),
@@ -128,7 +128,7 @@ def bench(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def driver(
-    words: Annotated[list[str], Argument(metavar="COMMAND FLAGS...", help="`COMMAND --help` lists its flags.")],
+    words: Annotated[list[str], Argument(metavar="COMMAND FLAGS", help="`COMMAND --help` lists its flags.")],
     device: Device = None,
 ) -> None:
     """Run a MIOpenDriver command: conv, bnorm, prelu, activ, pool or CBAInfer."""

@@ -60,7 +60,7 @@ def _measure(job: Job, settings: Settings, limits: Limits | None) -> Result:
         if not verdict.ok:
             result.error = f"wrong result: {verdict}"
         elif limits and settings.duration:
-            seconds = result.seconds = run.seconds(settings.duration)
+            seconds = result.seconds = statistics.median(run.timings(settings.duration))
             del run  # the limits need the memory
             result.gflops, result.gb_per_second = result.operations / seconds / 1e9, result.bytes / seconds / 1e9
             result.limited_by, least = max(limits.least_seconds(spec).items(), key=lambda item: item[1])

@@ -144,7 +144,8 @@ def _say_flags(base: str) -> None:
     say("Commands:", ", ".join(name for name, (own, _) in COMMANDS.items() if own == base))
     remarks = {Use.READ: "", Use.IGNORED: "ignored", Use.FIXED: "no other value is supported"}
     flags = FLAGS[base]
-    for flag in (flag for spelling, flag in flags.items() if spelling.startswith("--")):
+    long = (flag for spelling, flag in flags.items() if spelling.startswith("--"))
+    for flag in sorted(long, key=lambda flag: flag.use.value):
         short = "".join(f" {s}" for s, other in flags.items() if other.name == flag.name and not s.startswith("--"))
         say(f"  --{flag.name + short:<26}{flag.default:<20}{remarks[flag.use]}".rstrip())
 

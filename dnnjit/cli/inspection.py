@@ -62,10 +62,7 @@ def _describe_counts(counts: Counts) -> str:
 
 
 def _kernel_fields(kernel: Kernel, code: CodeObject | None) -> Iterator[tuple[str, object]]:
-    yield "schedule", kernel.schedule
     yield "launch", f"grid {'x'.join(map(str, kernel.grid))}, block {'x'.join(map(str, kernel.block))}"
-    if kernel.notes:
-        yield "notes", ", ".join(sorted(kernel.notes))
     if code is None:
         return
     registers = {"vector": code.vector_registers, "scalar": code.scalar_registers, "spilled": code.spills}

@@ -7,7 +7,7 @@ import ctypes
 from dnnjit import cache
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec
-from dnnjit.cli.running import Run, median_seconds, traffic
+from dnnjit.cli.running import Run, timings, traffic
 from dnnjit.cli.sampling import operations
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.operations import OPERATIONS
@@ -15,7 +15,7 @@ from dnnjit.runtime.cpu import CpuDevice
 from dnnjit.runtime.device import Call
 from dnnjit.runtime.handle import Handle
 
-_DURATION = 0.1  # seconds
+_DURATION = 0.2  # seconds
 _COPY_SIZES = range(20, 30)  # as powers of two of the bytes read and written
 _CHAINS, _STEPS = 12, 2**18  # enough independent sums to hide the latency of a multiply-add
 _MULTIPLY_ADDS = """
@@ -39,7 +39,7 @@ extern "C" void multiply_adds(const unsigned long* arguments, long task, char*) 
 
 
 class Limits:
-    """Each is measured when a problem first needs it."""
+    """Each is measured when a problem first needs it, and is the best of its samples."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
@@ -62,7 +62,7 @@ class Limits:
         if nbytes not in self.bandwidths:
             g = Graph(io_data_type=DataType.FLOAT, handle=self._handle)
             g.identity(g.tensor([nbytes // 8])).set_output(True)
-            self.bandwidths[nbytes] = nbytes / Run(g).seconds(_DURATION)
+            self.bandwidths[nbytes] = nbytes / min(Run(g).timings(_DURATION))
         return self.bandwidths[nbytes]
 
     def _rate(self, dtype: DataType) -> float:
@@ -77,7 +77,7 @@ class Limits:
     def _matmul_rate(self, dtype: DataType, side: int) -> float:
         g = Graph(io_data_type=dtype, handle=self._handle)
         g.matmul(g.tensor([side, side]), g.tensor([side, side], [1, side])).set_output(True)
-        return 2 * side**3 / Run(g).seconds(_DURATION)
+        return 2 * side**3 / min(Run(g).timings(_DURATION))
 
     @staticmethod
     def _register_rate(device: CpuDevice, dtype: DataType) -> float:
@@ -87,4 +87,4 @@ class Limits:
         source = _MULTIPLY_ADDS.format(scalar=scalar, width=width, chains=_CHAINS, steps=_STEPS)
         function = device.load(cache.binary_for(device.compiler, source), "multiply_adds")
         run = device.prepare([Call(function, (tasks, 1, 1), (1, 1, 1), 0, 0, ())], (ctypes.c_uint64 * 1)())
-        return 2 * tasks * _CHAINS * _STEPS * (width // itemsize) / median_seconds(device, lambda: run(0), _DURATION)
+        return 2 * tasks * _CHAINS * _STEPS * (width // itemsize) / min(timings(device, lambda: run(0), _DURATION))

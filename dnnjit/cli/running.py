@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 from dnnjit._errors import DeviceError, Error
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.cli.console import size
-from dnnjit.cli.sampling import BUDGET, SampledTrial
+from dnnjit.cli.sampling import BUDGET, SampledTrial, longest_sum
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.verification import Verdict
 from dnnjit.runtime.arrays import HOST
@@ -23,6 +22,7 @@ _LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
 _MOST_COPIES = 64
 _SHORTEST_SAMPLE = 2e-3  # seconds, so that the timer's own cost does not show
 _FEWEST_SAMPLES = 5
+_LONG_SUM = 2**15  # terms, from which rounding could hide a few that were left out
 
 
 def traffic(spec: GraphSpec, roles: tuple[Role, ...] = (Role.INPUT, Role.OUTPUT)) -> int:
@@ -36,8 +36,8 @@ def require_execution(device: Device) -> None:
         raise Error(f"{device.name} builds but cannot execute; give a device such as hip, cpu or sim:{device.name}")
 
 
-def median_seconds(device: Device, launch: Callable[[], None], duration: float) -> float:
-    """Of one launch, from samples that take about `duration` together."""
+def timings(device: Device, launch: Callable[[], None], duration: float) -> list[float]:
+    """Samples of the seconds that one launch takes, gathered over about `duration`."""
     launch()
     once = max(device.time(launch, 0), 1e-7)
     repeats = min(1000, math.ceil(_SHORTEST_SAMPLE / once))
@@ -47,7 +47,7 @@ def median_seconds(device: Device, launch: Callable[[], None], duration: float) 
             launch()
 
     samples = max(_FEWEST_SAMPLES, min(1000, round(duration / (once * repeats))))
-    return statistics.median(device.time(sample, 0) for _ in range(samples)) / repeats
+    return [device.time(sample, 0) / repeats for _ in range(samples)]
 
 
 class Run:
@@ -61,7 +61,8 @@ class Run:
         if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) / 2:
             raise DeviceError(f"its tensors take {size(needed)}, more than half of this machine's {size(memory)}")
         graph.build()
-        self.trial = SampledTrial(graph, math.inf if checks_all else BUDGET)
+        self._budget = math.inf if checks_all else BUDGET
+        self.trial = SampledTrial(graph, self._budget)
         self._pack = self.trial.pack
         self._execute: Callable[[Any], None] = graph.execute
         weights = {node.inputs[1] for node in self.spec.nodes if node.op in ("conv_fprop", "conv_dgrad")}
@@ -71,7 +72,12 @@ class Run:
 
     def check(self) -> Verdict:
         self._execute(self._pack)
-        return self.trial.check()
+        verdict = self.trial.check()
+        if not verdict.ok or longest_sum(self.spec) < _LONG_SUM:
+            return verdict
+        exact = SampledTrial(self._graph, self._budget, integers=True)  # small integers add up without rounding
+        self._graph.execute(exact.pack)
+        return verdict if (second := exact.check()).ok else second
 
     def _on_device(self) -> dict[Any, Any]:
         pack = dict(self._pack)
@@ -94,5 +100,5 @@ class Run:
         turns = itertools.cycle(packs)
         return lambda: self._execute(next(turns))
 
-    def seconds(self, duration: float) -> float:
-        return median_seconds(self.device, self.launcher(defeats_cache=True), duration)
+    def timings(self, duration: float) -> list[float]:
+        return timings(self.device, self.launcher(defeats_cache=True), duration)

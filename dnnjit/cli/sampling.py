@@ -19,7 +19,7 @@ from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.verification import Trial, Verdict
 
-BUDGET = 2**23  # elements, which the reference gets through in about a second
+BUDGET = 2**23  # elements for the reference to get through
 _OPERATIONS_AN_ELEMENT = 500  # of a matrix product, that take the reference as long as one element
 _FEWEST = 3  # the first, the last and one between
 _CONVOLUTIONS = {"conv_fprop": "xwy", "conv_dgrad": "ywx", "conv_wgrad": "xyw"}  # what the inputs and output are
@@ -43,6 +43,18 @@ def operations(spec: GraphSpec) -> int:
             a, _, c = _dims(spec, node)
             total += 2 * math.prod(c) * a[-1]
     return total
+
+
+def longest_sum(spec: GraphSpec) -> int:
+    """How many terms make one element, in the operations that sum over a whole batch."""
+    terms = [1]
+    for node in spec.nodes:
+        dims = _dims(spec, node)
+        if node.op == "conv_wgrad":
+            terms.append(math.prod(dims[1]) // dims[1][1])
+        elif node.op in ("reduction", "prelu_backward", "batchnorm_backward"):
+            terms.append(math.prod(dims[0]) // math.prod(dims[-1]))
+    return max(terms)
 
 
 def _cost(spec: GraphSpec) -> float:
@@ -121,8 +133,11 @@ class _Cut:
 class SampledTrial(Trial):
     """Checks every element if that costs no more than `budget`, and otherwise as many slices as it allows."""
 
-    def __init__(self, graph: Graph, budget: float = BUDGET) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: Graph, budget: float = BUDGET, *, integers: bool = False) -> None:
+        super().__init__(graph, integers=integers)
+        # These only add products of their inputs. With random signs no partial sum nears 2^24, so none rounds.
+        only_adds = [node.op for node in self._spec.nodes] in (["conv_wgrad"], ["prelu_backward"])
+        self._is_exact = integers and only_adds
         self._cuts: list[_Cut] = []
         self._sample, rng = self._spec, np.random.default_rng(0)
         is_filter = self._spec.nodes[-1].op == "conv_wgrad"
@@ -146,16 +161,17 @@ class SampledTrial(Trial):
         return array
 
     def check(self) -> Verdict:
-        if not self._cuts:
+        if not (self._cuts or self._is_exact):
             return super().check()
         inputs = {at: self._taken(at, self.inputs[t]) for at, t in enumerate(self._tensors) if t in self.inputs}
         comparisons = {}
         for at, expected in reference.evaluate(self._sample, inputs).items():
             whole = self.outputs[tensor := self._tensors[at]]
             whole = whole.view(np.uint8) if whole.dtype == bool else whole
+            expected = replace(expected, bound=np.zeros_like(expected.bound)) if self._is_exact else expected
             result = reference.compare(self._taken(at, whole), expected)
             if not result.ok:
-                result = replace(result, first_mismatch=f"of the sample {result.first_mismatch}")
+                result = replace(result, first_mismatch="of the sample " * bool(self._cuts) + result.first_mismatch)
             # Outputs start as NaN, so this finds what was never written, in the sample or not.
             elif np.isfinite(expected.bound + expected.value).all() and (lost := np.count_nonzero(np.isnan(whole))):
                 first = tuple(map(int, np.argwhere(np.isnan(whole))[0]))

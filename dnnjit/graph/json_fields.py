@@ -16,6 +16,11 @@ TYPE_NAMES = {dtype: dtype.name.lower() for dtype in DataType} | {DataType.NOT_S
 _TYPES = {name: dtype for dtype, first in TYPE_NAMES.items() for name in (first, dtype.value, dtype.name.lower())}
 
 
+def _whole(value: Any) -> Any:
+    """Some writers spell 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Fields:
     """A key that is null counts as absent."""
 
@@ -40,14 +45,13 @@ class Fields:
         value = self.present.get(key, default)
         if value is None:
             self.fail(f"the key {key!r} is missing")
-        if kind is int and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-            value = int(value)
+        value = _whole(value)
         if type(value) is not kind:
             self.fail(f"{key!r} must be {_KINDS[kind]}, not {reprlib.repr(value)}")
         return value
 
     def integers(self, key: str, default: list[int] | None = None) -> list[int]:
-        numbers = self.get(key, list, default)
+        numbers = list(map(_whole, self.get(key, list, default)))
         if not all(type(n) is int and abs(n) < 2**63 for n in numbers):
             self.fail(f"{key!r} must be a list of 64-bit integers, not {reprlib.repr(numbers)}")
         return numbers

@@ -119,6 +119,21 @@ def test_driver_commands(cli, line, expected):
     assert [text for text in expected.split("|") if text not in out] == []
 
 
+def test_a_long_sum_that_leaves_out_one_term_is_caught(cli, monkeypatch):
+    execute = Executor.__call__
+
+    def without_a_pixel(self, pack, *rest):
+        x, *others = pack
+        damaged = pack[x].copy()
+        damaged[0, :, 0, 0] = 0
+        execute(self, {x: damaged, **{tensor: pack[tensor] for tensor in others}}, *rest)
+
+    line = "convfp16 -n 128 -c 2 -H 56 -W 56 -k 2 -y 1 -x 1 -F 4"
+    cli("driver", line)
+    monkeypatch.setattr(Executor, "__call__", without_a_pixel)
+    assert "Backward Convolution Weights FAILED" in cli("driver", line, status=1).out
+
+
 def test_a_sampled_check_says_so(cli, lines, monkeypatch):
     monkeypatch.setattr(running, "BUDGET", 1)
     line = f"{CONV} -F 1"

@@ -150,6 +150,7 @@ def drifted(document):
     yield json.dumps(document).encode("utf-16")
     yield json.dumps(document).replace("_data_type", "_type").replace("relu_fwd", "RELU_FWD")
     yield json.dumps(json.loads(json.dumps(document), object_hook=lambda o: {k: o[k] for k in o if o[k] is not None}))
+    yield json.dumps(json.loads(json.dumps(document), parse_int=float))
     yield json.dumps(document | {"from_a_later_release": {"major": 9}})
 
 
