@@ -53,6 +53,19 @@ def test_channels_first_loads_are_as_wide_as_the_rows_allow(size, taps, widest):
     assert halo <= (2 * loads[widest] if taps > 1 else 0)
 
 
+@needs_hiprtc
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("layer", [Layer(32, 7, 40), Layer(128, 7, 136)], ids=str)
+def test_matrix_instructions_run_with_every_lane(architecture, layer):
+    """A compiler that sinks one into a masked store gives wrong results, and the simulator cannot see that."""
+    g = layer_graph(Case(architecture, "last", "forward", layer), batch=251)
+    g.build()
+    ((_, code),) = products(g)
+    before, _, after = code.disassembly.rpartition("v_mfma" if "v_mfma" in code.disassembly else "v_wmma")
+    assert "exec" in after  # the last tile is ragged
+    assert "exec" not in before.rpartition("s_barrier")[2]
+
+
 def _targets():
     """One of each family is quick. hiprtc 6.3 does not know gfx950, and older NVRTCs know nothing after sm_90."""
     families = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 from dnnjit.codegen.gpu.loader import Loader, StepScope
@@ -14,7 +15,7 @@ from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
-from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.index import ZERO, Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.schedule import access
@@ -138,7 +139,24 @@ class _Writer:
             "registers": loader.registers,
         }
 
-    def _epilogue(self, stores: tuple[Store, ...]) -> dict[str, object]:
+    def _whole(self, stores: tuple[Store, ...]) -> dict[str, object] | None:
+        """A second epilogue for tiles inside the edges, if masks would make its loads wait for each other."""
+        used = {var for load in scalar.loads(store.expr for store in stores) for var in load.offset.vars}
+        ragged = {
+            operand: below(self.tiles[operand].index * size + size - 1, extent(axes))
+            for operand, (axes, size) in enumerate(zip(self.tiling.sides, self.tiling.tile))
+            if extent(axes).hi > size and extent(axes).multiple_of % size and not used.isdisjoint(axes)
+        }
+        if not ragged:
+            return None
+        scope = self._scope()
+        return {
+            "scope": scope,
+            "condition": scope.guard(guard(ragged.values())),
+            "epilogue": self._epilogue(stores, ragged),
+        }
+
+    def _epilogue(self, stores: tuple[Store, ...], whole_sides: Container[int] = ()) -> dict[str, object]:
         """For each run of neighbours that a lane holds, and for each far row, the stores."""
         near, far, lanes = self.tiling.near, 1 - self.tiling.near, self.tiling.instruction.lanes
         layout = self.layouts[near]
@@ -151,6 +169,8 @@ class _Writer:
             self._rows(near, self._share(near) + layout.near_row(block, group, element.index % lanes.elements)),
             self._rows(far, self._share(far) + row.index * BLOCK + column.index * (BLOCK // lanes.columns) + first_row),
         ]
+        for at, operand in ((1, near), (2, far)):
+            bindings[at] = replace(bindings[at], exact=bindings[at].exact or operand in whole_sides)
         setup = self._scope()
         outer = setup.inner(run)
         inner = outer.inner(row)
@@ -181,6 +201,8 @@ class _Writer:
                 loader.stage(stage, phase)
         if copy.lines:
             signature.helpers.add("copy_async")
+        if tiling.instruction.kind == "wmma":
+            signature.helpers.add("shuffle")
 
         described = [self._operand(loader, setup) for loader in loaders]
         tiles, chiplets = extent(self.digits), signature.target.chiplets
@@ -209,5 +231,6 @@ class _Writer:
             setup=setup,
             copy=copy,
             phases=list(zip(fetches, stagings)),
+            whole=self._whole(stores),
             epilogue=self._epilogue(stores),
         )

@@ -74,24 +74,41 @@ class StepScope(Scope):
     def _uniform(self, chunk: Chunk) -> Index:
         return chunk.offset.part(lambda used: used <= set(self._digits)) + chunk.offset.const
 
-    def fetch(self, chunk: Chunk, neighbours: Sequence[Chunk]) -> str:
-        """A load that gives zero where its guard fails. It shares a descriptor with its neighbours."""
-        signature, words = self.signature, spelling.WORDS[chunk.nbytes]
-        nbytes, itemsize = chunk.value.nbytes.hi, chunk.value.dtype.itemsize
-        is_in_reach = nbytes < _REACH if chunk.value.nbytes.value else itemsize <= 4 and not signature.choice.is_wide
-        if not (signature.target.buffer_flags and signature.target.has_buffer_builtins and is_in_reach):
-            return f"load<{words}>({self.address(chunk)}{', ' + self.guard(chunk.guard) if chunk.guard else ''})"
+    def _for_buffer(self, chunk: Chunk, neighbours: Sequence[Chunk]) -> tuple[int, Index] | None:
+        """Where a descriptor starts, and the part of the offset that a scalar register takes; None for no descriptor.
 
-        signature.helpers.add("buffer")
-        # The step's part of the offset goes to a scalar register. Neither part may be negative, or wrap.
+        Neither that part nor the lane's own may be negative, or wrap.
+        """
+        target, itemsize, nbytes = self.signature.target, chunk.value.dtype.itemsize, chunk.value.nbytes
+        is_in_reach = nbytes.hi < _REACH if nbytes.value else itemsize <= 4 and not self.signature.choice.is_wide
+        if not (target.buffer_flags and target.has_buffer_builtins and is_in_reach):
+            return None
         uniform = self._uniform(chunk)
         start = min(0, *(self._uniform(other).lo for other in neighbours if other.value is chunk.value))
         own = chunk.offset - uniform
-        if own.lo < 0 or (own.hi + uniform.hi - start) * itemsize >= _REACH:
-            own, uniform, start = chunk.offset, ZERO, 0
-        pointer = signature.pointer(chunk.value) + (f" - {-start}" if start else "")
-        buffer = self.setup.declare("Buffer", "buffer", f"describe({pointer})")
+        if own.lo >= 0 and (own.hi + uniform.hi - start) * itemsize < _REACH:
+            return int(start), uniform
+        # Otherwise a lane takes the whole offset of a load that has the same guard, and so is in range with this one.
+        guarded = self._digits_of(chunk.guard)
+        at_start = {digit: ZERO for digit in self._digits if digit not in guarded}
+        alike = (other for other in neighbours if (other.value, other.guard) == (chunk.value, chunk.guard))
+        for own in (*(other.offset.substitute(at_start) for other in alike), chunk.offset):
+            uniform = chunk.offset - own
+            # With no guard the compiler moves the constant into the instruction, whatever the sign of the rest.
+            if uniform.lo >= 0 and uniform.vars <= set(self._digits) and (chunk.guard or own.lo >= own.const):
+                return 0, uniform
+        return None
 
+    def fetch(self, chunk: Chunk, neighbours: Sequence[Chunk]) -> str:
+        """A load that gives zero where its guard fails. It shares a descriptor with its neighbours."""
+        words, itemsize = spelling.WORDS[chunk.nbytes], chunk.value.dtype.itemsize
+        if not (parts := self._for_buffer(chunk, neighbours)):
+            return f"load<{words}>({self.address(chunk)}{', ' + self.guard(chunk.guard) if chunk.guard else ''})"
+
+        self.signature.helpers.add("buffer")
+        start, uniform = parts
+        pointer = self.signature.pointer(chunk.value) + (f" - {-start}" if start else "")
+        buffer, own = self.setup.declare("Buffer", "buffer", f"describe({pointer})"), chunk.offset - uniform
         fixed, mask, rest = self.sort_out(chunk.guard)
         home = self.home(own)
         offset = home.declare("u32", "offset", f"u32({self.index(own)}) * {itemsize}")
@@ -101,7 +118,7 @@ class StepScope(Scope):
             offset = self.declare("u32", "offset", f"{offset} | {mask} << 31")
         if rest:
             offset = self.declare("u32", "offset", f"{Scope.guard(self, rest)} ? {offset} : nowhere")
-        return f"buffer_load<{words}>({buffer}, {offset}, {self.offset((uniform - int(start)) * itemsize)})"
+        return f"buffer_load<{words}>({buffer}, {offset}, {self.offset((uniform - start) * itemsize)})"
 
 
 class Loader:

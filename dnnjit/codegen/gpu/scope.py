@@ -104,14 +104,13 @@ class Scope:
 
     def index(self, index: Index, is_wide: bool = False) -> str:
         is_wide, text = is_wide or self.signature.is_wide(index), ""
-        varying = index.part(bool)
-        for atoms, coefficient in sorted(varying.terms.items(), key=lambda term: -term[1]):
+        if not index.vars and len(index.terms) > 1:  # the host adds these up
+            return _plus(self.signature.size(index - index.const), index.const)
+        for atoms, coefficient in sorted(index.terms.items(), key=lambda term: -term[1]):
             factors = [self._atom(atom) for atom in atoms] + [str(abs(coefficient))] * (abs(coefficient) != 1)
             if is_wide and not self.signature.is_wide(atoms[0].index):
                 factors[0] = f"i64({factors[0]})"
             text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
-        if (sizes := index - varying - index.const).terms:  # the host adds these up
-            text += f" + {self.signature.size(sizes)}"
         if not text:
             return str(index.const)
         return _plus(text[3:] if text[1] == "+" else f"-{text[3:]}", index.const)

@@ -148,10 +148,12 @@ class _ReduceWriter:
         bindings, inner = [*self.bindings, Binding(self.plan.looped, position, exact=True)], inner + self.plan.unrolled
         operands = bind(self.anchor.operands, bindings)
         stores = _unrolled(bind_stores(self.kernel.input_stores, bindings), self.within + inner)
-        combiner, merged = self.anchor.combiner, []
+        combiner, merged = self.anchor.combiner, list[State]()
         for state, each in zip(self.states, access.unroll(operands, self.within)):
             seen = [tuple(point) for point in access.unroll(each, inner)]
-            if self.plan.unrolled and len(state) == 1:  # a chain, so that every product is one fused multiply-add
+            if (
+                self.plan.unrolled and len(self.anchor.operands) == 1
+            ):  # a chain, so that every product is one fused multiply-add
                 merged.append(functools.reduce(combiner.merge, seen, state))
             else:
                 merged.append(combiner.merge(state, combiner.merge_all(seen)))
