@@ -47,9 +47,13 @@ class Program:
         self._derived = partition.preparation.outputs if partition.preparation else []
         self._preparation = region(partition.preparation, name="weights") if partition.preparation else None
         constants = {*self._weights, *self._derived}
+        recycled = set(nodes[-1].all_input_nodes) if name == "backward" else saved
         steps = partition.steps()
         self._steps = [
-            (region(step, name=name, constants=constants, saved=saved) if isinstance(step, Piece) else step, finished)
+            (
+                region(step, name=name, constants=constants, recycled=recycled) if isinstance(step, Piece) else step,
+                finished,
+            )
             for step, finished in zip(steps, _last_uses(steps, nodes[-1]))
         ]
         self._numbers = [node for node in partition.read_by_torch() if formulas.is_number(node)]

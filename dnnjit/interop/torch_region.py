@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +18,7 @@ from dnnjit.cache.bundle import write_whole
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.jit_arrays import shared_handle, torch_place
 from dnnjit.graph.tensor import Tensor
+from dnnjit.interop.torch_memory import Spare
 from dnnjit.interop.torch_partition import Piece
 from dnnjit.interop.torch_sizes import Formulas, Shaped, Sizes, eager_order
 from dnnjit.interop.torch_translation import Translation
@@ -28,7 +29,6 @@ Values: TypeAlias = dict[Node, Any]
 
 KEPT_SHAPES = 64
 _KEPT_BINDINGS = 8  # each may hold a packed copy of the weights
-_RECYCLED_BYTES = 1 << 17  # from which malloc may map fresh pages, each a fault when it is first written
 
 
 class FallbackWarning(UserWarning):
@@ -78,15 +78,14 @@ class Region:
         options: Options,
         name: str,
         constants: Collection[Node] = (),
-        saved: Collection[Node] = (),
+        recycled: Collection[Node] = (),
     ) -> None:
         self._piece, self._device, self._options, self._name = piece, device, options, name
         self._constants = {node for node in piece.inputs if node in constants}
         self._variables = [node for node in piece.inputs if node not in constants]
         self._is_dynamic = any(map(formulas.varies, piece.nodes))
         self._built: dict[object, _Built | None] = {}
-        self._recycled = piece.any_layout.intersection(saved) if device.type == "cpu" else set()
-        self._spares: dict[Node, Any] = {}
+        self._spares = {node: Spare() for node in piece.outputs if node in recycled and device.type == "cpu"}
         self._lock = threading.Lock()
 
     def _current_handle(self) -> Handle:
@@ -100,7 +99,8 @@ class Region:
             _keep(self._built, key, built, KEPT_SHAPES)
             if built is not None:
                 for _, node, dims, strides, dtype in built.outputs:
-                    values[node] = self._allocate(node, dims, strides, dtype)
+                    allocate = self._spares.get(node, torch.empty_strided)
+                    values[node] = allocate(dims, strides, dtype=dtype, device=self._device)
                 run = self._bound(built, values, prepared) if prepared and built.constants else built.graph.execute
         if built is None:
             return self._run_in_torch(values, sizes)
@@ -119,19 +119,6 @@ class Region:
             run = built.graph.bind(constants)
         _keep(bindings, built, run, _KEPT_BINDINGS)
         return run
-
-    def _allocate(self, node: Node, dims: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
-        """Tensors saved for the backward pass take the last step's memory, if that step has let go of it."""
-        if (spare := self._spares.get(node)) is not None:
-            tensor, storage, idle = spare
-            if torch._C._storage_Use_Count(storage._cdata) == idle and tensor.numel() >= torch.Size(dims).numel():
-                return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, dims, strides)
-        tensor = torch.empty_strided(dims, strides, dtype=dtype, device=self._device)
-        if node in self._recycled and tensor.nbytes >= _RECYCLED_BYTES:
-            storage = tensor.untyped_storage()
-            self._spares[node] = (tensor, storage, torch._C._storage_Use_Count(storage._cdata))
-            return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, dims, strides)
-        return tensor
 
     def _build(self, values: Values, sizes: Sizes) -> _Built | None:
         piece = self._piece

@@ -244,6 +244,18 @@ def test_saved_tensors_survive_until_their_backward_pass():
             assert_close(x.grad, 4 * (1 - (x.detach().double() * 2).tanh() ** 2))
 
 
+@pytest.mark.parametrize("holder", ["nothing", "tensor", "view", "array", "storage", "shared memory"])
+def test_a_gradients_memory_is_used_again_only_once_it_is_let_go(holder):
+    x, fast = torch.randn(200, 200, requires_grad=True), compiled(lambda x: (x * 2).tanh().sum())
+    fast(x).backward()
+    holds = {"nothing": lambda _: None, "tensor": lambda g: g, "view": lambda g: g[1:], "array": torch.Tensor.numpy}
+    holds |= {"storage": torch.Tensor.untyped_storage, "shared memory": lambda g: g.share_memory_().is_shared()}
+    held = holds[holder](x.grad)
+    storage, x.grad = weakref.ref(x.grad.untyped_storage()), None
+    fast(x).backward()
+    assert (x.grad.untyped_storage() is storage()) == (held is None)
+
+
 def test_autocast_gives_its_types(tmp_path):
     model, x = Layer().requires_grad_(False), image()
     with torch.autocast("cpu", torch.bfloat16):
