@@ -133,7 +133,8 @@ def bench(inputs: Inputs, handle: Handle, settings: Settings, as_json: bool, cha
     width = min(80, max(len("problem"), *(len(job.name) for job in inputs.jobs)))
     if not as_json:
         say(f"{device.name}: {device.model}")
-        say(f"{'problem':<{width}}  {'check':<7} {'ms':>10} {'GFLOP/s':>10} {'GB/s':>8} {'share':>6} of limit")
+        figures = f"   {'ms':>10} {'GFLOP/s':>10} {'GB/s':>8} {'share':>6} of limit"
+        say(f"{'problem':<{width}}  check{figures if limits and settings.duration else ''}")
     results = []
     for job in inputs.jobs:
         results.append(result := _measure(job, settings, limits))

@@ -2,6 +2,9 @@
 
 import math
 import re
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 from dnnjit.cli import running
 from dnnjit.interop.miopen import problems
 from dnnjit.runtime.executor import Executor
-from tests.cli.commands import CONV, RELU
+from tests.cli.commands import CONV, RELU, needs_hiprtc
 from tests.support import handle
 
 NUMBER = r"[\d.e+-]+"
@@ -41,6 +44,21 @@ def test_bench_tunes_and_prints_a_table(cli, lines):
 def test_the_simulator_verifies_and_gives_no_time(cli, lines):
     (result,) = cli("bench --json --device sim:gfx942", lines(RELU)).json()["problems"]
     assert (result["verified"], result["seconds"]) == (True, None)
+
+
+@needs_hiprtc
+def test_timing_on_a_gpu_against_a_stand_in_driver():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("on_stand_in.py"),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_problem_too_large_for_memory_fails_alone(cli, lines):
