@@ -51,9 +51,7 @@ def _measure(job: Job, settings: Settings, limits: Limits | None) -> Result:
     graph, spec = job.graph, job.graph._resolved().spec
     result = Result(job.name, job.origin, job.count, graph.key(), operations(spec), traffic(spec))
     try:
-        if settings.tune:
-            graph.autotune()
-        run = Run(graph, binds_weights=True, checks_all=settings.checks_all)
+        run = Run(graph, binds_weights=True, checks_all=settings.checks_all, tunes=settings.tune)
         result.plan, result.kernels = graph.get_plan_name(), len(graph.kernels)
         verdict = run.check()
         result.verified, result.sampled = verdict.ok, run.trial.coverage or None

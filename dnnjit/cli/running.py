@@ -12,7 +12,9 @@ from dnnjit._errors import DeviceError, Error
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.cli.console import size
 from dnnjit.cli.sampling import BUDGET, SampledTrial, longest_sum
+from dnnjit.graph.enums import NumericalNote
 from dnnjit.graph.graph import Graph
+from dnnjit.graph.tuning import autotune
 from dnnjit.graph.verification import Verdict
 from dnnjit.runtime.arrays import HOST
 from dnnjit.runtime.buffer import Buffer
@@ -53,7 +55,9 @@ def timings(device: Device, launch: Callable[[], None], duration: float) -> list
 class Run:
     """With `binds_weights`, the weights of convolutions are prepared once, as they would be for inference."""
 
-    def __init__(self, graph: Graph, *, binds_weights: bool = False, checks_all: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, *, binds_weights: bool = False, checks_all: bool = False, tunes: bool = False
+    ) -> None:
         self._graph, self.device = graph, graph._handle_in_use().device
         resolved = graph._resolved()
         self.spec = resolved.spec
@@ -63,6 +67,9 @@ class Run:
         graph.build()
         self._budget = math.inf if checks_all else BUDGET
         self.trial = SampledTrial(graph, self._budget)
+        if tunes:
+            autotune(graph, self.trial)
+            self.trial.reset()
         self._pack = self.trial.pack
         self._execute: Callable[[Any], None] = graph.execute
         weights = {node.inputs[1] for node in self.spec.nodes if node.op in ("conv_fprop", "conv_dgrad")}
@@ -73,7 +80,8 @@ class Run:
     def check(self) -> Verdict:
         self._execute(self._pack)
         verdict = self.trial.check()
-        if not verdict.ok or longest_sum(self.spec) < _LONG_SUM:
+        rounds_integers = NumericalNote.WINOGRAD in self._graph.get_numerical_notes()
+        if not verdict.ok or longest_sum(self.spec) < _LONG_SUM or rounds_integers:
             return verdict
         exact = SampledTrial(self._graph, self._budget, integers=True)  # small integers add up without rounding
         self._graph.execute(exact.pack)

@@ -6,6 +6,7 @@ the same slice of the inputs. A few such slices make a small graph of their own,
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -160,12 +161,16 @@ class SampledTrial(Trial):
             array = cut.take(at, array)
         return array
 
+    @functools.cached_property
+    def _expected_sample(self) -> dict[int, reference.Estimate]:
+        inputs = {at: self._taken(at, self.inputs[t]) for at, t in enumerate(self._tensors) if t in self.inputs}
+        return reference.evaluate(self._sample, inputs)
+
     def check(self) -> Verdict:
         if not (self._cuts or self._is_exact):
             return super().check()
-        inputs = {at: self._taken(at, self.inputs[t]) for at, t in enumerate(self._tensors) if t in self.inputs}
         comparisons = {}
-        for at, expected in reference.evaluate(self._sample, inputs).items():
+        for at, expected in self._expected_sample.items():
             whole = self.outputs[tensor := self._tensors[at]]
             whole = whole.view(np.uint8) if whole.dtype == bool else whole
             expected = replace(expected, bound=np.zeros_like(expected.bound)) if self._is_exact else expected
