@@ -112,9 +112,9 @@ class Graph(Lifecycle):
             provider = self._planner()[0]
             return {f"graph/{provider.family.key}": self.to_json().encode(), **provider.entries_for_family()}
 
-    def _building(self) -> None:
+    def _record(self, key: str) -> None:
         if folder := os.environ.get("DNNJIT_LOG_GRAPH_DIR"):
-            path = Path(folder, f"{self._planner()[0].family.key[:32]}.json")
+            path = Path(folder, f"{key[:32]}.json")
             try:
                 if not path.exists():
                     path.parent.mkdir(parents=True, exist_ok=True)

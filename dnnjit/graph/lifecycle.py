@@ -48,8 +48,8 @@ class Lifecycle(Methods):
         if self._planning:
             self._planning[1].forget_names()
 
-    def _building(self) -> None:
-        """A plan is about to be built."""
+    def _record(self, key: str) -> None:
+        """Called as the graph is about to be planned, with its family's hash."""
 
     def _handle_in_use(self) -> Handle:
         if self._handle is None:
@@ -69,6 +69,7 @@ class Lifecycle(Methods):
                 spec = self._validated().spec
                 provider = Provider(spec, self._is_dynamic, self._handle_in_use().device, self._carried)
                 self._planning = provider, Candidates(provider, self._filters)
+                self._record(provider.family.key)
             return self._planning
 
     def _candidates(self) -> Candidates:
@@ -92,8 +93,6 @@ class Lifecycle(Methods):
             plan = self._plan(candidate)
             if candidate and (objection := self._candidates().objection(candidate)):
                 raise NotSupportedError(objection)
-            if plan.binaries is None:
-                self._building()
             self._planner()[0].build([plan])
             return plan
 

@@ -30,7 +30,8 @@ class Timing(NamedTuple):
     problem: str = ""
 
 
-def autotune(graph: Lifecycle) -> list[Timing]:
+def autotune(graph: Lifecycle, trial: Trial | None = None) -> list[Timing]:
+    """A caller that already has a trial, with its reference worked out, may lend it."""
     provider, candidates = graph._planner()[0], graph._candidates()
     if not provider.device.can_execute:
         raise DeviceError(f"{provider.device.name} can be built for, but tuning needs a device that runs")
@@ -40,7 +41,7 @@ def autotune(graph: Lifecycle) -> list[Timing]:
     except (CompileError, DeviceError):
         _settings.log().debug("tuning: not every plan builds")  # each is tried again below, on its own
 
-    trial = Trial(graph)
+    trial = trial or Trial(graph)
     problems = {at: problem for at, candidate in enumerate(listed) if (problem := _problem(graph, candidate, trial))}
     rejected = [Timing(listed[at].name, None, problem) for at, problem in problems.items()]
     for timing in rejected:

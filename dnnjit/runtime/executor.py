@@ -19,7 +19,7 @@ from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.cpu import CpuDevice
 from dnnjit.runtime.device import Memory
 from dnnjit.runtime.handle import Handle, checked
-from dnnjit.runtime.pack import LEAST_ADDRESS, Port, Span, check_overlap, place_name
+from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.program import Frame, Program, split_constant_work
 from dnnjit.runtime.workspace import Arenas, rounded_up
@@ -85,6 +85,7 @@ class Executor:
             at, port = found
             if contents[at] is not None:
                 port.fail("is given twice")
+            # The commonest case is written out here, since a call would be a good part of a small launch.
             if type(given) is _ndarray and (given.shape, given.strides, given.dtype) == port.numpy_layout:
                 address = _pointer_at(id(given) + _DATA_FIELD).value
                 if not address & port.misalignment and (not port.is_output or given.flags.writeable):
@@ -92,17 +93,13 @@ class Executor:
                     continue
             if port.is_by_value:
                 contents[at] = port.bits(given)
-            elif type(given) is int and LEAST_ADDRESS <= given < 2**64 and not given & port.misalignment:
-                contents[at] = given
+            elif (address := port.quick_address(given)) and not address & port.misalignment:
+                contents[at] = address
             else:
                 array = located[at] = port.locate(given, stream)
                 contents[at] = array.address
         base = self._workspace(workspace, stream) if workspace is not None and self._program.workspace_bytes else 0
-        staged = (
-            {at: array for at, array in located.items() if self._must_stage(self._wanted[at], array)}
-            if located
-            else None
-        )
+        staged = located and {at: x for at, x in located.items() if self._must_stage(self._wanted[at], x)}
 
         try:
             frame = self._frames.pop()

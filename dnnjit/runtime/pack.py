@@ -18,9 +18,13 @@ from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.device import Device
 
-LEAST_ADDRESS = 4096
+_LEAST_ADDRESS = 4096
 _start = operator.itemgetter(0)
 _OVERLAP_WORK = 100_000  # steps of NumPy's exact test, after which two arrays are taken to overlap
+
+
+def _torch_layout(tensor: Any) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg()
 
 
 class Port:
@@ -32,16 +36,30 @@ class Port:
         self.misalignment = alignment - 1  # the bits of an address that must be clear
         self.numpy_layout: object = None  # of the last NumPy array that could be used as it stood
         self._layout: object = None  # of the last array that was accepted
+        self._torch_layout: tuple[object, object, object] = (None, None, None)
         self._last_number: tuple[object, int] = (0, 0)
 
     def fail(self, message: str) -> NoReturn:
         raise GraphError(f"{self.label} {message}")
 
+    def quick_address(self, given: Any) -> int:
+        """The address, if what was given is like something that `locate` has passed and needs no more; else 0."""
+        kind = type(given)
+        if kind is int:
+            return int(given) if _LEAST_ADDRESS <= given < 2**64 else 0
+        if kind is Buffer:
+            is_known = given._device.dlpack == self.device.dlpack == HOST and given._description[:3] == self._layout
+            return int(given._address(0)) if is_known else 0
+        torch_kind, strided, layout = self._torch_layout
+        if kind is torch_kind and given.layout is strided and _torch_layout(given) == layout:
+            return int(given.data_ptr())
+        return 0
+
     def locate(self, given: Any, stream: int) -> Array:
         """Check what was given, and find its memory: the device's or the host's."""
         spec, own = self.spec, self.device.dlpack
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
-            if not LEAST_ADDRESS <= int(given) < 2**64:
+            if not _LEAST_ADDRESS <= int(given) < 2**64:
                 self.fail(f"was given {given}, which is no address; only a pass-by-value tensor takes a number")
             return Array(spec.dtype, spec.dims, spec.strides, int(given), own)
         try:
@@ -63,6 +81,8 @@ class Port:
             self.fail(f"was given an array {place_name(array.device)}, but the graph runs on {self.device.name}")
         if type(given) is np.ndarray and own == HOST:
             self.numpy_layout = (given.shape, given.strides, given.dtype)
+        elif array.device == own and arrays.is_torch(given):
+            self._torch_layout = (type(given), given.layout, _torch_layout(given))
         return array
 
     def _check_layout(self, array: Array) -> None:

@@ -111,6 +111,15 @@ def test_a_bad_pack_is_named_and_writes_nothing(change, message):
     assert_array_equal(y, Y)
 
 
+@pytest.mark.parametrize("kind", [as_torch, lambda x: dnnjit.Buffer.like(x, dnnjit.create_handle("cpu"))])
+def test_a_good_array_does_not_vouch_for_the_next_of_its_kind(kind):
+    g = add_relu()
+    for bad, message in ((A.astype("f8"), "DOUBLE"), (A[:1], "dimensions"), (A.swapaxes(2, 3), "strides")):
+        g.execute({"a": kind(A), "b": B, "y": nans(*DIMS)})
+        with pytest.raises(dnnjit.GraphError, match=message):
+            g.execute({"a": kind(bad), "b": B, "y": nans(*DIMS)})
+
+
 def test_an_incomplete_pack_never_uses_an_earlier_ones_arrays():
     g = add_relu()
     g.execute({"a": A, "b": B, "y": nans(*DIMS)})
