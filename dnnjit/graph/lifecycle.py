@@ -175,6 +175,14 @@ class Lifecycle(Methods):
             raise GraphError(f"bind takes a map from tensors to arrays, not a {type(constants).__name__}")
         return self._new_executor(None, constants)
 
+    def _bind_like(self, constants: Pack, other: Executor | None) -> Executor:
+        """As `bind`, for a caller who knows that no array bound in `other` has changed or been freed since.
+
+        Where both would do the same work on the same arrays, as graphs of one family do, they share its results.
+        """
+        with self._lock:
+            return Executor(self._built_plan(), self._names(), self._handle_in_use(), constants, other)
+
     def get_execution_plan_count(self) -> int:
         with self._lock:
             return len(list(self._candidates()))

@@ -17,11 +17,10 @@ from dnnjit.runtime import arrays, staging
 from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.cpu import CpuDevice
-from dnnjit.runtime.device import Memory
 from dnnjit.runtime.handle import Handle, checked
 from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.program import Frame, Program, split_constant_work
+from dnnjit.runtime.program import Frame, Prepared, Program, split_constant_work
 from dnnjit.runtime.workspace import Arenas, rounded_up
 
 Pack: TypeAlias = Mapping[Any, Any]
@@ -38,7 +37,9 @@ class Names(NamedTuple):
 class Executor:
     """What `Graph.bind` gives. Call it, from any thread, with the rest of the variant pack."""
 
-    def __init__(self, plan: Plan, names: Names, handle: Handle, constants: Pack | None = None) -> None:
+    def __init__(
+        self, plan: Plan, names: Names, handle: Handle, constants: Pack | None = None, like: Executor | None = None
+    ) -> None:
         device = plan.device
         if not device.can_execute:
             raise DeviceError(f"{device.name} can be built for, but not run on: use hip, cuda or sim:{device.name}")
@@ -53,7 +54,8 @@ class Executor:
         self._bound_outputs: dict[object, object] = {}
         self._bound_spans: list[Span] = []
         self._kept: list[object] = []
-        self._program = Program(plan, plan.steps, {}) if constants is None else self._bind(constants)
+        self._prepared: Prepared | None = None
+        self._program = Program(plan, plan.steps, {}) if constants is None else self._bind(constants, like)
 
         slots = self._program.tensor_slots
         self._wanted = [self._ports[at] for at in sorted(slots) if at not in self._fixed]
@@ -234,41 +236,41 @@ class Executor:
             if any(array.device == HOST for array in staged.values()):
                 device.synchronize(stream)
 
-    def _bind(self, constants: Pack) -> Program:
+    def _bind(self, constants: Pack, like: Executor | None) -> Program:
         """Run the steps that depend only on the constants, and give the program of the rest."""
         plan, device, stream = self._plan, self._device, self._stream(constants, None)
         owners: dict[int, list[object]] = {}
+        origins: dict[int, int] = {}  # as `_fixed`, before any staging
         for key, given in constants.items():
             if (port := self._port(key, given)) is None:
                 continue
             if port.position in self._fixed:
                 port.fail("is given twice")
             if port.is_by_value:
-                self._fixed[port.position] = port.bits(given)
+                self._fixed[port.position] = origins[port.position] = port.bits(given)
                 continue
             array = port.locate(given, stream)
             if port.is_output:
                 self._bound_outputs[key] = given
                 continue
-            self._fixed[port.position], owners[port.position] = array.address, [array.owner]
+            self._fixed[port.position] = origins[port.position] = array.address
+            owners[port.position] = [array.owner]
             if self._must_stage(port, array):
                 memory = device.allocate(port.spec.nbytes)
                 staging.copy_in(device, port, array, memory.address, stream)
                 self._fixed[port.position], owners[port.position] = memory.address, [memory, array.owner]
 
         once, always = split_constant_work(plan.steps, set(self._fixed))
-        made, needed = ({x.of for s in steps for x in s.arguments if x.kind == "workspace"} for steps in (once, always))
-        results: dict[int, Memory] = {at: device.allocate(max(plan.temporaries[at], 1)) for at in made & needed}
-        placed = {at: memory.address for at, memory in results.items()}
-        preparation = Program(plan, once, placed)
-        frame, scratch = preparation.new_frame(self._fixed), device.allocate(max(preparation.workspace_bytes, 1))
-        preparation.set_workspace(frame, scratch.address)
-        frame.run(stream)
-        device.synchronize(stream)  # so that the results serve any stream
+        self._prepared = Prepared(plan, once, always, origins)
+        if like and like._prepared and like._prepared.origin == self._prepared.origin:
+            self._prepared = like._prepared
+        else:
+            self._prepared.run(plan, once, self._fixed, stream)
+        device.synchronize(stream)  # so that the results and copies serve any stream
 
-        program = Program(plan, always, placed)
+        program = Program(plan, always, self._prepared.addresses)
         still_read = [at for at in owners if at in program.tensor_slots]
-        self._kept = [results, *(owners[at][0] for at in still_read)]
+        self._kept = [owners[at][0] for at in still_read]
         self._bound_spans = [
             (self._fixed[at], self._fixed[at] + plan.tensors[at].nbytes, self._ports[at]) for at in still_read
         ]

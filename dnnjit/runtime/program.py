@@ -7,9 +7,9 @@ import ctypes
 from collections.abc import Mapping, Sequence
 
 from dnnjit.runtime import workspace
-from dnnjit.runtime.device import Call, Extent, Run, Slots
+from dnnjit.runtime.device import Call, Extent, Memory, Run, Slots
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.recipe import Step
+from dnnjit.runtime.recipe import Argument, Step
 
 
 class Frame:
@@ -90,3 +90,30 @@ def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[lis
                 varies[user] = True
                 pending.append(user)
     return [s for s, v in zip(steps, varies) if not v], [s for s, v in zip(steps, varies) if v]
+
+
+class Prepared:
+    """The temporaries that the steps `once` make and the steps `always` read, kept outside the workspace."""
+
+    def __init__(self, plan: Plan, once: Sequence[Step], always: Sequence[Step], constants: Mapping[int, int]) -> None:
+        def described(x: Argument) -> object:
+            if x.kind == "workspace":
+                return x.of, plan.temporaries[x.of]
+            return plan.number(x) if x.kind == "number" else constants[x.of]
+
+        made, needed = ({x.of for s in steps for x in s.arguments if x.kind == "workspace"} for steps in (once, always))
+        self._wanted = made & needed
+        launches = [(plan.recipe.sources[s.source], plan.grid(s), list(map(described, s.arguments))) for s in once]
+        self.origin = (plan.device, self._wanted, launches)  # with unchanged constants, equal origins give equal bytes
+        self.addresses: dict[int, int] = {}
+        self._memory: dict[int, Memory] = {}
+
+    def run(self, plan: Plan, once: Sequence[Step], constants: Mapping[int, int], stream: int) -> None:
+        device = plan.device
+        self._memory = {at: device.allocate(max(plan.temporaries[at], 1)) for at in self._wanted}
+        self.addresses = {at: memory.address for at, memory in self._memory.items()}
+        program = Program(plan, once, self.addresses)
+        frame, scratch = program.new_frame(constants), device.allocate(max(program.workspace_bytes, 1))
+        program.set_workspace(frame, scratch.address)
+        frame.run(stream)
+        device.synchronize(stream)  # before the scratch is freed
