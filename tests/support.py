@@ -1,6 +1,8 @@
 """Short ways to make a graph and to check it against the reference."""
 
 import functools
+import os
+from unittest import mock
 
 import dnnjit
 from dnnjit import data_type
@@ -14,7 +16,10 @@ LAYOUTS = ("first", "last")  # where the channels are
 
 @functools.cache
 def handle(device):
-    return dnnjit.create_handle(device)
+    """`cpu/avx2` is the processor held to that instruction set, and `cpu/avx2/5` also has 5 threads."""
+    name, *settings = device.split("/")
+    with mock.patch.dict(os.environ, zip(("DNNJIT_CPU_ISA", "DNNJIT_NUM_THREADS"), settings)):
+        return dnnjit.create_handle(name)
 
 
 def new_graph(device, dtype=FLOAT, **keywords):

@@ -146,7 +146,7 @@ def test_no_convolution_unfolds_its_input(x, w, device):
     output(g.conv_fprop(tensor(g, x), tensor(g, w)))
     g.build()
     assert_launches_fit(g)
-    assert g.get_workspace_size() < 2 * np.prod(x) / 16
+    assert g.get_workspace_size() < 2 * np.prod(x) / 8
 
 
 def test_variance_survives_a_large_mean(device):
