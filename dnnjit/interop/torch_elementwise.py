@@ -220,7 +220,7 @@ def _pad(t: Translation, x: Tensor, padding: Sequence[int], value: float) -> Ten
 @rule("slice_backward")
 def _slice_backward(
     t: Translation, dy: Tensor, dims: Sequence[int], axis: int, start: int, stop: int, step: int
-) -> Tensor:
+) -> Any:
     if step != 1:
         refuse("its step is not 1")
     kept = range(dims[axis])[start:stop]
@@ -228,7 +228,7 @@ def _slice_backward(
 
 
 @rule("select_backward")
-def _select_backward(t: Translation, dy: Tensor, dims: Sequence[int], axis: int, index: int) -> Tensor:
+def _select_backward(t: Translation, dy: Tensor, dims: Sequence[int], axis: int, index: int) -> Any:
     kept = [1 if at == axis % len(dims) else size for at, size in enumerate(dims)]
     return _slice_backward(t, t.reshape(dy, kept), dims, axis, index, index % dims[axis] + 1, 1)
 

@@ -54,10 +54,21 @@ def _convolution_backward(t: Translation, dy: Tensor, x: Tensor, w: Tensor, _: A
     return dx, dw, dbias
 
 
-@rule("mm", "bmm")
+@rule("bmm")
 def _matmul(t: Translation, a: Tensor, b: Tensor) -> Any:
     dims = t.result.dims
     return t.ops.matmul(a, b).set_stride(layouts.packed(dims, range(len(dims))))
+
+
+@rule("mm")
+def _matrix_product(t: Translation, a: Tensor, b: Tensor) -> Any:
+    if not t.varies(0, axis=1):
+        return _matmul(t, a, b)
+    # A linear layer's weight gradient sums over the batch. matmul's depth is fixed, but conv_wgrad's is not.
+    (rows, depth), columns = a.get_dim(), b.get_dim()[1]
+    dy = t.reshape(t.ops.transpose(a, [1, 0]).set_dim([depth, rows]), [depth, rows, 1])
+    dw = t.ops.conv_wgrad(t.reshape(b, [depth, columns, 1]), dy).set_dim([rows, columns, 1])
+    return t.reshape(dw, t.result.dims)
 
 
 @rule("addmm", "baddbmm")

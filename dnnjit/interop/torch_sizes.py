@@ -92,6 +92,9 @@ class Sizes:
     def __getitem__(self, node: Node) -> Any:
         return self._concrete(self._described[node])
 
+    def varies(self, node: Node, axis: int) -> bool:
+        return next(_free_symbols(self._described[node].dims[axis]), None) is not None
+
     def _concrete(self, given: Any) -> Any:
         if isinstance(given, Shaped):
             return Shaped(self._concrete(given.dims), self._concrete(given.strides), given.dtype, given.device)

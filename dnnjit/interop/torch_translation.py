@@ -102,7 +102,7 @@ class Translation:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        self.result = self._sizes[node]
+        self._node, self.result = node, self._sizes[node]
         results = self.result if isinstance(self.result, tuple) else (self.result,)
         operands = [self._sizes[given] for given in node.all_input_nodes]
         types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
@@ -138,6 +138,9 @@ class Translation:
         return tensor
 
     # For the rules. get_dim is immediate on a tensor whose dimensions are set, as each argument's are.
+
+    def varies(self, argument: int, axis: int) -> bool:
+        return self._sizes.varies(self._node.args[argument], axis)
 
     def operand(self, given: Any) -> Any:
         if not isinstance(given, _Varying):

@@ -137,7 +137,8 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
     sides, itemsize = (anchor.rows, anchor.cols), instruction.operand.itemsize
     near, run = _near_side(kernel, sides)
 
-    def boxed(unrolled: Var | None, directions: list[Direction], row_bytes: int) -> tuple[Box, bool]:
+    def boxed(walk: tuple[Var | None, list[Direction]], row_bytes: int) -> tuple[Box, bool]:
+        unrolled, directions = walk
         own = directions[1]
         is_ideal = own.contiguous is not None and own.is_wide and directions[0].contiguous in (None, own.contiguous)
         is_repaid = extent(anchor.rows).hint >= _ROWS_THAT_REPAY_PACKING or own.loads > 0.25
@@ -147,12 +148,12 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
         return (replace(box, directions=(directions[0], packed)) if packs else box), packs
 
     walks = boxes.walks(anchor.operands, sides, anchor.over)
-    walk = min(walks, key=lambda walk: boxes.cost_of(boxed(*walk, 64)[0]))
+    walk = min(walks, key=lambda walk: boxes.cost_of(boxed(walk, 64)[0]))
     # Deeper tiles need fewer barriers, but they are held in registers on their way.
     is_light = len(scalar.loads(anchor.operands)) <= 2 and instruction.kind != "fma" and walk[0] is None
     most_sums = instruction.sums * 4 // anchor.accumulator.itemsize * instruction.waves * target.wave
     ranked = []
-    for box, packs in (boxed(*walk, row_bytes) for row_bytes in ((64, 128) if is_light else (64,))):
+    for box, packs in (boxed(walk, row_bytes) for row_bytes in ((64, 128) if is_light else (64,))):
         is_wide = all(each.is_wide for each in box.directions)
         has_copies = packs or any(map(is_plain_copy, anchor.operands, box.directions))
         stages = _RING if target.vendor == "nvidia" and box.phases == 1 and has_copies else 1
