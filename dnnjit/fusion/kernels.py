@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from dnnjit._spec import Role
 from dnnjit.fusion.groups import Group, Sweep, reads
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Kernel, Map, Part, Store
+from dnnjit.ir.anchors import Contract, Kernel, Map, Part, Reduce, Store
 from dnnjit.ir.index import Guard, Index, Var
 from dnnjit.ir.scalar import Expr, Read, Where
 from dnnjit.ir.value import Value
@@ -24,15 +24,46 @@ class Fused:
 
 def to_kernels(groups: Sequence[Group]) -> list[Fused]:
     needed: set[Value] = set()
-    fused = []
-    for group in reversed(groups):
+    fused, pending = [], list(groups)
+    while pending:
+        group = pending.pop()
+        statistics, nodes = None, group.nodes
+        if pending and (part := _along_rows(group, pending[-1])):
+            statistics = _kernel(group, part, needed)
+            if statistics.stores and not statistics.input_stores:
+                needed.update(statistics.reads)
+                group = pending.pop()
+                nodes = nodes | group.nodes
+            else:
+                statistics = None
         parts = group.stage.parts if group.stage else (Part(Map(group.outputs.axes), _coords(group.outputs)),)
-        kernels = [_kernel(group, part, needed) for part in parts]
+        kernels = [replace(_kernel(group, part, needed), statistics=statistics) for part in parts]
         for kernel in reversed(kernels):
             if kernel.writes:
                 needed.update(kernel.reads)
-                fused.append(Fused(kernel, tuple(sorted(group.nodes)), group.reason))
+                fused.append(Fused(kernel, tuple(sorted(nodes)), group.reason))
     return fused[::-1]
+
+
+def _along_rows(group: Group, earlier: Group) -> Part | None:
+    """A reduction over the axes of the product before it, if it reads that product's results and merges their rows."""
+    if not (group.stage and earlier.stage and len(group.stage.parts) == len(earlier.stage.parts) == 1):
+        return None
+    (part,), (source,) = group.stage.parts, earlier.stage.parts
+    reduction, product = part.anchor, source.anchor
+    if not (isinstance(reduction, Reduce) and isinstance(product, Contract)) or source.guard:
+        return None
+    renaming = earlier.outputs.align(reduction.operands, reduction.axes + reduction.over)
+    if renaming is None or not any(read.value in earlier.outputs.members for read in reads(reduction.operands)):
+        return None
+    placement = dict(zip(earlier.outputs.axes, source.coords))
+    moved = {axis: coord.substitute(placement) for axis, coord in renaming.items()}
+    merged = {moved[axis].as_var for axis in reduction.over if axis.extent != 1}
+    if not merged or merged != {axis for axis in product.rows if axis.extent != 1}:
+        return None
+    operands = tuple(scalar.substitute(reduction.operands, moved))
+    anchor = Reduce(product.batch + product.cols, product.rows, reduction.combiner, operands)
+    return Part(anchor, tuple(coord.substitute(moved) for coord in part.coords))
 
 
 def _coords(sweep: Sweep) -> tuple[Index, ...]:

@@ -61,7 +61,7 @@ def make_recipe(family: Family, variant: Variant, target: codegen.Target, choice
         steps,
         [Group(list(nodes), reason) for nodes, reason in groups],
         [formula(value.nbytes) for value in temporaries],
-        list(_in_place_pairs([work.kernel for work in fused])),
+        list(_in_place_pairs([kernel for work in fused for kernel in work.kernel.in_turn])),
         alternatives,
     )
 

@@ -121,6 +121,13 @@ class Kernel:
     anchor: Anchor
     stores: tuple[Store, ...]  # at each point of the anchor's axes, in terms of its results
     input_stores: tuple[Store, ...] = ()  # at each point that a reduction visits
+    # A reduction of a product's stores along its rows. It runs next, or better, on each tile as that is stored.
+    statistics: Kernel | None = None
+
+    @property
+    def in_turn(self) -> list[Kernel]:
+        """The same work with the statistics as a kernel of their own."""
+        return [replace(self, statistics=None), self.statistics] if self.statistics else [self]
 
     @property
     def exprs(self) -> list[Expr]:
@@ -139,7 +146,3 @@ class Kernel:
     @property
     def writes(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(store.value for store in self.input_stores + self.stores))
-
-    def reindexed(self, change: Callable[[Index], Index]) -> Kernel:
-        anchor = replace(self.anchor, operands=tuple(scalar.reindex(self.anchor.operands, change)))
-        return Kernel(anchor, reindex_stores(self.stores, change), reindex_stores(self.input_stores, change))

@@ -275,6 +275,10 @@ def cast(x: Expr, dtype: DataType) -> Expr:
     limits = np.iinfo(dtype.numpy)
     if x.dtype.itemsize < 4:
         return cast(Op(DataType.INT32, (x,), "convert"), dtype)
+    if x.dtype.is_float and dtype.itemsize < 4:  # both limits are exact in the float
+        fitted = select(x > limits.min, x, limits.min)
+        fitted = select(is_nan(x), 0, select(fitted < limits.max, fitted, limits.max))
+        return Op(dtype, (apply("rint", fitted),), "convert")
     if x.dtype.is_float:
         fitted = apply("rint", select(x < limits.max, select(x > limits.min, x, limits.min), 0))
         return select(x >= limits.max, limits.max, Op(dtype, (fitted,), "convert"))

@@ -35,6 +35,9 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
         do {
             Words b[VECTORS];
             __builtin_prefetch(ahead += {{ ahead_step }}, 0, 2);
+{% if prefetches_rows %}
+            __builtin_prefetch(rows[M + k % 8ul] + k * GROUP, 0, 2);
+{% endif %}
 #pragma GCC unroll 4
             for (int n = 0; n < VECTORS; ++n) b[n] = load<LANES_OF_SUMS>(panel + n * LANES_OF_SUMS);
 #pragma GCC unroll 8
@@ -51,16 +54,16 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
     for (int i = 0; i < M * VECTORS; ++i) store<LANES_OF_SUMS>(results + i * LANES_OF_SUMS, sums[i / VECTORS][i % VECTORS]);
 }
 
-// Multiplies the next of `left` rows, and says how many it took. Mixing two heights wastes no row.
-INLINE i64 multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead) {
+// Mixing two heights wastes no row.
+INLINE bool takes_fewer(i64 left) { return {{ "rest(left, ROWS) && left < ROWS * ROWS" if registers.rows > 1 and is_ragged else "false" }}; }
+INLINE i64 rows_to_take(i64 left) { return min(left, ROWS - takes_fewer(left)); }
+
+// Multiplies the next of `left` rows.
+INLINE void multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead) {
 {% if registers.rows > 1 and is_ragged %}
-    if (rest(left, ROWS) && left < ROWS * ROWS) {
-        multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead);
-        return min(left, ROWS - 1);
-    }
+    if (takes_fewer(left)) return multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead);
 {% endif %}
     multiply<ROWS>(rows, segments, words, panel, start, start_pitch, results, ahead);
-    return min(left, ROWS);
 }
 
 alignas(64) static const Sum NO_SUMS[PANEL] = {};

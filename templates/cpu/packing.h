@@ -18,3 +18,9 @@ for (i64 word = 0; word * {{ group }} < k_end - k; ++word)
 {{ reader }}(arguments, batch, k, k_end, {{ begin }}, {{ end }}, {{ to }} - (k * {{ pitch }} + {{ begin }}));
 {% endif %}
 {% endmacro %}
+
+{# A step's share of what a reader will read next. #}
+{% macro prefetch(name, along_depth, begin, end, k, k_end) -%}
+{% set outer, inner = ((begin, end), (k, k_end)) if along_depth else ((k, k_end), (begin, end)) -%}
+if ({{ begin }} < {{ end }}) {{ name }}(arguments, batch, share({{ outer | join(", ") }}, m), share({{ outer | join(", ") }}, m + taken), {{ inner | join(", ") }});
+{%- endmacro %}

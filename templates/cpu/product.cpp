@@ -1,5 +1,5 @@
 {% extends "cpu/kernel.cpp" %}
-{% from "cpu/packing.h" import pack %}
+{% from "cpu/packing.h" import pack, prefetch %}
 {% block helpers %}
 
 {% include "cpu/multiply.h" %}
@@ -8,6 +8,7 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
 {% endif %}
 {% endblock %}
 {% block body %}
+{% from "cpu/statistics.h" import start_statistics, merge_statistics, finish_statistics with context %}
 {% for name, count in digits %}
     const i64 {{ name }} = {{ "task" if loop.last else "rest(task, " ~ index(count) ~ ")" }};{{ "" if loop.last else " task = quotient(task, " ~ index(count) ~ ");" }}
 {% endfor %}
@@ -38,9 +39,9 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
         const i64 k_end = min(k + {{ blocks.depth }}, last_k);
 {% if layout.rows.segment %}
         const i64 segments = quotient(k_end - k, {{ layout.rows.segment }}), words = {{ layout.rows.segment }} / GROUP;
-        for (i64 m = 0; m < height + ROWS - 1; ++m)
+        for (i64 m = 0; m < height + ROWS + 8; ++m)
             for (i64 at = 0; at < segments; ++at)
-                table[at * {{ table_pitch }} + m] = find_row(arguments, batch, row + min(m, height - 1), quotient(k, {{ layout.rows.segment }}) + at, PADDING);
+                table[at * {{ table_pitch }} + m] = find_row(arguments, batch, min(row + m, {{ index(rows) }} - 1), quotient(k, {{ layout.rows.segment }}) + at, PADDING);
 {% else %}
         const i64 segments = 1, words = quotient(k_end - k + GROUP - 1, GROUP);
 {% if layout.rows.along_depth %}
@@ -66,17 +67,38 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
             Sum* const block = sums{{ " + (col - first_col) * " ~ row_pitch if is_kept }};
 {% if registers.element.name == "INT8" %}
             alignas(64) Sum excess[PANEL];
+            Sums totals[VECTORS] = {};
+            for (i64 at = 0; at < segments * words; ++at)
+#pragma GCC unroll 4
+                for (int n = 0; n < VECTORS; ++n) totals[n] = multiply_add(splat(i32(0x80808080)), load(panel + at * PANEL + n * L), totals[n]);
+#pragma GCC unroll 4
             for (int n = 0; n < PANEL; n += L) {
-                Sums total{};
-                for (i64 at = 0; at < segments * words; ++at) total = multiply_add(splat(i32(0x80808080)), load(panel + at * PANEL + n), total);
-                store(excess + n, -total);
-                for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - total);
+                store(excess + n, -totals[n / L]);
+                for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - totals[n / L]);
             }
 {% endif %}
             for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ ahead_step }}) {
                 Sum* const results = block{{ " + m * PANEL" if is_kept or writes_across }};
                 const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
-                taken = multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead);
+                // Each step asks for its share of the memory that is needed next.
+                taken = rows_to_take(height - m);
+                const auto share = [&](i64 begin, i64 end, i64 done) { return begin + quotient((end - begin) * done, height); };
+{% if writes_across %}
+                if (k_end == last_k) prefetch_results(arguments, batch, share(col, col_end, m), share(col, col_end, m + taken), row, row_end);
+{% else %}
+                if (k_end == last_k) prefetch_results(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end);
+{% endif %}
+{% if not packed %}
+                const i64 next_col = col_end < last_col ? col_end : k_end < last_k ? first_col : col_end, next_k = col_end < last_col ? k : k_end < last_k ? k_end : first_k;
+                {{ prefetch("prefetch_cols", layout.cols.along_depth, "next_col", "min(next_col + PANEL, %s)" % index(cols), "next_k", "min(next_k + %d, last_k)" % blocks.depth) }}
+{% endif %}
+{% if not layout.rows.segment %}
+                if (col_end == last_col) {
+                    const i64 next_row = k_end < last_k ? row : row_end, next_k = k_end < last_k ? k_end : first_k;
+                    {{ prefetch("prefetch_rows", layout.rows.along_depth, "next_row", "min(next_row + %d, %s)" % (blocks.rows, index(rows)), "next_k", "min(next_k + %d, last_k)" % blocks.depth) }}
+                }
+{% endif %}
+                multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead);
 {% if not writes_across %}
                 if (k_end == last_k) write(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end, results - ((row + m) * PANEL + col));
 {% endif %}
@@ -86,6 +108,12 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
                 const auto turned = {{ scratch(registers.accumulator, row_pitch * registers.panel) }};
                 transpose(turned, {{ row_pitch }}, block, PANEL, height, col_end - col);
                 write(arguments, batch, col, col_end, row, row_end, turned - (col * {{ row_pitch }} + row));
+            }
+{% elif states %}
+            if (k_end == last_k) {
+                {{ start_statistics() }}
+                {{ merge_statistics("row", "row_end") }}
+                {{ finish_statistics("row_block") }}
             }
 {% endif %}
         }

@@ -8,6 +8,7 @@
 {% include "cpu/winograd.h" %}
 {% endblock %}
 {% block body %}
+{% from "cpu/statistics.h" import start_statistics, merge_statistics, finish_statistics with context %}
     constexpr i64 TILES = {{ plan.tiles }}, DEPTH = {{ depth }}, DEPTH_PITCH = {{ depth_pitch }}, CHUNK = {{ chunk }}, STRIP = {{ strip }};
     constexpr i64 IMAGE_PLANE = {{ image_plane }}, SUMS_PLANE = {{ sums_plane }};
     const i64 height = {{ index(plan.pixels[0].extent) }}, width = {{ index(plan.pixels[1].extent) }};
@@ -57,9 +58,12 @@
             const float* table[TILES + ROWS];
             for (i64 m = 0; m < TILES + ROWS; ++m) table[m] = image + point * IMAGE_PLANE + min(m, tiles - 1) * DEPTH_PITCH;
             auto ahead = (const char*)(panel + DEPTH * PANEL);
-            for (i64 m = 0; m < tiles; ahead += DEPTH * {{ ahead_step }})
-                m += multiply_some(tiles - m, table + m, 1, DEPTH, panel, NO_SUMS, 0, sums + point * SUMS_PLANE + m * PANEL, ahead);
+            for (i64 m = 0; m < tiles; m += rows_to_take(tiles - m), ahead += DEPTH * {{ ahead_step }})
+                multiply_some(tiles - m, table + m, 1, DEPTH, panel, NO_SUMS, 0, sums + point * SUMS_PLANE + m * PANEL, ahead);
         }
+{% if states %}
+        {{ start_statistics() }}
+{% endif %}
         for_each_strip([&](i64 at, i64 count, i64 picture, i64 y, i64 x) {
             for (i64 tile = 0; tile < count; ++tile)
                 for (i64 c = 0; c < col_end - col; c += L)
@@ -73,7 +77,13 @@
 {% else %}
                 write(arguments, batch, begin, end, col, col_end, line - (begin * PANEL + col));
 {% endif %}
+{% if states %}
+                {{ merge_statistics("begin", "end") }}
+{% endif %}
             }
         });
+{% if states %}
+        {{ finish_statistics("tile_block") }}
+{% endif %}
     }
 {% endblock %}

@@ -201,7 +201,8 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, **keywords):
     machine = _Machine(arrays, family.sizes(variant))
     with np.errstate(all="ignore"):
         for fused in fused_kernels(resolved.spec, family.values(variant), is_gpu=is_gpu):
-            machine.run(fused.kernel)
+            for kernel in fused.kernel.in_turn:
+                machine.run(kernel)
     machine.check_coverage()
     verdict = trial.check()
     assert verdict.ok, str(verdict)

@@ -105,3 +105,17 @@ def test_maps_move_16_bytes_a_lane(layout, size, has_batchnorm):
     assert counts.global_stores.keys() == {16}
     assert counts.global_loads[16] >= counts.global_stores[16]
     assert counts.global_loads.keys() <= ({16, 4} if parameters else {16})  # a parameter has 4 bytes
+
+
+@needs_hiprtc
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("x", "w"), [((256, 64, 56, 56), (64, 64, 3, 3)), ((251, 256, 14, 14), (1024, 256, 1, 1))])
+def test_gathering_statistics_spills_nothing(architecture, x, w):
+    g = new_graph(architecture, HALF)
+    y = output(g.conv_fprop(tensor(g, x, "last"), tensor(g, w, "last"), padding=w[2] // 2))
+    output(*g.batchnorm(y, *(tensor(g, (1, w[0], 1, 1), dtype=FLOAT) for _ in range(2))))
+    g.build()
+    ((schedule, code),) = products(g)
+    assert "gathering statistics" in schedule
+    assert (code.spills, code.scratch_bytes) == (0, 0)
+    assert code.waves_per_simd >= 2

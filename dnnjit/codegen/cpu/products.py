@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from dnnjit._dtypes import DataType
 from dnnjit.codegen.cpu.maps import emit_map
-from dnnjit.codegen.cpu.reductions import emit_reduce, split_off
+from dnnjit.codegen.cpu.reductions import add_statistics, emit_reduce, split_off
 from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up
-from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_writer
+from dnnjit.codegen.cpu.sweeps import Domain, add_prefetcher, add_reader, add_writer
 from dnnjit.codegen.cpu.winograd import emit_winograd
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import combiners, scalar
@@ -33,7 +33,9 @@ def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Lau
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
     if _has_no_reuse(anchor):
-        return _as_reduction(kernel, anchor, target)
+        return _as_reduction(kernel, anchor, target) + (
+            emit_reduce(kernel.statistics, target) if kernel.statistics else []
+        )
     ranked: list[tuple[float, Winograd | tuple[Layout, Blocks]]] = []
     for layout in cpu_products.layouts(kernel, anchor, target, choice):
         blockings = cpu_products.blockings(layout, target, choice)[:_BLOCKINGS_KEPT]
@@ -80,9 +82,11 @@ def _add_operand(
     source: Source, name: str, layout: Layout, side: Operand, share: int, depth: int, pitches: Sequence[int]
 ) -> None:
     if side.along_depth:
-        add_reader(source, name, Domain(layout.batch, side.axes, layout.over, depth), side.expr, pitches[0])
+        domain, pitch = Domain(layout.batch, side.axes, layout.over, depth), pitches[0]
     else:
-        add_reader(source, name, Domain(layout.batch, layout.over, side.axes, share), side.expr, pitches[1])
+        domain, pitch = Domain(layout.batch, layout.over, side.axes, share), pitches[1]
+    add_reader(source, f"read_{name}", domain, side.expr, pitch)
+    add_prefetcher(source, f"prefetch_{name}", domain, [side.expr])
 
 
 def _depth_pitch(depth: int, layout: Layout, lanes: int) -> int:
@@ -100,7 +104,7 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
     packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
     source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
     source.headers.add("transpose.h")
-    _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
+    _add_operand(source, "cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
     launch = source.launch(
         "pack",
         "pack",
@@ -152,8 +156,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     writes_across = layout.writes_across and blocks.splits == 1
     if blocks.splits > 1:
         split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
-        (partial,), finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
-        stores = (Store(partial, flat((split, *axes)), kernel.anchor.results[0]),)
+        stores, finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
         write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
 
     source = Source(target, [store.value for store in stores])
@@ -165,14 +168,17 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     if layout.rows.segment:
         _add_row_finder(source, layout)
     else:
-        _add_operand(source, "read_rows", layout, layout.rows, blocks.rows, unit, (depth_pitch, row_pitch))
+        _add_operand(source, "rows", layout, layout.rows, blocks.rows, unit, (depth_pitch, row_pitch))
     if packed is None:
-        _add_operand(source, "read_cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
+        _add_operand(source, "cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
     if writes_across:
         domain, pitch = Domain(write_batch, layout.cols.axes, layout.rows.axes, blocks.rows), row_pitch
     else:
         domain, pitch = Domain(write_batch, layout.rows.axes, layout.cols.axes, registers.panel), registers.panel
     add_writer(source, "write", domain, stores, registers.accumulator, pitch)
+    add_prefetcher(source, "prefetch_results", domain, [], stores)
+    whole = domain if blocks.splits == 1 and not writes_across else None
+    states, rest = add_statistics(source, kernel.statistics, whole, rows.ceil_div(blocks.rows))
 
     # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
     digits = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
@@ -184,9 +190,10 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         "product",
         "contract",
         digits[0][1] * digits[1][1] * digits[2][1] * blocks.splits,
-        schedule + (f", split {blocks.splits}" if blocks.splits > 1 else ""),
+        schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
         notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
         layout=layout,
+        states=states,
         registers=registers,
         blocks=blocks,
         digits=digits,
@@ -199,7 +206,8 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         panel_words=panel_words,
         segments=blocks.depth // (layout.rows.segment or blocks.depth),
         pointer=DataType.INT64,
-        table_pitch=blocks.rows + registers.rows,
+        table_pitch=blocks.rows + registers.rows + 8,
+        prefetches_rows=bool(layout.rows.segment),
         row_pitch=row_pitch,
         depth_pitch=depth_pitch,
         step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,
@@ -209,4 +217,4 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         writes_across=writes_across,
         write_batch=f"split * {source.index(extent(layout.batch))} + batch",
     )
-    return [*before, launch, *after]
+    return [*before, launch, *after, *rest]

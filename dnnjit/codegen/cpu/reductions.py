@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from dnnjit.codegen.cpu.maps import emit_map
 from dnnjit.codegen.cpu.source import Source, round_up, tile
@@ -44,27 +45,14 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     )
     split = Var("split", splits if splits > 1 and purpose is Purpose.MAIN else 1)
 
-    states = tuple(tile(part.dtype) for part in anchor.combiner.identity)
-    width = lanes if along_cols else 1
-    parts = [tuple(scalar.load(state, flat(kept) * width + lane) for state in states) for lane in range(width)]
-    results = anchor.combiner.merge_all(parts)
-    finish = []
-    if split.extent == 1:
-        epilogue = with_results(kernel.stores, dict(zip(anchor.results, results)))
-    else:
-        partials, finishing = split_off(kernel, anchor.combiner, kept, split)
-        epilogue = [Store(value, flat((split, *kept)), result) for value, result in zip(partials, results)]
-        source = Source(target, [*kernel.writes, *partials])
+    stores, finish = kernel.stores, []
+    if split.extent != 1:
+        stores, finishing = split_off(kernel, anchor.combiner, kept, split)
+        source = Source(target, [*kernel.writes, *(store.value for store in stores)])
         finish = emit_reduce(finishing, target, Purpose.FINISH) if kernel.stores else []
-
-    slot = Var("slot", count * width)
-    cleared = [Store(state, slot.index, part) for state, part in zip(states, anchor.combiner.identity)]
-    add_sweep(source, "start", Domain((), (), (slot,), block * width), cleared, states)
-    unroll = 8 if len(scalar.walk(kernel.exprs)) < 30 and len(states) <= 3 and not kernel.input_stores else 4
     domain = Domain((), kept, over, lanes) if along_cols else Domain((), over, kept, block)
-    merge = Merge(anchor.combiner, anchor.operands, states, along_cols, unroll)
-    add_sweep(source, "merge", domain, kernel.input_stores, states, merge)
-    add_sweep(source, "finish", Domain((split,), (), kept, block), epilogue, states)
+    states = _add_stages(source, replace(kernel, stores=stores), domain, along_cols, block, split)
+    width = lanes if along_cols else 1
     schedule = f"reduce, lanes along the {'reduction' if along_cols else 'results'}"
     launch = source.launch(
         "reduce",
@@ -83,11 +71,54 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     return [launch, *finish]
 
 
-def split_off(kernel: Kernel, combiner: Combiner, axes: Axes, split: Var) -> tuple[list[Value], Kernel]:
-    """Temporaries for partial results, laid out by split and then `axes`, and the kernel that merges them."""
+def _add_stages(
+    source: Source, kernel: Kernel, domain: Domain, along_cols: bool, block: int, split: Var
+) -> tuple[Value, ...]:
+    """Add the sweeps `start`, `merge` and `finish`, and give the tiles of running states that they share."""
+    anchor = kernel.anchor
+    assert isinstance(anchor, Reduce)
+    kept, width = (domain.rows, source.lanes) if along_cols else (domain.cols, 1)
+    states = tuple(tile(part.dtype) for part in anchor.combiner.identity)
+    slot = Var("slot", extent(kept) * width)
+    cleared = [Store(state, slot.index, part) for state, part in zip(states, anchor.combiner.identity)]
+    add_sweep(source, "start", Domain((), (), (slot,), block * width), cleared, states)
+
+    unroll = 8 if len(scalar.walk(anchor.operands)) < 16 and len(states) <= 3 and not kernel.input_stores else 4
+    merge = Merge(anchor.combiner, anchor.operands, states, along_cols, unroll)
+    add_sweep(source, "merge", domain, kernel.input_stores, states, merge)
+
+    parts = [tuple(scalar.load(state, flat(kept) * width + lane) for state in states) for lane in range(width)]
+    epilogue = with_results(kernel.stores, dict(zip(anchor.results, anchor.combiner.merge_all(parts))))
+    add_sweep(source, "finish", Domain((split, *domain.batch), (), kept, block), epilogue, states)
+    return states
+
+
+def split_off(kernel: Kernel, combiner: Combiner, axes: Axes, split: Var) -> tuple[tuple[Store, ...], Kernel]:
+    """Stores of partial results, laid out by split and then `axes`, and the kernel that merges them."""
     partials = [Value.temporary(part.dtype, [split.extent * extent(axes)]) for part in combiner.identity]
-    operands = tuple(scalar.load(value, flat((split, *axes))) for value in partials)
-    return partials, Kernel(Reduce(axes, (split,), combiner, operands), kernel.stores)
+    stores = tuple(Store(value, flat((split, *axes)), x) for value, x in zip(partials, kernel.anchor.results))
+    operands = tuple(scalar.load(store.value, store.offset) for store in stores)
+    return stores, Kernel(Reduce(axes, (split,), combiner, operands), kernel.stores)
+
+
+def add_statistics(
+    source: Source, statistics: Kernel | None, written: Domain | None, parts: Index
+) -> tuple[tuple[Value, ...], list[Launch]]:
+    """Let a product's tasks reduce what they have `written` while it is in the cache, if its vectors are columns.
+
+    It gives the tiles of their states, and the launches that do the rest.
+    """
+    if statistics is None:
+        return (), []
+    anchor = statistics.anchor
+    assert isinstance(anchor, Reduce)
+    if written is None or not set(written.rows) <= set(anchor.over):
+        return (), emit_reduce(statistics, source.target)
+    part = Var("part", parts)
+    stores, finishing = split_off(statistics, anchor.combiner, written.batch + written.cols, part)
+    source.written.update(store.value for store in stores)
+    states = _add_stages(source, replace(statistics, stores=stores), written, False, written.col_multiple, part)
+    return states, emit_reduce(finishing, source.target, Purpose.FINISH)
 
 
 def _unrolled(kernel: Kernel, anchor: Reduce) -> Kernel | None:

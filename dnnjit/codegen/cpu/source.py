@@ -40,13 +40,13 @@ class Source:
         self.target, self.lanes = target, target.vector_bytes // 4
         self.headers: set[str] = set()
         self.functions: list[str] = []
-        self._written = set(written)
+        self.written = set(written)
         self._names: dict[Value | Size, str] = {}
         self._scratch = 0
 
     def name(self, given: Value | Size) -> str:
         """The C++ name of an argument."""
-        kind = "size" if isinstance(given, Size) else "out" if given in self._written else "in"
+        kind = "size" if isinstance(given, Size) else "out" if given in self.written else "in"
         return self._names.setdefault(given, f"{kind}{len(self._names)}")
 
     def index(self, index: IndexLike) -> str:
@@ -81,7 +81,7 @@ class Source:
             if name in used:
                 c_type = "i64" if isinstance(given, Size) else C_TYPES[given.storage]
                 if isinstance(given, Value) and given.role is not Role.BY_VALUE:
-                    c_type = f"{c_type}*" if given in self._written else f"const {c_type}*"
+                    c_type = f"{c_type}*" if given in self.written else f"const {c_type}*"
                 lines.append(f"const auto {name} = argument<{c_type}>(arguments[{slot}]);")
         return lines
 
@@ -130,4 +130,4 @@ class Source:
     def _argument(self, given: Value | Size) -> Argument:
         if isinstance(given, Size):
             return Number(given.index, DataType.INT64)
-        return ByValue(given) if given.role is Role.BY_VALUE else Pointer(given, given in self._written)
+        return ByValue(given) if given.role is Role.BY_VALUE else Pointer(given, given in self.written)

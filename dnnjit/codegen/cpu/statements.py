@@ -39,8 +39,8 @@ def _depth(indices: Iterable[Index]) -> int:
 class Statements:
     """`lines[depth]` belong in the loop of that depth. `live` names the mask of the lanes that hold a point."""
 
-    def __init__(self, source: Source, lane: Var, tiles: Mapping[Value, str]) -> None:
-        self._source, self._lane, self._tiles = source, lane, tiles
+    def __init__(self, source: Source, lane: Var, tiles: Mapping[Value, str], only_prefetches: bool) -> None:
+        self._source, self._lane, self._tiles, self._only_prefetches = source, lane, tiles, only_prefetches
         self._known: dict[object, tuple[str, int]] = {}
         self._numbers = itertools.count()
         self._stored: set[Value] = set()
@@ -113,6 +113,8 @@ class Statements:
     def _store(self, store: Store) -> str:
         pointer, step, value = self._pointer(store.value), store.offset.stride(self._lane), self._known[store.expr][0]
         mask, start = self._mask(store.guard, self.live), self._at_first_lane(store.offset)
+        if self._only_prefetches:
+            return f"__builtin_prefetch({pointer} + {start});"
         if step == 1:
             return f"store({pointer} + {start}, {value}{', ' + mask if mask else ''});"
         if step is not None:

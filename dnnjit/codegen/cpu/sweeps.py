@@ -20,6 +20,7 @@ from dnnjit.ir.index import Index, IndexLike, Var
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.schedule.cpu_axes import Accesses, flat
+from dnnjit.schedule.cpu_products import CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,32 @@ def add_sweep(
     stores: Sequence[Store],
     tiles: Sequence[Value] = (),
     merge: Merge | None = None,
+    only_prefetches: bool = False,
 ) -> None:
     """Add `name(arguments, batch, row_begin, row_end, col_begin, col_end, tiles...)`."""
     tile_names = {value: f"tile{at}" for at, value in enumerate(tiles)}
     parameters = "".join(f", {C_TYPES[value.dtype]}* {label}" for value, label in tile_names.items())
     ranges = "i64 batch, i64 row_begin, i64 row_end, i64 col_begin, i64 col_end"
-    lines = _Nest(source, domain, stores, tile_names, merge).lines()
+    lines = _Nest(source, domain, stores, tile_names, merge, only_prefetches).lines()
     source.add_function(f"static inline void {name}(const u64* arguments, {ranges}{parameters})", lines)
+
+
+def add_prefetcher(
+    source: Source, name: str, domain: Domain, exprs: Sequence[Expr], stores: Sequence[Store] = ()
+) -> None:
+    """Add a sweep that asks for the memory which another will stream through."""
+    lane = next((axis for axis in reversed(domain.cols) if axis.extent != 1), None)
+    places: list[scalar.Load | Store] = [*scalar.loads([*exprs, *(store.expr for store in stores)]), *stores]
+    streams = {
+        Store(place.value, place.offset, scalar.zero(DataType.INT32)): None
+        for place in places
+        if lane and place.offset.stride(lane) in (1, 2) and not place.offset.vars.isdisjoint(domain.rows)
+        if place.value.nbytes.hi > CACHE_BYTES
+    }
+    if streams:
+        add_sweep(source, name, domain, list(streams), only_prefetches=True)
+    else:
+        source.add_function(f"INLINE void {name}(const u64*, i64, i64, i64, i64, i64)", [])
 
 
 def add_reader(source: Source, name: str, domain: Domain, expr: Expr, pitch: IndexLike) -> None:
@@ -107,7 +127,13 @@ class _Side:
 
 class _Nest:
     def __init__(
-        self, source: Source, domain: Domain, stores: Sequence[Store], tiles: dict[Value, str], merge: Merge | None
+        self,
+        source: Source,
+        domain: Domain,
+        stores: Sequence[Store],
+        tiles: dict[Value, str],
+        merge: Merge | None,
+        only_prefetches: bool,
     ) -> None:
         self._source, self._domain, self._stores, self._merge = source, domain, stores, merge
         accesses = Accesses.of(merge.operands if merge else (), stores)
@@ -119,7 +145,7 @@ class _Nest:
         self._cols.place(1, 2 if self._cols_outside else 4)
         self._rows.place(*((3, 4) if self._cols_outside else (2, 3)))
         self._lane = Var("lane", source.lanes, self._cols.inner.depth)
-        self._statements = Statements(source, self._lane, tiles)
+        self._statements = Statements(source, self._lane, tiles, only_prefetches)
         self._is_whole = self._cols.length.multiple_of % source.lanes == 0 and domain.col_multiple % source.lanes == 0
 
     def lines(self) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dnnjit._dtypes import DataType
+from dnnjit.codegen.cpu.reductions import add_statistics
 from dnnjit.codegen.cpu.source import Source, round_up
 from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_writer
 from dnnjit.codegen.launch import Launch, Purpose
@@ -70,13 +71,16 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
     depth, cols = extent(plan.channels).const, extent(plan.filters).const
     all_tiles, panels = extent(plan.images) * plan.tile_counts[0] * plan.tile_counts[1], -(-cols // registers.panel)
     tile_blocks, col_blocks = all_tiles.ceil_div(plan.tiles), -(-panels // plan.panels)
+    states, rest = add_statistics(source, kernel.statistics, None if plan.writes_across else domain, tile_blocks)
+    schedule = f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles}x{plan.panels * registers.panel}"
     launch = source.launch(
         "winograd",
         "contract",
         extent(plan.batch) * tile_blocks * col_blocks,
-        f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles}x{plan.panels * registers.panel}",
+        schedule + ", gathering statistics" * bool(states),
         notes=["WINOGRAD"],
         plan=plan,
+        states=states,
         side=plan.side,
         registers=registers,
         float32=DataType.FLOAT,
@@ -92,8 +96,9 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         image_plane=odd_lines(plan.tiles * odd_lines(depth)),
         sums_plane=odd_lines((plan.tiles + registers.rows) * registers.panel),
         table_pitch=0,
+        prefetches_rows=False,
         step=1,
         ahead_step=registers.ahead_step(plan.tiles),
         is_ragged=plan.tiles % registers.rows != 0 or all_tiles.multiple_of % registers.rows != 0,
     )
-    return [preparation, launch]
+    return [preparation, launch, *rest]

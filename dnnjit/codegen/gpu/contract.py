@@ -10,11 +10,13 @@ from dnnjit.codegen.gpu.loader import Loader, StepScope
 from dnnjit.codegen.gpu.scope import Scope
 from dnnjit.codegen.gpu.signature import Signature
 from dnnjit.codegen.gpu.spelling import TYPES
+from dnnjit.codegen.gpu.statistics import Gathering
 from dnnjit.codegen.gpu.sweep import emit_finish, emit_map, emit_reduce, split_in_two, stores_at
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
+from dnnjit.ir.combiners import State
 from dnnjit.ir.index import ZERO, Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
@@ -32,7 +34,7 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
     if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
-        return _emit_direct(kernel, anchor, target, choice)
+        return _emit_direct(kernel, anchor, target, choice) + _separately(kernel.statistics, target, choice)
 
     ranked = tilings(kernel, target, choice)
     tiling = ranked[min(choice.tile, len(ranked) - 1)]
@@ -43,8 +45,19 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
         axes = anchor.batch + tiling.sides[1 - tiling.near] + tiling.sides[tiling.near]
         stores, finish = split_in_two(kernel, axes, combiners.sums(anchor.accumulator), Var("split", tiling.splits))
         after = emit_finish(finish, target, choice)
-    main = _Writer(tiling, walk, Signature(target, choice, [store.value for store in stores])).launch(stores)
+    gathering = None
+    if kernel.statistics and tiling.splits == 1 and tiling.near == 1:
+        gathering = Gathering(kernel, tiling.counts[0] * tiling.waves[0])
+        after = emit_reduce(gathering.finish, target, choice, Purpose.FINISH)
+    else:
+        after += _separately(kernel.statistics, target, choice)
+    written = [store.value for store in (*stores, *(gathering.partials if gathering else ()))]
+    main = _Writer(tiling, walk, Signature(target, choice, written)).launch(stores, gathering)
     return [*before, replace(main, notes=tiling.instruction.notes, alternatives=len(ranked)), *after]
+
+
+def _separately(statistics: Kernel | None, target: GpuTarget, choice: Choice) -> list[Launch]:
+    return emit_reduce(statistics, target, choice) if statistics else []
 
 
 def _emit_direct(kernel: Kernel, anchor: Contract, target: GpuTarget, choice: Choice) -> list[Launch]:
@@ -156,35 +169,69 @@ class _Writer:
             "epilogue": self._epilogue(stores, ragged),
         }
 
-    def _epilogue(self, stores: tuple[Store, ...], whole_sides: Container[int] = ()) -> dict[str, object]:
-        """For each run of neighbours that a lane holds, and for each far row, the stores."""
+    def _results(self, run: Var, row: Index, column: Index, element: Index) -> tuple[list[Binding], Index]:
+        """Where one of a lane's results lies, and which near block holds it."""
         near, far, lanes = self.tiling.near, 1 - self.tiling.near, self.tiling.instruction.lanes
         layout = self.layouts[near]
-        run, row = Var("run", layout.blocks // layout.blocks_in_run), Var("j", self.layouts[far].blocks)
-        column, element = Var("column", lanes.columns), Var("element", layout.blocks_in_run * lanes.elements)
-        block = run.index * layout.blocks_in_run + element.index // lanes.elements
+        block = run.index * layout.blocks_in_run + element // lanes.elements
         group, first_row = lanes.receives(self.lane)
-        bindings = [
+        return [
             self._batch,
-            self._rows(near, self._share(near) + layout.near_row(block, group, element.index % lanes.elements)),
-            self._rows(far, self._share(far) + row.index * BLOCK + column.index * (BLOCK // lanes.columns) + first_row),
-        ]
-        for at, operand in ((1, near), (2, far)):
+            self._rows(near, self._share(near) + layout.near_row(block, group, element % lanes.elements)),
+            self._rows(far, self._share(far) + row * BLOCK + column * (BLOCK // lanes.columns) + first_row),
+        ], block
+
+    def _digits(self) -> tuple[Var, Var, Var, Var]:
+        """Of a lane's results: the run of neighbours, the far block, the row in that block, and the neighbour."""
+        near, far = self.layouts[self.tiling.near], self.layouts[1 - self.tiling.near]
+        lanes = self.tiling.instruction.lanes
+        run, row = Var("run", near.blocks // near.blocks_in_run), Var("j", far.blocks)
+        return run, row, Var("column", lanes.columns), Var("element", near.blocks_in_run * lanes.elements)
+
+    def _sum(self, scope: Scope, block: Index, row: Index, column: Index, element: Index) -> dict[Expr, Expr]:
+        """The register that stands for the product's result."""
+        lanes, (result,) = self.tiling.instruction.lanes, self.tiling.anchor.results
+        register = lanes.register(element % lanes.elements, column).const
+        name = f"sums[{scope.index(block)}][{scope.index(row)}][{register}]"
+        scope.know({scalar.register(name, result.dtype): name})
+        return {result: scalar.register(name, result.dtype)}
+
+    def _epilogue(self, stores: tuple[Store, ...], whole_sides: Container[int] = ()) -> dict[str, object]:
+        """For each run of neighbours that a lane holds, and for each far row, the stores."""
+        run, row, column, element = self._digits()
+        bindings, block = self._results(run, row.index, column.index, element.index)
+        for at, operand in ((1, self.tiling.near), (2, 1 - self.tiling.near)):
             bindings[at] = replace(bindings[at], exact=bindings[at].exact or operand in whole_sides)
         setup = self._scope()
         outer = setup.inner(run)
         inner = outer.inner(row)
         bound, every = bind_stores(stores, bindings), []
-        (result,) = self.tiling.anchor.results
         for point in access.points((column, element)):
-            register = lanes.register(point[element] % lanes.elements, point[column])
-            name = f"sums[{inner.index(block.substitute(point))}][j][{register.const}]"
-            inner.know({scalar.register(name, result.dtype): name})
-            every += stores_at(bound, point, {result: scalar.register(name, result.dtype)})
+            result = self._sum(inner, block.substitute(point), row.index, point[column], point[element])
+            every += stores_at(bound, point, result)
         inner.store(every)
         return {"setup": setup, "runs": run.extent.const, "outer": outer, "inner": inner}
 
-    def launch(self, stores: tuple[Store, ...]) -> Launch:
+    def _statistics(self, gathering: Gathering) -> dict[str, object]:
+        """For each run, a lane merges its own rows, and then the wave merges its lanes'."""
+        run, row, column, element = self._digits()
+        bindings, block = self._results(run, row.index, column.index, element.index)
+        setup = self._scope()
+        scope, operands = setup.inner(run), gathering.operands(bindings)
+        seen: list[list[State]] = [[] for _ in range(element.extent.const)]
+        for point in access.points((row, column, element)):
+            result = self._sum(scope, block.substitute(point), point[row], point[column], point[element])
+            state = scalar.rewrite(scalar.substitute(operands, point), lambda x, known=result: known.get(x, x))  # type: ignore[misc]
+            seen[point[element].const].append(tuple(state))
+        receives = self.tiling.instruction.lanes.receives
+        apart = [
+            bit for bit in access.powers_of_two(self.signature.target.wave // 2) if receives(Index.of(bit))[1] != 0
+        ]
+        part = self.tiles[0].index * self.tiling.waves[0] + self.waves[0]
+        gathering.store(scope, seen, self.lane, apart, part, lambda held: self._results(run, ZERO, ZERO, held)[0][:2])
+        return {"setup": setup, "runs": run.extent.const, "scope": scope}
+
+    def launch(self, stores: tuple[Store, ...], gathering: Gathering | None) -> Launch:
         tiling, walk, signature = self.tiling, self.walk, self.signature
         setup, step = self._scope(), Var("step", tiling.box.steps)
         operands = bind(walk.operands, [self._batch])
@@ -201,7 +248,7 @@ class _Writer:
                 loader.stage(stage, phase)
         if copy.lines:
             signature.helpers.add("copy_async")
-        if tiling.instruction.kind == "wmma":
+        if tiling.instruction.kind == "wmma" or gathering:
             signature.helpers.add("shuffle")
 
         described = [self._operand(loader, setup) for loader in loaders]
@@ -211,7 +258,7 @@ class _Writer:
             "contract",
             tiles.ceil_div(chiplets) * chiplets,
             math.prod(tiling.waves) * signature.target.wave,
-            str(tiling),
+            str(tiling) + ", gathering statistics" * bool(gathering),
             tiling=tiling,
             instruction=tiling.instruction,
             element=TYPES[tiling.instruction.operand],
@@ -231,6 +278,7 @@ class _Writer:
             setup=setup,
             copy=copy,
             phases=list(zip(fetches, stagings)),
+            statistics=gathering and self._statistics(gathering),
             whole=self._whole(stores),
             epilogue=self._epilogue(stores),
         )
