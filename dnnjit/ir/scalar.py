@@ -332,6 +332,18 @@ def reindex(roots: Sequence[Expr], change: Callable[[Index], Index]) -> list[Exp
     return rewrite(roots, changed)
 
 
+def assuming(roots: Sequence[Expr], known: Guard) -> list[Expr]:
+    """Leave out conditions that are known to hold."""
+
+    def changed(expr: Expr) -> Expr:
+        if not isinstance(expr, Load | Where):
+            return expr
+        rest = [condition for condition in expr.guard if condition not in known]
+        return load(expr.value, expr.offset, rest) if isinstance(expr, Load) else where(rest, *expr.args)
+
+    return rewrite(roots, changed)
+
+
 def substitute(roots: Sequence[Expr], values: Mapping[Var, Index]) -> list[Expr]:
     moved = {var: index for var, index in values.items() if var.index != index}
     return reindex(roots, lambda index: index.substitute(moved)) if moved else list(roots)

@@ -25,6 +25,12 @@ STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
 TASK_COST = 1500
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
 _MAX_ROWS = 8  # each takes a general register for its pointer
+_INSTRUCTIONS = {
+    DataType.FLOAT: "vfmadd231ps",
+    DataType.DOUBLE: "vfmadd231pd",
+    DataType.BFLOAT16: "vdpbf16ps",
+    DataType.INT8: "vpdpbusd",
+}
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,17 @@ class Registers:
     lanes: int
     vectors: int
     rows: int
+    instruction: str  # that multiplies and adds, unless the compiler chooses it
 
     @property
     def group(self) -> int:
         """The elements in a word, whose products one instruction adds up."""
         return self.accumulator.itemsize // self.element.itemsize
+
+    @property
+    def sums_in_float(self) -> bool:
+        """Floats multiply faster than integers do, and hold the sum of 1,024 int8 products exactly."""
+        return self.element is DataType.FLOAT and self.accumulator is DataType.INT32
 
     @property
     def panel(self) -> int:
@@ -73,6 +85,13 @@ class Layout:
     writes_across: bool  # whether the epilogue's vectors run along the rows
     cost: float
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the products of the batch share lines of memory, as groups do with channels last."""
+        offsets = [load.offset for load in scalar.loads([self.rows.expr])]
+        steps = [offset.stride(axis) for offset in offsets for axis in self.batch if axis in offset.vars]
+        return any(step is not None and abs(step.hint) <= 64 for step in steps)
+
 
 @dataclass(frozen=True)
 class Blocks:
@@ -87,19 +106,20 @@ class Blocks:
 
 def registers_for(element: DataType, accumulator: DataType, rows: Index, cols: Index, target: CpuTarget) -> Registers:
     lanes, options = target.vector_bytes // accumulator.itemsize, []
+    instruction = _INSTRUCTIONS.get(element, "") if "fma" in target.features else ""
     for vectors in range(target.registers // 8, 0, -1):
         height = min((target.registers - vectors - 2) // vectors, _MAX_ROWS)
         if rows.value is not None:
             height = -(-rows.const // -(-rows.const // height))
         if vectors * lanes % (target.vector_bytes // 4) == 0:
-            options.append(Registers(element, accumulator, lanes, vectors, height))
+            options.append(Registers(element, accumulator, lanes, vectors, height, instruction))
     return min(options, key=lambda option: option.cost(rows.hint, cols.hint, 64))
 
 
 def element_type(anchor: Contract, target: CpuTarget, choice: Choice) -> DataType:
     given = anchor.operands[0].dtype
-    if given is DataType.INT8 and "avx512_vnni" in target.features:
-        return given
+    if given is DataType.INT8 and anchor.accumulator is DataType.INT32:
+        return given if "avx512_vnni" in target.features else DataType.FLOAT
     if given is DataType.BFLOAT16 and "avx512_bf16" in target.features and "FLUSHES_SUBNORMALS" not in choice.avoid:
         return given
     return anchor.accumulator
@@ -124,7 +144,7 @@ def _segment(expr: Expr, accesses: Accesses, over: Axes, group: int) -> int:
         return 0
     if any(not condition.vars.isdisjoint(run) for condition in expr.guard):
         return 0
-    least = 1 if run == over and length < 64 else 16 if length <= 1024 else 64
+    least = 1 if run == over and length < 64 else 4 if length <= 1024 else 64
     sizes = (size for size in range(min(length, 1024), least - 1, -1) if length % size == 0 and size % group == 0)
     return next(sizes, 0)
 
@@ -208,7 +228,8 @@ def depth_for(layout: Layout, splits: int, target: CpuTarget) -> int:
     """How much of the depth a task takes at a time: whole segments, in passes of nearly equal length."""
     rows, group = layout.rows, layout.registers.group
     unit = rows.segment or target.vector_bytes // 4 * group
-    deepest = (1152 if layout.cols.is_weights else 512 if rows.is_weights else 256) * group
+    with_panels = 1024 if layout.registers.sums_in_float else 1152
+    deepest = (with_panels if layout.cols.is_weights else 512 if rows.is_weights else 256) * group
     units = -(-extent(layout.over).hint // (unit * splits))
     return unit * -(-units // -(-units // max(deepest // unit, 1)))
 

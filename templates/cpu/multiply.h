@@ -2,9 +2,9 @@
 {% set kind = registers.element.name if registers.group > 1 else "" %}
 using Element = {{ c_type(registers.element) }};
 using Sum = {{ c_type(registers.accumulator) }};
-using Word = {{ "i32" if kind else "Sum" }};  // {{ registers.group }} of the elements
+using Word = {{ "i32" if kind else "Element" }};  // {{ registers.group }} of the elements
 constexpr int GROUP = {{ registers.group }}, LANES_OF_SUMS = {{ registers.lanes }}, VECTORS = {{ registers.vectors }}, PANEL = {{ registers.panel }}, ROWS = {{ registers.rows }};
-using Sums = Vec<Sum, LANES_OF_SUMS>;
+using Sums = Vec<{{ "float" if registers.sums_in_float else "Sum" }}, LANES_OF_SUMS>;
 using Words = Vec<Word, LANES_OF_SUMS>;
 
 INLINE Words broadcast(const Element* p) {
@@ -17,41 +17,57 @@ INLINE Words broadcast(const Element* p) {
 {% endif %}
 }
 INLINE Sums multiply_add(Words a, Words b, Sums sums) {
-{% if kind %}
-    asm("{{ "vpdpbusd" if kind == "INT8" else "vdpbf16ps" }} %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+{% if registers.instruction %}
+    // Volatile, or g++ gathers the steps of an unrolled loop by result, and runs out of registers.
+    asm volatile("{{ registers.instruction }} %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 {% else %}
     return a * b + sums;
 {% endif %}
 }
 
-// results = start + rows x panel. Each row is some segments of words, and `ahead` is memory that will be needed soon.
-template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead) {
+// results = start + rows x panel. Each row is some segments of words. Meanwhile it prefetches the next panel from `ahead`,
+// and a RUN of bytes from each place that is `wanted`, up to a null. All at once, they would stall it.
+constexpr int RUN = 256;
+template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
+    const auto start_of = [&](int i) { return load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS); };
     Sums sums[M][VECTORS];
 #pragma GCC unroll 32
-    for (int i = 0; i < M * VECTORS; ++i) sums[i / VECTORS][i % VECTORS] = load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS);
+    for (int i = 0; i < M * VECTORS; ++i) sums[i / VECTORS][i % VECTORS] = {{ "Sums{}" if registers.sums_in_float else "start_of(i)" }};
+    const auto step = [&](i64 k) __attribute__((always_inline)) {
+        Words b[VECTORS];
+#pragma GCC unroll 4
+        for (int n = 0; n < VECTORS; ++n) b[n] = load<LANES_OF_SUMS>(panel + n * LANES_OF_SUMS);
+#pragma GCC unroll 8
+        for (int m = 0; m < M; ++m) {
+            const Words a = broadcast(rows[m] + k * ({{ step }} * GROUP));
+#pragma GCC unroll 4
+            for (int n = 0; n < VECTORS; ++n) sums[m][n] = multiply_add(a, b[n], sums[m][n]);
+        }
+        panel += PANEL;
+    };
+    constexpr int UNROLL = 4;
     do {
         i64 k = 0;
-        do {
-            Words b[VECTORS];
-            __builtin_prefetch(ahead += {{ ahead_step }}, 0, 2);
-{% if prefetches_rows %}
-            __builtin_prefetch(rows[M + k % 8ul] + k * GROUP, 0, 2);
-{% endif %}
+        for (; k + UNROLL <= words; k += UNROLL) {
 #pragma GCC unroll 4
-            for (int n = 0; n < VECTORS; ++n) b[n] = load<LANES_OF_SUMS>(panel + n * LANES_OF_SUMS);
-#pragma GCC unroll 8
-            for (int m = 0; m < M; ++m) {
-                const Words a = broadcast(rows[m] + k * ({{ step }} * GROUP));
+            for (int line = 0; line < UNROLL * {{ ahead_step }}; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+            ahead += UNROLL * {{ ahead_step }};
+{% if prefetches %}
+            if (*wanted) {
 #pragma GCC unroll 4
-                for (int n = 0; n < VECTORS; ++n) sums[m][n] = multiply_add(a, b[n], sums[m][n]);
+                for (int line = 0; line < RUN; line += 64) __builtin_prefetch(*wanted + line, 0, 2);
+                ++wanted;
             }
-            panel += PANEL;
-        } while (++k < words);
+{% endif %}
+#pragma GCC unroll 8
+            for (int at = 0; at < UNROLL; ++at) step(k + at);
+        }
+        for (; k < words; ++k) step(k);
         rows += {{ table_pitch }};
     } while (--segments);
 #pragma GCC unroll 32
-    for (int i = 0; i < M * VECTORS; ++i) store<LANES_OF_SUMS>(results + i * LANES_OF_SUMS, sums[i / VECTORS][i % VECTORS]);
+    for (int i = 0; i < M * VECTORS; ++i) store<LANES_OF_SUMS>(results + i * LANES_OF_SUMS, {{ ("start_of(i) + convert<i32, float>(%s)" if registers.sums_in_float else "%s") % "sums[i / VECTORS][i % VECTORS]" }});
 }
 
 // Mixing two heights wastes no row.
@@ -59,11 +75,11 @@ INLINE bool takes_fewer(i64 left) { return {{ "rest(left, ROWS) && left < ROWS *
 INLINE i64 rows_to_take(i64 left) { return min(left, ROWS - takes_fewer(left)); }
 
 // Multiplies the next of `left` rows.
-INLINE void multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead) {
+INLINE void multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
 {% if registers.rows > 1 and is_ragged %}
-    if (takes_fewer(left)) return multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead);
+    if (takes_fewer(left)) return multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted);
 {% endif %}
-    multiply<ROWS>(rows, segments, words, panel, start, start_pitch, results, ahead);
+    multiply<ROWS>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted);
 }
 
 alignas(64) static const Sum NO_SUMS[PANEL] = {};

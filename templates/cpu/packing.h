@@ -4,6 +4,8 @@
 {% if group > 1 %}
 if (rest(k_end - k, {{ group }})) __builtin_memset({{ raw }}, 0, {{ pitch }} * {{ depth_pitch }} * sizeof *{{ raw }});
 {% endif %}
+// Whole squares are transposed, and leftovers that looked subnormal would slow every multiplication.
+__builtin_memset({{ raw }} + ({{ end }} - {{ begin }}) * {{ depth_pitch }}, 0, rest({{ begin }} - {{ end }}, L) * {{ depth_pitch }} * sizeof *{{ raw }});
 {{ reader }}(arguments, batch, {{ begin }}, {{ end }}, k, k_end, {{ raw }} - ({{ begin }} * {{ depth_pitch }} + k));
 transpose({{ to }}, {{ pitch }}, (decltype({{ to }})){{ raw }}, {{ depth_pitch // group }}, {{ end }} - {{ begin }}, quotient(k_end - k + {{ group - 1 }}, {{ group }}));
 {% elif group > 1 %}
@@ -18,9 +20,3 @@ for (i64 word = 0; word * {{ group }} < k_end - k; ++word)
 {{ reader }}(arguments, batch, k, k_end, {{ begin }}, {{ end }}, {{ to }} - (k * {{ pitch }} + {{ begin }}));
 {% endif %}
 {% endmacro %}
-
-{# A step's share of what a reader will read next. #}
-{% macro prefetch(name, along_depth, begin, end, k, k_end) -%}
-{% set outer, inner = ((begin, end), (k, k_end)) if along_depth else ((k, k_end), (begin, end)) -%}
-if ({{ begin }} < {{ end }}) {{ name }}(arguments, batch, share({{ outer | join(", ") }}, m), share({{ outer | join(", ") }}, m + taken), {{ inner | join(", ") }});
-{%- endmacro %}

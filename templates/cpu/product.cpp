@@ -1,5 +1,5 @@
 {% extends "cpu/kernel.cpp" %}
-{% from "cpu/packing.h" import pack, prefetch %}
+{% from "cpu/packing.h" import pack %}
 {% block helpers %}
 
 {% include "cpu/multiply.h" %}
@@ -10,7 +10,7 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
 {% block body %}
 {% from "cpu/statistics.h" import start_statistics, merge_statistics, finish_statistics with context %}
 {% for name, count in digits %}
-    const i64 {{ name }} = {{ "task" if loop.last else "rest(task, " ~ index(count) ~ ")" }};{{ "" if loop.last else " task = quotient(task, " ~ index(count) ~ ");" }}
+    const i64 {{ name }} = rest(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
 {% endfor %}
     const i64 row = row_block * {{ blocks.rows }}, height = min({{ index(rows) }} - row, {{ blocks.rows }}), row_end = row + height;
     const i64 first_col = col_block * {{ blocks.panels }} * PANEL, last_col = min(first_col + {{ blocks.panels }} * PANEL, {{ index(cols) }});
@@ -39,14 +39,15 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
         const i64 k_end = min(k + {{ blocks.depth }}, last_k);
 {% if layout.rows.segment %}
         const i64 segments = quotient(k_end - k, {{ layout.rows.segment }}), words = {{ layout.rows.segment }} / GROUP;
-        for (i64 m = 0; m < height + ROWS + 8; ++m)
+        for (i64 m = 0; m < height + ROWS; ++m)
+#pragma GCC unroll {{ segments if segments <= 9 else 1 }}
             for (i64 at = 0; at < segments; ++at)
                 table[at * {{ table_pitch }} + m] = find_row(arguments, batch, min(row + m, {{ index(rows) }} - 1), quotient(k, {{ layout.rows.segment }}) + at, PADDING);
 {% else %}
         const i64 segments = 1, words = quotient(k_end - k + GROUP - 1, GROUP);
 {% if layout.rows.along_depth %}
         if (rest(k_end - k, GROUP)) __builtin_memset(raw_rows, 0, height * {{ depth_pitch }} * sizeof(Element));
-        read_rows(arguments, batch, row, row_end, k, k_end, raw_rows - (row * {{ depth_pitch }} + k));
+        read_rows(arguments, batch, row, row_end, k, {{ read_depth or "k_end" }}, raw_rows - (row * {{ depth_pitch }} + k));
         for (i64 m = 0; m < height + ROWS - 1; ++m) table[m] = raw_rows + min(m, height - 1) * {{ depth_pitch }};
 {% else %}
         {{ pack("read_rows", false, "row_words", row_pitch, "row", "row_end", "raw_rows", depth_pitch, registers.group) | indent(8) -}}
@@ -80,25 +81,16 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
             for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ ahead_step }}) {
                 Sum* const results = block{{ " + m * PANEL" if is_kept or writes_across }};
                 const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
-                // Each step asks for its share of the memory that is needed next.
                 taken = rows_to_take(height - m);
-                const auto share = [&](i64 begin, i64 end, i64 done) { return begin + quotient((end - begin) * done, height); };
-{% if writes_across %}
-                if (k_end == last_k) prefetch_results(arguments, batch, share(col, col_end, m), share(col, col_end, m + taken), row, row_end);
-{% else %}
-                if (k_end == last_k) prefetch_results(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end);
+                const char *wanted[ROWS * {{ streams + row_runs }} + 1], **last = wanted;
+{% if streams %}
+                for (i64 at = m; at < m + taken && k_end == last_k; ++at) last = find_results(arguments, {{ write_batch }}, row + at, col, last);
 {% endif %}
-{% if not packed %}
-                const i64 next_col = col_end < last_col ? col_end : k_end < last_k ? first_col : col_end, next_k = col_end < last_col ? k : k_end < last_k ? k_end : first_k;
-                {{ prefetch("prefetch_cols", layout.cols.along_depth, "next_col", "min(next_col + PANEL, %s)" % index(cols), "next_k", "min(next_k + %d, last_k)" % blocks.depth) }}
+{% if row_runs %}
+                for (i64 at = 0; at < ROWS * {{ row_runs }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * RUN;
 {% endif %}
-{% if not layout.rows.segment %}
-                if (col_end == last_col) {
-                    const i64 next_row = k_end < last_k ? row : row_end, next_k = k_end < last_k ? k_end : first_k;
-                    {{ prefetch("prefetch_rows", layout.rows.along_depth, "next_row", "min(next_row + %d, %s)" % (blocks.rows, index(rows)), "next_k", "min(next_k + %d, last_k)" % blocks.depth) }}
-                }
-{% endif %}
-                multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead);
+                *last = nullptr;
+                multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead, wanted);
 {% if not writes_across %}
                 if (k_end == last_k) write(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end, results - ((row + m) * PANEL + col));
 {% endif %}

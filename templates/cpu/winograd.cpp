@@ -14,7 +14,7 @@
     const i64 height = {{ index(plan.pixels[0].extent) }}, width = {{ index(plan.pixels[1].extent) }};
     const i64 tiles_down = {{ index(plan.tile_counts[0]) }}, tiles_across = {{ index(plan.tile_counts[1]) }};
 {% for name, count in digits %}
-    const i64 {{ name }} = {{ "task" if loop.last else "rest(task, " ~ index(count) ~ ")" }};{{ "" if loop.last else " task = quotient(task, " ~ index(count) ~ ");" }}
+    const i64 {{ name }} = rest(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
 {% endfor %}
     const i64 first_tile = tile_block * TILES, tiles = min({{ index(all_tiles) }} - first_tile, TILES);
     const i64 first_col = col_block * {{ plan.panels }} * PANEL, last_col = min(first_col + {{ plan.panels }} * PANEL, {{ cols }});
@@ -59,7 +59,7 @@
             for (i64 m = 0; m < TILES + ROWS; ++m) table[m] = image + point * IMAGE_PLANE + min(m, tiles - 1) * DEPTH_PITCH;
             auto ahead = (const char*)(panel + DEPTH * PANEL);
             for (i64 m = 0; m < tiles; m += rows_to_take(tiles - m), ahead += DEPTH * {{ ahead_step }})
-                multiply_some(tiles - m, table + m, 1, DEPTH, panel, NO_SUMS, 0, sums + point * SUMS_PLANE + m * PANEL, ahead);
+                multiply_some(tiles - m, table + m, 1, DEPTH, panel, NO_SUMS, 0, sums + point * SUMS_PLANE + m * PANEL, ahead, nullptr);
         }
 {% if states %}
         {{ start_statistics() }}

@@ -5,7 +5,7 @@ import pytest
 import dnnjit
 from dnnjit.schedule.processors import host_targets
 
-LEVELS = ("avx512bf16", "avx2", "baseline", pytest.param("avx512", marks=pytest.mark.slow))
+LEVELS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "baseline")
 
 
 @pytest.fixture(params=LEVELS)

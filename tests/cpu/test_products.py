@@ -57,10 +57,22 @@ def check_between_fences(g, **keywords):
         ("dgrad", [2, 18, 11, 19], [20, 18, 3, 3], HALF, "first", {"padding": 1, "stride": 2}),
         ("wgrad", [3, 10, 23, 21], [19, 10, 3, 3], INT8, "last", {"padding": 1}),
         ("fprop", [2, 21, 15, 18], [21, 1, 3, 3], HALF, "last", {"padding": 1}),
+        ("fprop", [2, 21, 9, 31], [21, 1, 5, 5], FLOAT, "last", {"padding": 2, "stride": 2}),
+        ("fprop", [2, 1, 700], [20, 1, 9], FLOAT, "last", {"padding": 4}),
+        ("fprop", [2, 24, 15, 18], [24, 4, 3, 3], FLOAT, "last", {"padding": 1}),
     ],
 )
 def test_each_instruction_set_stays_inside_its_tensors(processor, direction, x, w, dtype, layout, geometry):
     check_between_fences(convolution(processor, direction, x, w, dtype, layout, **geometry))
+
+
+@pytest.mark.parametrize("depth", [1152, 4608])
+def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
+    g = dnnjit.Graph(io_data_type=INT8, handle=processor)
+    x, w = tensor(g, [1, depth, 4, 4], "last"), tensor(g, [32, depth, 1, 1], "last")
+    y = output(g.conv_fprop(x, w), dtype=data_type.INT32)
+    trial = check(g, given={each: np.full(each.get_dim(), -127) for each in (x, w)})
+    np.testing.assert_array_equal(trial.outputs[y], 127 * 127 * depth)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -15,6 +15,7 @@ from dnnjit.schedule.processors import CpuTarget
 
 _TASK_ACCESSES = 2**15  # a few microseconds of work: enough to hide the taking of a task
 _TURNED_SIDE = 64
+_TOGETHER_NODES = 1600  # of expressions in one loop, for the sake of compiling time
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,11 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN,
         points = round_up(max(_TASK_ACCESSES * 2 // (len(accesses.offsets) + 1), 1024), source.lanes)
         width = round_up(int(min(points, length.hi)), source.lanes)
         height = max(1, points // round_up(length.hint, source.lanes))
-    domain, blocks = Domain((), rows, cols, width), _Blocks(Index.of(height), width, length.ceil_div(width))
+    together = 1 if crossing else _rows_together(kernel, accesses.innermost(rows))
+    if together > 1:
+        line = extent(accesses.innermost(rows)).hint
+        height = round_up(height, line if line <= 8 * together else together)
+    domain, blocks = Domain((), rows, cols, width, together), _Blocks(Index.of(height), width, length.ceil_div(width))
 
     turned = [tile(load.dtype) for load in crossing]
     for at, load in enumerate(crossing):
@@ -54,6 +59,21 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN,
         blocks=blocks,
         turned=turned,
     )
+
+
+def _rows_together(kernel: Kernel, run: Axes) -> int:
+    """How many neighbours along a run to compute at once. It pays where their windows overlap."""
+    loads = scalar.loads(kernel.exprs)
+    # Each neighbour is one more stream of memory, which a small window does not repay.
+    most = min(len(loads) // 7, _TOGETHER_NODES // len(scalar.walk(kernel.exprs)), 7)
+    if not run or most < 2:
+        return 1
+    places = {(load.value, load.offset) for load in loads}
+    shared = [load for load in loads if (load.value, load.offset.substitute({run[-1]: run[-1].index + 1})) in places]
+    if 2 * len(shared) < len(loads):
+        return 1
+    length = extent(run).hint
+    return min(range(most, 1, -1), key=lambda count: length // count * (count + 3) + length % count * 4)
 
 
 def _arrange(kernel: Kernel, accesses: Accesses, lanes: int) -> tuple[Axes, Axes, list[scalar.Expr]]:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from dnnjit._dtypes import DataType
 from dnnjit.codegen.cpu.maps import emit_map
 from dnnjit.codegen.cpu.reductions import add_statistics, emit_reduce, split_off
-from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up
-from dnnjit.codegen.cpu.sweeps import Domain, add_prefetcher, add_reader, add_writer
+from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up, tile
+from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.codegen.cpu.winograd import emit_winograd
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
-from dnnjit.ir.binding import Binding, bind
+from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
@@ -26,6 +26,9 @@ from dnnjit.schedule.cpu_winograd import Winograd, winograd_schedules
 from dnnjit.schedule.processors import CpuTarget
 
 _BLOCKINGS_KEPT = 3
+_RUN = 256  # the bytes that multiply.h prefetches from each place
+# Smaller tensors stay in the caches, where prefetching only costs. The processor itself foresees rows better.
+_STREAMED_RESULTS, _STREAMED_ROWS = 2**20, 2**22
 _PACKED_WORDS = 128  # of depth, in each task that packs weights
 
 
@@ -86,7 +89,20 @@ def _add_operand(
     else:
         domain, pitch = Domain(layout.batch, layout.over, side.axes, share), pitches[1]
     add_reader(source, f"read_{name}", domain, side.expr, pitch)
-    add_prefetcher(source, f"prefetch_{name}", domain, [side.expr])
+
+
+def _add_patch_reader(source: Source, layout: Layout, pitch: int) -> int | None:
+    """Read rows of a few short runs, as a first layer has, with the runs side by side. It gives a run's length."""
+    rows = layout.rows
+    run = Accesses.of([rows.expr]).innermost(layout.over)
+    outer = tuple(axis for axis in layout.over if axis not in run)
+    if not (rows.along_depth and 1 < extent(outer).hi <= 8 and extent(run).hi <= 32 and extent(layout.over).value):
+        return None
+    patch, position = tile(rows.expr.dtype), Domain((), rows.axes, layout.over).position(pitch)
+    each_run = [[Binding(outer, Index.of(at), True)] for at in range(extent(outer).const)]
+    stores = [store for bindings in each_run for store in bind_stores([Store(patch, position, rows.expr)], bindings)]
+    add_sweep(source, "read_rows", Domain(layout.batch, rows.axes, run), stores, [patch])
+    return extent(run).const
 
 
 def _depth_pitch(depth: int, layout: Layout, lanes: int) -> int:
@@ -100,7 +116,7 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
     cols, depth = extent(layout.cols.axes).const, extent(layout.over).const
     panels, chunk = -(-cols // registers.panel), _PACKED_WORDS * registers.group
     panel_words, all_panels = round_up(-(-depth // registers.group), lanes), extent(layout.batch) * panels
-    word = DataType.INT32 if registers.group > 1 else registers.accumulator
+    word = DataType.INT32 if registers.group > 1 else registers.element
     packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
     source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
     source.headers.add("transpose.h")
@@ -140,6 +156,21 @@ def _add_row_finder(source: Source, layout: Layout) -> None:
     source.add_function(head, [f"return {result};"])
 
 
+def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) -> int:
+    """Add a function that lists where an epilogue will stream through memory, and give the number of places."""
+    axes = {"batch": domain.batch, "row": domain.rows, "col": domain.cols}
+    bound = bind_stores(stores, [Binding(own, Var(name, extent(own)).index, True) for name, own in axes.items()])
+    places: list[scalar.Load | Store] = [*scalar.loads(store.expr for store in bound), *bound]
+    lines = [
+        f"*list++ = (const char*)({source.name(place.value)} + {source.index(place.offset)});"
+        for place in places
+        if place.value.nbytes.hint > _STREAMED_RESULTS
+    ]
+    head = "INLINE const char** find_results(const u64* arguments, i64 batch, i64 row, i64 col, const char** list)"
+    source.add_function(head, [*lines, "return list;"])
+    return len(lines)
+
+
 def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -> list[Launch]:
     registers, lanes = layout.registers, target.vector_bytes // 4
     before, after, packed, panel_words = [], [], None, 0
@@ -165,9 +196,14 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     share = depth.ceil_div(unit * blocks.splits) * unit
     row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
     depth_pitch = _depth_pitch(blocks.depth, layout, lanes)
+    read_depth = None
     if layout.rows.segment:
         _add_row_finder(source, layout)
-    else:
+    elif not (
+        blocks.splits == 1
+        and depth.hi <= blocks.depth
+        and (read_depth := _add_patch_reader(source, layout, depth_pitch))
+    ):
         _add_operand(source, "rows", layout, layout.rows, blocks.rows, unit, (depth_pitch, row_pitch))
     if packed is None:
         _add_operand(source, "cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
@@ -176,14 +212,19 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     else:
         domain, pitch = Domain(write_batch, layout.rows.axes, layout.cols.axes, registers.panel), registers.panel
     add_writer(source, "write", domain, stores, registers.accumulator, pitch)
-    add_prefetcher(source, "prefetch_results", domain, [], stores)
+    streams = 0 if writes_across else _add_result_finder(source, domain, stores)
+    row_bytes = layout.rows.segment * registers.element.itemsize
+    row_runs = -(-row_bytes // _RUN) * any(
+        load.value.nbytes.hint > _STREAMED_ROWS for load in scalar.loads([layout.rows.expr])
+    )
     whole = domain if blocks.splits == 1 and not writes_across else None
     states, rest = add_statistics(source, kernel.statistics, whole, rows.ceil_div(blocks.rows))
 
     # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
     digits = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
     digits = digits[:: 1 if rows.hint >= cols.hint else -1]
-    digits += [("batch", extent(layout.batch)), ("split", Index.of(blocks.splits))]
+    digits.insert(0 if layout.is_interleaved else 2, ("batch", extent(layout.batch)))
+    digits.append(("split", Index.of(blocks.splits)))
     schedule = f"{registers.rows}x{registers.panel} registers of {registers.element.name}"
     schedule += f", tasks of {blocks.rows}x{blocks.panels * registers.panel}x{blocks.depth}"
     launch = source.launch(
@@ -193,6 +234,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
         notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
         layout=layout,
+        read_depth=read_depth,
         states=states,
         registers=registers,
         blocks=blocks,
@@ -206,8 +248,10 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         panel_words=panel_words,
         segments=blocks.depth // (layout.rows.segment or blocks.depth),
         pointer=DataType.INT64,
-        table_pitch=blocks.rows + registers.rows + 8,
-        prefetches_rows=bool(layout.rows.segment),
+        table_pitch=blocks.rows + registers.rows,
+        streams=streams,
+        row_runs=row_runs,
+        prefetches=streams or row_runs,
         row_pitch=row_pitch,
         depth_pitch=depth_pitch,
         step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,

@@ -39,8 +39,8 @@ def _depth(indices: Iterable[Index]) -> int:
 class Statements:
     """`lines[depth]` belong in the loop of that depth. `live` names the mask of the lanes that hold a point."""
 
-    def __init__(self, source: Source, lane: Var, tiles: Mapping[Value, str], only_prefetches: bool) -> None:
-        self._source, self._lane, self._tiles, self._only_prefetches = source, lane, tiles, only_prefetches
+    def __init__(self, source: Source, lane: Var, tiles: Mapping[Value, str]) -> None:
+        self._source, self._lane, self._tiles = source, lane, tiles
         self._known: dict[object, tuple[str, int]] = {}
         self._numbers = itertools.count()
         self._stored: set[Value] = set()
@@ -52,8 +52,9 @@ class Statements:
         """Every load comes before every store, so an output may be the very array of an input."""
         stores = [store for store in stores if store.guard != NEVER]
         self._stored, self._innermost = {store.value for store in stores}, depth
-        for expr in scalar.walk(store.expr for store in stores):
-            if expr not in self._known:
+        # The stores advance side by side, so that a load which they share soon frees its register.
+        for expr in itertools.chain(*itertools.zip_longest(*(scalar.walk([store.expr]) for store in stores))):
+            if expr is not None and expr not in self._known:
                 text, own = self._text(expr)
                 inner = max([own, *(self._known[arg][1] for arg in expr.args)])
                 self._define(expr, f"Vec<{C_TYPES[expr.dtype]}>", "v", text, inner)
@@ -113,8 +114,6 @@ class Statements:
     def _store(self, store: Store) -> str:
         pointer, step, value = self._pointer(store.value), store.offset.stride(self._lane), self._known[store.expr][0]
         mask, start = self._mask(store.guard, self.live), self._at_first_lane(store.offset)
-        if self._only_prefetches:
-            return f"__builtin_prefetch({pointer} + {start});"
         if step == 1:
             return f"store({pointer} + {start}, {value}{', ' + mask if mask else ''});"
         if step is not None:

@@ -16,11 +16,10 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.combiners import Combiner
-from dnnjit.ir.index import Index, IndexLike, Var
+from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.schedule.cpu_axes import Accesses, flat
-from dnnjit.schedule.cpu_products import CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Domain:
     rows: Axes
     cols: Axes
     col_multiple: int = 1  # every range of columns starts at a multiple of this, and ends at one or at the last
+    rows_together: int = 1  # in the innermost loop, so that they share loads
 
     def position(self, pitch: IndexLike) -> Index:
         """Where a point lies in a tile whose pointer has been moved back by the tile's own first position."""
@@ -53,32 +53,13 @@ def add_sweep(
     stores: Sequence[Store],
     tiles: Sequence[Value] = (),
     merge: Merge | None = None,
-    only_prefetches: bool = False,
 ) -> None:
     """Add `name(arguments, batch, row_begin, row_end, col_begin, col_end, tiles...)`."""
     tile_names = {value: f"tile{at}" for at, value in enumerate(tiles)}
     parameters = "".join(f", {C_TYPES[value.dtype]}* {label}" for value, label in tile_names.items())
     ranges = "i64 batch, i64 row_begin, i64 row_end, i64 col_begin, i64 col_end"
-    lines = _Nest(source, domain, stores, tile_names, merge, only_prefetches).lines()
+    lines = _Nest(source, domain, stores, tile_names, merge).lines()
     source.add_function(f"static inline void {name}(const u64* arguments, {ranges}{parameters})", lines)
-
-
-def add_prefetcher(
-    source: Source, name: str, domain: Domain, exprs: Sequence[Expr], stores: Sequence[Store] = ()
-) -> None:
-    """Add a sweep that asks for the memory which another will stream through."""
-    lane = next((axis for axis in reversed(domain.cols) if axis.extent != 1), None)
-    places: list[scalar.Load | Store] = [*scalar.loads([*exprs, *(store.expr for store in stores)]), *stores]
-    streams = {
-        Store(place.value, place.offset, scalar.zero(DataType.INT32)): None
-        for place in places
-        if lane and place.offset.stride(lane) in (1, 2) and not place.offset.vars.isdisjoint(domain.rows)
-        if place.value.nbytes.hi > CACHE_BYTES
-    }
-    if streams:
-        add_sweep(source, name, domain, list(streams), only_prefetches=True)
-    else:
-        source.add_function(f"INLINE void {name}(const u64*, i64, i64, i64, i64, i64)", [])
 
 
 def add_reader(source: Source, name: str, domain: Domain, expr: Expr, pitch: IndexLike) -> None:
@@ -133,7 +114,6 @@ class _Nest:
         stores: Sequence[Store],
         tiles: dict[Value, str],
         merge: Merge | None,
-        only_prefetches: bool,
     ) -> None:
         self._source, self._domain, self._stores, self._merge = source, domain, stores, merge
         accesses = Accesses.of(merge.operands if merge else (), stores)
@@ -145,13 +125,13 @@ class _Nest:
         self._cols.place(1, 2 if self._cols_outside else 4)
         self._rows.place(*((3, 4) if self._cols_outside else (2, 3)))
         self._lane = Var("lane", source.lanes, self._cols.inner.depth)
-        self._statements = Statements(source, self._lane, tiles, only_prefetches)
+        self._statements = Statements(source, self._lane, tiles)
         self._is_whole = self._cols.length.multiple_of % source.lanes == 0 and domain.col_multiple % source.lanes == 0
 
     def lines(self) -> list[str]:
         index, leave = self._source.index, self._statements.leave
         if self._cols_outside:
-            inner = self._row_loops(lambda count: self._work([(ahead, 0) for ahead in range(count)]))
+            inner = self._row_loops(lambda count, known: self._work([(ahead, 0) for ahead in range(count)], known))
             inner = [*self._rows.segments(index), *leave(3), *inner, "}"]
             inner = [*self._col_loop(), *leave(2), *inner, "}"]
         else:
@@ -160,34 +140,56 @@ class _Nest:
         inner = [*self._cols.segments(index), *leave(1), *inner, "}"]
         return [*leave(0), *inner]
 
-    def _row_loops(self, body: Callable[[int], list[str]]) -> list[str]:
-        unroll = self._merge.unroll if self._merge and not self._merge.along_cols else 1
-        lines = ["i64 row = row_from;"]
-        for count in dict.fromkeys([int(min(unroll, self._rows.length.hi)), 1]):
-            inner = body(count)
-            lines += [f"for (; row + {count} <= row_to; row += {count}) {{"]
-            lines += [*self._statements.leave(self._rows.inner.depth), *inner, "}"]
+    def _row_loops(self, body: Callable[[int, Guard], list[str]]) -> list[str]:
+        def scoped(count: int, known: Guard) -> list[str]:
+            inner = body(count, known)
+            return [*self._statements.leave(self._rows.inner.depth), *inner]
+
+        unroll = self._merge.unroll if self._merge and not self._merge.along_cols else self._domain.rows_together
+        unroll, lines = int(min(unroll, self._rows.length.hi)), ["i64 row = row_from;"]
+        for count in dict.fromkeys([unroll, 1]):
+            inner = scoped(count, ())
+            if unroll == 1 and (borders := self._borders()):
+                ends = guard(
+                    border.substitute({self._lane: Index.of(lane)})
+                    for border in borders
+                    for lane in (0, self._source.lanes - 1)
+                )
+                inside = " | ".join(map(self._source.index, ends)) or "0"
+                inner = [f"if (({inside}) >= 0) {{", *scoped(count, borders), "continue;", "}", *inner]
+            lines += [f"for (; row + {count} <= row_to; row += {count}) {{", *inner, "}"]
         return lines
+
+    def _borders(self) -> Guard:
+        """The conditions that change with both the row and the lane. Most rows pass them, and need no mask for them."""
+        exprs = bind([store.expr for store in self._stores], self._bindings(0, 0))
+        found = (condition for expr in scalar.walk(exprs) for condition in getattr(expr, "guard", ()))
+        both = {self._rows.inner, self._lane}
+        return guard(c for c in found if self._cols_outside and both <= c.vars and c.stride(self._lane) is not None)
 
     def _col_loop(self, start: str = "i64 col = col_from") -> list[str]:
         live = [] if self._is_whole else ["const Mask live = first(col_to - col);"]
         return [f"for ({start}; col < col_to; col += L) {{", *live]
 
-    def _col_loops(self, rows: int) -> list[str]:
+    def _col_loops(self, rows: int, known: Guard) -> list[str]:
         lines, lanes = ["i64 col = col_from;"], self._source.lanes
         unroll = int(min(self._merge.unroll * lanes, self._cols.length.hi)) // lanes if self._merge else 0
         if self._merge and self._merge.along_cols and unroll > 1:
-            inner = self._work([(0, ahead * lanes) for ahead in range(unroll)], is_whole=True)
+            inner = self._work([(0, ahead * lanes) for ahead in range(unroll)], known, is_whole=True)
             lines += [f"for (; col + {unroll} * L <= col_to; col += {unroll} * L) {{", *inner, "}"]
-        return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)]), "}"]
+        return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)], known), "}"]
 
-    def _work(self, points: Sequence[tuple[int, int]], is_whole: bool = False) -> list[str]:
-        """The innermost loop's lines, for points that are some rows and columns ahead of the current one."""
+    def _bindings(self, row: int, col: int) -> list[Binding]:
         batch = Binding(self._domain.batch, Var("batch", extent(self._domain.batch)).index, True)
-        bound = [
-            [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)] for row, col in points
-        ]
+        return [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)]
+
+    def _work(self, points: Sequence[tuple[int, int]], known: Guard, is_whole: bool = False) -> list[str]:
+        """The innermost loop's lines, for points some rows and columns ahead of the current one, if `known` holds."""
+        bound = [self._bindings(*point) for point in points]
         stores = [store for bindings in bound for store in bind_stores(self._stores, bindings)]
+        if known:
+            exprs = scalar.assuming([store.expr for store in stores], known)
+            stores = [replace(store, expr=expr) for store, expr in zip(stores, exprs)]
         if merge := self._merge:
             kept = flat(self._domain.rows) * self._source.lanes + self._lane.index
             at = kept if merge.along_cols else flat(self._domain.cols)
