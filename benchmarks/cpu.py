@@ -20,8 +20,6 @@ from benchmarks.cpu_peers import THREADS
 PAGE = Path(__file__).parents[1] / "docs" / "cpu-results.md"
 TURNS = 7
 TURN_SECONDS = 0.02
-# A library's threads spin for a while after its last call, which would rob the next one of a core.
-IDLE_SECONDS = {"dnnjit": 0.002, "ONNX Runtime": 0.06}
 
 
 def keep_freed_memory():
@@ -29,6 +27,15 @@ def keep_freed_memory():
     trim_threshold, mmap_max = -1, -4
     ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
     ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def wait_until_idle():
+    """A library's threads spin for a while after its last call, which would rob the next one of a core."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
 
 
 def race(runners, turns=TURNS):
@@ -42,7 +49,7 @@ def race(runners, turns=TURNS):
                 run()
                 seconds[name].append((now := time.perf_counter()) - last)
                 last = now
-            time.sleep(IDLE_SECONDS.get(name, 0.02))
+            wait_until_idle()
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
