@@ -6,7 +6,14 @@ template <class... Rest> INLINE Floats polynomial(Floats x, float lowest, Rest..
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 INLINE Floats with_sign(Floats size, Floats of) { return Floats(Ints(size) | (Ints(of) & ~0x7fffffff)); }
 INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
-INLINE Floats rint(Floats x) { return abs(x) < 0x1p23f ? with_sign(abs(x) + 0x1p23f - 0x1p23f, x) : x; }
+INLINE Floats rint(Floats x) {
+{% if "avx2" in target.features %}
+    asm("{{ "vrndscaleps" if "avx512f" in target.features else "vroundps" }} $8, %1, %0" : "=v"(x) : "v"(x));
+    return x;
+{% else %}
+    return abs(x) < 0x1p23f ? with_sign(abs(x) + 0x1p23f - 0x1p23f, x) : x;
+{% endif %}
+}
 INLINE Floats floor(Floats x) { return rint(x) > x ? rint(x) - 1 : rint(x); }
 INLINE Floats ceil(Floats x) { return -floor(-x); }
 INLINE Floats sqrt(Floats x) {

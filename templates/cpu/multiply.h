@@ -11,7 +11,10 @@ INLINE Words broadcast(const Element* p) {
     Word word;
     __builtin_memcpy(&word, p, sizeof word);
 {% if kind == "INT8" %}
-    return splat(word) ^ i32(0x80808080);  // the instruction wants one side unsigned, so 128 is added here and taken off later
+    // The instruction wants one side unsigned, so 128 is added here and taken off later.
+    Words excess = splat(i32(0x80808080));
+    asm("" : "+v"(excess));  // or g++ adds it in a general register, and broadcasts from there
+    return splat(word) ^ excess;
 {% else %}
     return splat<Word, LANES_OF_SUMS>(word);
 {% endif %}
