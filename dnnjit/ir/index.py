@@ -188,6 +188,13 @@ class Index:
                 stride += Index({others: coefficient}) if others else coefficient
         return stride
 
+    def rounding(self, var: Var) -> tuple[Index, int] | None:
+        """`x` and `n`, if `var` appears only in a term `x // n * n`."""
+        match [(atoms, c) for atoms, c in self.terms.items() if any(var in atom.vars for atom in atoms)]:
+            case [((Division(is_remainder=False) as atom,), c)] if atom.divisor == c:
+                return atom.numerator, c
+        return None
+
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         if self.vars.isdisjoint(values):
             return self

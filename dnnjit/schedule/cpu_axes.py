@@ -54,6 +54,8 @@ class Accesses:
             step = offset.stride(axis)
             if step is not None and step.value in (0, 1, 2):
                 per_vector += (0.2, 1, 4)[step.const]
+            elif (rounding := offset.rounding(axis)) and lanes % rounding[1] == 0:
+                per_vector += 2
             else:
                 per_point += 2 if step is not None else 4
         return (vectors * per_vector + 2) / length + per_point

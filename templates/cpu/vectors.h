@@ -54,6 +54,8 @@ template <class F> INLINE Mask lanes_where(F holds) {
 template <class V> INLINE V select(Ints condition, V a, V b) {
     return __builtin_convertvector(condition, decltype(a < b)) ? a : b;
 }
+// Each group of N lanes takes the value of its lane AT.
+template <int N, int AT, class V> INLINE V spread(V v) { return V{ {%- for lane in range(lanes) %}v[{{ lane }} / N * N + AT], {% endfor -%} }; }
 
 template <int N = L, class T> INLINE Vec<T, N> load(const T* p) { return *(const typename VectorOf<T, N>::loose*)p; }
 template <int N = L, class T> INLINE void store(T* p, Vec<T, N> v) { *(typename VectorOf<T, N>::loose*)p = v; }

@@ -59,11 +59,23 @@ def check_between_fences(g, **keywords):
         ("fprop", [2, 21, 15, 18], [21, 1, 3, 3], HALF, "last", {"padding": 1}),
         ("fprop", [2, 21, 9, 31], [21, 1, 5, 5], FLOAT, "last", {"padding": 2, "stride": 2}),
         ("fprop", [2, 1, 700], [20, 1, 9], FLOAT, "last", {"padding": 4}),
-        ("fprop", [2, 24, 15, 18], [24, 4, 3, 3], FLOAT, "last", {"padding": 1}),
+        ("fprop", [2, 20, 15, 18], [20, 4, 3, 3], FLOAT, "last", {"padding": 1}),
+        ("dgrad", [2, 22, 9, 8], [22, 2, 3, 3], HALF, "last", {"padding": 1, "stride": 2}),
     ],
 )
 def test_each_instruction_set_stays_inside_its_tensors(processor, direction, x, w, dtype, layout, geometry):
     check_between_fences(convolution(processor, direction, x, w, dtype, layout, **geometry))
+
+
+@pytest.mark.parametrize(("total", "first"), [(40, 0), (48, 8), (42, 2), (43, 0)])
+def test_small_groups_share_vectors_wherever_their_channels_start(total, first):
+    g = dnnjit.Graph(handle=handle("cpu"))
+    x = g.slice(tensor(g, [2, total, 6, 9], "last"), [slice(None), slice(first, first + 40), slice(None), slice(None)])
+    y = g.conv_fprop(x, tensor(g, [40, 4, 1, 3], "last"), padding=[0, 1])
+    output(y.set_stride(strides([2, 40, 6, 9], "last")))
+    check_between_fences(g, integers=True)
+    if total % 4 == 0:
+        assert "= spread<4, 3>(" in g.kernels[-1].source
 
 
 @pytest.mark.parametrize("depth", [1152, 4608])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dnnjit._dtypes import DataType
 from dnnjit.codegen.cpu.maps import emit_map
-from dnnjit.codegen.cpu.reductions import add_statistics, emit_reduce, split_off
+from dnnjit.codegen.cpu.reductions import add_statistics, emit_reduce, split_off, unrolled_window
 from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up, tile
 from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.codegen.cpu.winograd import emit_winograd
@@ -35,10 +35,9 @@ _PACKED_WORDS = 128  # of depth, in each task that packs weights
 def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    if _has_no_reuse(anchor):
-        return _as_reduction(kernel, anchor, target) + (
-            emit_reduce(kernel.statistics, target) if kernel.statistics else []
-        )
+    untiled = _as_reduction(kernel, anchor, target) if _has_no_reuse(anchor) else _across_groups(kernel, anchor, target)
+    if untiled:
+        return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
     ranked: list[tuple[float, Winograd | tuple[Layout, Blocks]]] = []
     for layout in cpu_products.layouts(kernel, anchor, target, choice):
         blockings = cpu_products.blockings(layout, target, choice)[:_BLOCKINGS_KEPT]
@@ -79,6 +78,25 @@ def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[L
             b, launches = scalar.load(value, flat(axes)), [launch]
     reduction = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
     return launches + emit_reduce(Kernel(reduction, kernel.stores), target)
+
+
+def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    """Groups narrower than a vector share one, if they lie side by side and keep their number of channels."""
+    width, lanes, channels = extent(anchor.cols).value, target.vector_bytes // 4, anchor.batch + anchor.cols
+    if not (anchor.b_is_weights and width and width < lanes and lanes % width == 0 and extent(anchor.batch) != 1):
+        return []
+    channel = Var("channel", extent(channels))
+    merged = [Binding(channels, channel.index, True)]
+    a, b = bind([scalar.cast(operand, anchor.accumulator) for operand in anchor.operands], merged)
+    stores = bind_stores(kernel.stores, merged)
+    if any(x.stride(channel) not in (0, 1) and not x.rounding(channel) for x in Accesses.of([a], stores).offsets):
+        return []
+    axes = (*anchor.over, channel)
+    weights, packing = _copied(b, axes, target)
+    product = a * scalar.load(weights, flat(axes))
+    reduction = Reduce((*anchor.rows, channel), anchor.over, combiners.sums(anchor.accumulator), (product,))
+    window = unrolled_window(Kernel(reduction, stores), reduction)
+    return [packing, emit_map(window, target, name="reduce")] if window else []
 
 
 def _add_operand(

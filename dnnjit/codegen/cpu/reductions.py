@@ -30,7 +30,7 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     kept, over = accesses.vectorized(anchor.axes, lanes), accesses.vectorized(anchor.over, lanes)
     # Lanes along the reduction must be merged with each other at the end.
     along_cols = accesses.cost(over, lanes) + 2 * lanes / extent(over).hint < accesses.cost(kept, lanes)
-    if not along_cols and (unrolled := _unrolled(kernel, anchor)):
+    if not along_cols and (unrolled := unrolled_window(kernel, anchor)):
         return [emit_map(unrolled, target, purpose, "reduce")]
 
     count, length = extent(kept), extent(over)
@@ -121,12 +121,12 @@ def add_statistics(
     return states, emit_reduce(finishing, source.target, Purpose.FINISH)
 
 
-def _unrolled(kernel: Kernel, anchor: Reduce) -> Kernel | None:
+def unrolled_window(kernel: Kernel, anchor: Reduce) -> Kernel | None:
     points = extent(anchor.over).value
     if points is None or kernel.input_stores:
         return None
     merging = anchor.combiner.merge(anchor.results, anchor.operands)
-    if points > 64 or points * len(scalar.walk(merging)) > _UNROLLED_NODES:
+    if points > 72 or points * len(scalar.walk(merging)) > _UNROLLED_NODES:
         return None
     states = [
         tuple(scalar.substitute(anchor.operands, dict(zip(anchor.over, map(Index.of, point)))))

@@ -147,8 +147,8 @@ class Statements:
             return compared if operand.itemsize == 4 else f"__builtin_convertvector({compared}, Ints)"
         if name in ("neg", "not"):
             return ("-" if name == "neg" else "~") + args[0]
-        if name == "select":
-            return f"select({', '.join(args)})"
+        if name.startswith(("select", "spread")):
+            return f"{name}({', '.join(args)})"
         if name == "round_to_odd" or dtype in SIXTEEN_BIT or operand in SIXTEEN_BIT:
             self._source.headers.add("halves.h")
             if name == "convert":

@@ -199,5 +199,22 @@ class _Nest:
             merged = merge.combiner.merge(tuple(scalar.load(state, at) for state in merge.states), news)
             stores += [Store(state, at, expr) for state, expr in zip(merge.states, merged)]
         self._statements.live = "" if is_whole or self._is_whole else "live"
-        self._statements.write(stores, 4)
+        exprs = scalar.rewrite([store.expr for store in stores], self._shuffled)
+        self._statements.write([replace(store, expr=expr) for store, expr in zip(stores, exprs)], 4)
         return self._statements.leave(4)
+
+    def _shuffled(self, expr: Expr) -> Expr:
+        """Where each group of lanes reads one of its own elements, as in a small-group convolution, load them all."""
+        if not (isinstance(expr, scalar.Load) and (rounding := expr.offset.rounding(self._lane))):
+            return expr
+        position, group = rounding
+        chosen = expr.offset.const % group
+        start = expr.offset - position // group * group - chosen
+        # With all of these aligned, a group lies wholly inside its vector, its mask and its tensor.
+        aligned = (start, expr.value.span, self._cols.length, self._domain.col_multiple, self._source.lanes)
+        if position != self._cols.inner.index + self._lane.index or any(Index.of(n) % group != 0 for n in aligned):
+            return expr
+        if any(self._lane in condition.vars for condition in expr.guard):
+            return expr
+        whole = scalar.load(expr.value, start + position, expr.guard)
+        return scalar.Op(expr.dtype, (whole,), f"spread<{group}, {chosen}>")
