@@ -29,12 +29,17 @@ class _RawDisk(diskcache.Disk):  # type: ignore[misc]
         pass
 
 
+class _Cache(diskcache.Cache):  # type: ignore[misc]
+    def drop_tag_index(self) -> None:
+        """There is none. The constructor would try this just once, and fail if another process was writing."""
+
+
 def connect(folder: Path, limit: int) -> Any:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # diskcache's constructor would wait behind a stopped writer for a minute, whatever its timeout.
     with contextlib.closing(sqlite3.connect(folder / diskcache.core.DBNAME, timeout=TIMEOUT)) as probe:
         probe.execute("BEGIN IMMEDIATE")
-    return diskcache.Cache(
+    return _Cache(
         folder,
         timeout=TIMEOUT,
         disk=_RawDisk,

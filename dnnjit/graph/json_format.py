@@ -59,13 +59,18 @@ def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequen
     return {"name": name, "type": kind, "compute_data_type": TYPE_NAMES[node.compute], **connections, **parameters}
 
 
-def to_json(graph: Builder, is_dynamic: bool = False) -> str:
-    """Every type, dimension and stride is written out, so that no reader has to infer them as dnnjit does."""
+def _described(graph: Builder) -> list[Json]:
+    """The tensors that the nodes use, and the inputs that were declared beside them."""
     resolved = graph._resolved()
     used = set(resolved.tensors)
     unused = (t for t in graph._tensors.values() if t not in used and t._declared.dims and not t.get_is_virtual())
+    return [_tensor(tensor, resolved[tensor]) for tensor in (*resolved.tensors, *unused)]
+
+
+def to_json(graph: Builder, is_dynamic: bool = False) -> str:
+    """Every type, dimension and stride is written out, so that no reader has to infer them as dnnjit does."""
+    resolved, tensors = graph._resolved(), _described(graph)
     uids = [tensor.get_uid() for tensor in resolved.tensors]
-    tensors = [_tensor(tensor, resolved[tensor]) for tensor in (*resolved.tensors, *unused)]
     nodes = [
         _node(node.name, spec, resolved.spec.tensors, uids) for node, spec in zip(graph._nodes, resolved.spec.nodes)
     ]
@@ -104,5 +109,5 @@ def load_json(graph: Methods, text: str | bytes) -> bool:
     graph.set_name(fields.get("name", str, ""))
     graph._set_types(**{key: fields.data_type(f"{key}_data_type", f"{key}_type") for key in vars(graph._types)})
     Reader(graph, tensors, nodes).read()
-    graph._resolved()
+    _described(graph)  # so that whatever loads can be saved
     return fields.get(_DYNAMIC_KEY, bool, False)

@@ -138,7 +138,8 @@ def kernels_after_binding(g, parameters, is_gpu):
 @pytest.mark.parametrize("is_gpu", [False, True])
 def test_resnet50_takes_a_kernel_for_each_layer(is_gpu):
     parameters = set(networks.resnet50(g := builder(HALF)))
-    assert len(kernels_after_binding(g, parameters, is_gpu)) == 53 + 2 + 1  # convolutions, poolings, the classifier
+    # The convolutions, the first pooling and the classifier. The last convolution gathers the mean of its one image.
+    assert len(kernels_after_binding(g, parameters, is_gpu)) == 53 + 1 + 1
 
 
 def test_work_on_weights_has_kernels_of_its_own():

@@ -230,6 +230,16 @@ def places(value):
         yield from places(value[key])
 
 
+def test_a_bad_tensor_is_refused_even_if_no_node_uses_it():
+    g = Graph()
+    g.relu(g.tensor([4, 4])).set_output(True)
+    g.tensor([2, 3], name="spare")
+    document = json.loads(g.to_json())
+    document["tensors"][-1]["strides"] = [1]
+    with pytest.raises(dnnjit.GraphError, match=r"spare.*1 strides"):
+        load(document)
+
+
 ODD = [
     None,
     True,
