@@ -20,6 +20,7 @@ from benchmarks.cpu_peers import THREADS
 PAGE = Path(__file__).parents[1] / "docs" / "cpu-results.md"
 TURNS = 7
 TURN_SECONDS = 0.02
+HOPELESS = 20  # a peer that is this many times as slow as the best gets one turn
 
 
 def keep_freed_memory():
@@ -43,6 +44,8 @@ def race(runners, turns=TURNS):
     seconds = {name: [] for name in runners}
     for _ in range(turns):
         for name, run in runners.items():
+            if name != "dnnjit" and seconds[name] and min(seconds[name]) > HOPELESS * min(map(min, seconds.values())):
+                continue
             run()
             began = last = time.perf_counter()
             while last - began < TURN_SECONDS:
