@@ -47,6 +47,7 @@ def follow_eager(wrap=lambda model: model, seed=0, **options):
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     # Small buckets make torch cut the model into several graphs, so that communication overlaps the backward pass.
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024  # TorchDynamo refuses a first bucket larger than the others
     trained = follow_eager(lambda model: DistributedDataParallel(model, bucket_cap_mb=0.005), int(os.environ["RANK"]))
     weights = torch.cat([parameter.detach().flatten() for parameter in trained.parameters()])
     everyone = [torch.empty_like(weights) for _ in range(torch.distributed.get_world_size())]
