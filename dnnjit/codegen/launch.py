@@ -34,7 +34,7 @@ class ByValue:
 
 @dataclass(frozen=True)
 class Number:
-    """An integer that follows from the run-time sizes: `derive(form, index)`."""
+    """An integer that follows from the run-time sizes: `recipe.derive(form, index)`."""
 
     index: Index
     dtype: DataType  # INT32 or INT64
@@ -42,14 +42,6 @@ class Number:
 
 
 Argument: TypeAlias = Pointer | ByValue | Number
-
-
-def derive(form: str, number: int) -> int:
-    """A number itself, or a constant for dividing by it: `n / d == (mulhi(n, magic) + n) >> shift` for n < 2^31."""
-    if form == "value":
-        return number
-    shift = (number - 1).bit_length()
-    return shift if form == "shift" else (((1 << shift) - number) << 32) // number + 1
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import abc
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from dnnjit.codegen import Target
+if TYPE_CHECKING:
+    from dnnjit.codegen import Target
 
 Slots: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 Run: TypeAlias = Callable[[int], None]  # takes a stream

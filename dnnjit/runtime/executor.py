@@ -26,7 +26,9 @@ from dnnjit.runtime.workspace import Arenas, rounded_up
 Pack: TypeAlias = Mapping[Any, Any]
 
 UNUSED, AMBIGUOUS = -1, -2
-_ndarray, _pointer_at, _DATA_FIELD = np.ndarray, ctypes.c_size_t.from_address, arrays.DATA_FIELD
+_ndarray = np.ndarray
+# Indexed by an array's own address in words, this gives that of its data, without making a ctypes object.
+_data_of = ctypes.cast(arrays.DATA_FIELD, ctypes.POINTER(ctypes.c_uint64))
 
 
 class Names(NamedTuple):
@@ -89,7 +91,7 @@ class Executor:
                 port.fail("is given twice")
             # The commonest case is written out here, since a call would be a good part of a small launch.
             if type(given) is _ndarray and (given.shape, given.strides, given.dtype) == port.numpy_layout:
-                address = _pointer_at(id(given) + _DATA_FIELD).value
+                address = _data_of[id(given) >> 3]
                 if not address & port.misalignment and (not port.is_output or given.flags.writeable):
                     contents[at] = address
                     continue
@@ -121,7 +123,7 @@ class Executor:
                     frame.run(stream)
         finally:
             self._frames.append(frame)
-        for at, array in located.items():
+        for at, array in located.items() if located else ():
             if isinstance(array.owner, Buffer) and self._wanted[at].is_output:
                 array.owner._mark_written(stream)
 

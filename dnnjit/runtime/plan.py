@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dnnjit._spec import TensorSpec
-from dnnjit.codegen.launch import derive
 from dnnjit.runtime import workspace
 from dnnjit.runtime.device import Device
-from dnnjit.runtime.recipe import Argument, Recipe, Step, evaluate
+from dnnjit.runtime.recipe import Argument, Recipe, Step, derive, evaluate
 
 
 @dataclass(frozen=True)

@@ -91,3 +91,11 @@ class Recipe(NamedTuple):
         for step in steps:
             step.arguments[:] = [Argument(*argument) for argument in step.arguments]
         return read._replace(steps=steps, groups=[Group(*group) for group in read.groups])
+
+
+def derive(form: str, number: int) -> int:
+    """A number itself, or a constant for dividing by it: `n / d == (mulhi(n, magic) + n) >> shift` for n < 2^31."""
+    if form == "value":
+        return number
+    shift = (number - 1).bit_length()
+    return shift if form == "shift" else (((1 << shift) - number) << 32) // number + 1

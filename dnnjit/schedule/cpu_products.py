@@ -23,6 +23,7 @@ from dnnjit.schedule.processors import CpuTarget
 TRANSPOSE_COST = 0.3
 STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
 TASK_COST = 1500
+_WAKING_COST = 3000
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
 _MAX_ROWS = 8  # each takes a general register for its pointer
 _INSTRUCTIONS = {
@@ -221,7 +222,7 @@ def shares(total: int, most: int, threads: int) -> list[int]:
 
 def elapsed(tasks: int, each: float, threads: int) -> float:
     """Threads seldom run at one pace, so part of a task is lost at the end even when the tasks divide evenly."""
-    return (-(-tasks // threads) + 0.08 * (threads > 1)) * (each + TASK_COST)
+    return (-(-tasks // threads) + 0.08 * (threads > 1)) * (each + TASK_COST) + _WAKING_COST * (min(tasks, threads) > 1)
 
 
 def depth_for(layout: Layout, splits: int, target: CpuTarget) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dnnjit.codegen.launch import derive
 from dnnjit.ir.binding import Binding, runs
 from dnnjit.ir.index import Division, Index, Size, Var, below, guard
+from dnnjit.runtime.recipe import derive
 
 N = Size("n", 4)
 A, B, C = Var("a", 4), Var("b", 6), Var("c", N.index)

@@ -95,7 +95,7 @@ def test_a_fused_layer_is_one_kernel(device):
     y = g.batchnorm_inference_variance_ext(y, *per_channel(g, 48, 4))
     output(g.swish(g.add(y, tensor(g, [2, 48, 7, 9], "last"))))
     check(g)
-    assert len(main_kernels(g)) == 1
+    assert len(main_kernels(g)) == 1 + (device == "cpu")  # which takes the square roots apart, for `bind` to do once
 
 
 @pytest.mark.devices("cpu", "sim:gfx942", "sim:gfx1100", "sim:sm_90")
