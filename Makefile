@@ -21,6 +21,7 @@ test-slow: $(VENV)/.bench
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.first_call
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
