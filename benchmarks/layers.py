@@ -67,7 +67,7 @@ AWKWARD = [
     square(1, 256, 64, 256, 3, dtype="bfloat16", channels_last=False),
 ]
 
-# Shapes that nothing was tuned on.
+# Shapes from other networks.
 OTHERS = [
     square(4, 48, 75, 96, 3),
     square(2, 160, 33, 320, 3),
