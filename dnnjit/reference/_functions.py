@@ -119,18 +119,22 @@ def _tanh_gelu_argument(x: Array) -> Array:
     return math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)
 
 
-def _tanh_gelu_growth(x: Array) -> Array:
-    """x times the derivative of that argument."""
-    return math.sqrt(8 / math.pi) * x * (1 + 3 * 0.044715 * x * x)
+def _tanh_gelu_growth(x: Array, factor: Array = 1.0) -> Array:
+    """x times the derivative of that argument, and times a factor that vanishes before the cube overflows."""
+    return math.sqrt(8 / math.pi) * (factor * x + 3 * 0.044715 * factor * x * x * x)
 
 
 def _tanh_gelu_slope(x: Array) -> Array:
     z = _tanh_gelu_argument(x)
-    return _sigmoid(z) + _sigmoid_slope(z) * _tanh_gelu_growth(x)
+    return _sigmoid(z) + _tanh_gelu_growth(x, _sigmoid_slope(z))
 
 
 def _gelu_cancels(p: Parameters, x: Interval) -> Array:
     return 6 * np.minimum(x.magnitude, 10)  # further out, erf and tanh are exactly 1
+
+
+def _softplus(p: Parameters, x: Array) -> Array:
+    return np.where(p.beta * x == np.inf, x, np.logaddexp(0, p.beta * x) / p.beta)
 
 
 def _hardsigmoid(x: Array) -> Array:
@@ -190,9 +194,7 @@ FUNCTIONS = {
     "GELU_APPROX_TANH_FWD": Function(
         lambda p, x: x * _sigmoid(_tanh_gelu_argument(x)), COMPOSITE, _gelu_cancels, _at(-0.7524614220710163)
     ),
-    "SOFTPLUS_FWD": Function(
-        lambda p, x: np.logaddexp(0, p.beta * x) / p.beta, COMPOSITE, lambda p, x: 2 / np.abs(p.beta)
-    ),
+    "SOFTPLUS_FWD": Function(_softplus, COMPOSITE, lambda p, x: 2 / np.abs(p.beta)),
     "SWISH_FWD": Function(
         lambda p, x: x * _sigmoid(p.beta * x),
         COMPOSITE,
@@ -229,7 +231,7 @@ DERIVATIVES = {
     ),
     "SOFTPLUS_BWD": Function(lambda p, x: _sigmoid(p.beta * x), COMPOSITE, lambda p, x: 2.0),
     "SWISH_BWD": Function(
-        lambda p, x: _sigmoid(p.beta * x) + p.beta * x * _sigmoid_slope(p.beta * x),
+        lambda p, x: _sigmoid(p.beta * x) + _sigmoid_slope(p.beta * x) * x * p.beta,
         COMPOSITE,
         lambda p, x: 4 + 4 * np.minimum(np.abs(p.beta) * x.magnitude, 40),
         lambda p, x: [[-2.399357280515468 / p.beta, 2.399357280515468 / p.beta]],

@@ -11,7 +11,7 @@ from dnnjit.reference._call import Call
 from dnnjit.reference._interval import Array, Interval
 from dnnjit.reference._pointwise import apply
 from dnnjit.reference._reduction import average
-from dnnjit.reference._rounding import allow_ulps, smallest, unit
+from dnnjit.reference._rounding import allow_ulps, largest, smallest, unit
 from dnnjit.reference._summation import count_over, sum_to, summation_error
 
 Results = tuple[Interval | None, ...]
@@ -22,8 +22,16 @@ def _number(value: float) -> Interval:
 
 
 def _times(call: Call, *factors: Interval) -> Interval:
-    """A product in any order, so a rounding that this order escapes is allowed all the same."""
-    return allow_ulps(functools.reduce(lambda a, b: apply(call, "MUL", a, b), factors), len(factors) / 2, call.compute)
+    """A product in any order, so a rounding or an overflow that this order escapes is allowed all the same."""
+    y = allow_ulps(functools.reduce(lambda a, b: apply(call, "MUL", a, b), factors), len(factors) / 2, call.compute)
+    if len(factors) < 3:
+        return y
+    peak = math.prod(np.where(np.isfinite(x.magnitude), np.maximum(x.magnitude, 1), 1) for x in factors)
+    return y.forget(peak > largest(call.compute))
+
+
+def _has_infinity(x: Interval, axes: tuple[int, ...]) -> Array:
+    return np.any(np.isinf(x.magnitude), axes, keepdims=True)
 
 
 def _is_ramp(x: Array, axes: tuple[int, ...]) -> Array:
@@ -131,6 +139,8 @@ def layernorm_backward(
     g, weighted = _times(call, dy, scale), _times(call, dy, normalised)
     residual = apply(call, "SUB", g, _times(call, normalised, average(call, _times(call, weighted, scale), axes)))
     dx = _times(call, _centred(call, residual, None if mean is None else average(call, g, axes)), inv_variance)
+    # The terms may be grouped in other ways, which decides whether infinities meet and give NaN.
+    dx = dx.forget(_has_infinity(g, axes))
     sums = (
         None if dims is None else sum_to(terms, dims, call.compute)
         for terms, dims in zip((weighted, dy), call.output_dims[1:])
@@ -151,7 +161,10 @@ def batchnorm_backward(
     inv_variance: Interval | None,
     epsilon: Interval | None = None,
 ) -> Results:
-    if mean is None or inv_variance is None:
-        mean, variance = _moments(call, x)
-        inv_variance = _inverse_deviation(call, variance, epsilon or _number(1e-5))
-    return layernorm_backward(call, dy, x, scale, mean, inv_variance)
+    if mean is not None and inv_variance is not None:
+        return layernorm_backward(call, dy, x, scale, mean, inv_variance)
+    mean, variance = _moments(call, x)
+    inv_variance = _inverse_deviation(call, variance, epsilon or _number(1e-5))
+    dx, dscale, dbias = layernorm_backward(call, dy, x, scale, mean, inv_variance)
+    # In a single pass, dy has a running mean too.
+    return dx, dscale and dscale.forget(_has_infinity(dy, tuple(call.attrs["axes"]))), dbias

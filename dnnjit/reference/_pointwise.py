@@ -79,7 +79,10 @@ def pointwise(call: Call, *operands: Interval | None) -> Interval:
         index = np.indices(call.dims, np.int64, sparse=True)[call.attrs["axis"]]
         return Interval.exactly(round_to(index, call.compute))
     if mode == "ADD_SQUARE":
-        return apply(call, "ADD", inputs[0], settle(apply(call, "SQUARE", inputs[1]), call.compute))
+        square = settle(apply(call, "SQUARE", inputs[1]), call.compute)
+        # A fused multiply-add does not see the square overflow, so a negative term may still outweigh it.
+        overflows = (square.hi == np.inf) & np.isfinite(inputs[1].value)
+        return apply(call, "ADD", inputs[0], square).forget(overflows & (inputs[0].lo < 0))
     if mode in DERIVATIVES:
         return apply(call, "MUL", inputs[0], apply(call, mode, inputs[1]))
     return apply(call, mode, *inputs)

@@ -6,6 +6,7 @@ import pytest
 from dnnjit._dtypes import DataType
 from dnnjit.graph.operations import OPERATIONS
 from dnnjit.graph.sizes import Family
+from dnnjit.graph.verification import Trial
 from tests import catalogue, networks
 from tests.compiler.interpreter import builder, interpret
 from tests.random_graphs import describe, grow
@@ -23,6 +24,19 @@ def test_the_catalogue_has_every_operation():
 def test_catalogue(name):
     interpret(catalogue.fill(builder(FLOAT), name, "first"), is_gpu=False)
     interpret(catalogue.fill(builder(HALF), name, "last"), is_dynamic=True)
+
+
+@pytest.mark.parametrize("name", catalogue.GRAPHS)
+def test_infinities_and_nans_reach_every_result_that_uses_them(name):
+    """Loss scaling relies on it. Where the reference leaves open which of the two comes out, one still must."""
+    g, rng = catalogue.fill(builder(FLOAT), name), np.random.default_rng(0)
+    for x, clean in Trial(g).inputs.items():
+        for planted in ([np.inf], [np.nan], [np.inf, -np.inf]) if clean.dtype.kind == "f" else ():
+            data = clean.copy()
+            data.flat[rng.integers(0, data.size, len(planted))] = planted
+            trial = interpret(g, given={x: data})
+            for y, result in trial.outputs.items():
+                assert not np.isfinite(result[~np.isfinite(trial.expected[y].value)]).any(), (x, planted, y)
 
 
 def test_conversions():

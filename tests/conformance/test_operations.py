@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dnnjit import data_type
+from dnnjit.graph.operations.pointwise import FORMULAS
 from dnnjit.runtime.sim import simulation
 from tests import catalogue
 from tests.support import FLOATS, LAYOUTS, check, main_kernels, new_graph, output, tensor
@@ -66,11 +67,28 @@ def test_every_conversion(device):
 @pytest.mark.devices("cpu", "sim:gfx942")
 @pytest.mark.parametrize("dtype", [data_type.FLOAT, pytest.param(data_type.DOUBLE, marks=pytest.mark.slow)])
 def test_pointwise_at_the_edges_of_the_range(dtype, device):
-    edges = [1e-30, 1e-6, 0.3, 1, 3, 10, 17, 50, 87, 89, 104, 1e3, 1e6, 1e12, 3e38, np.inf]
+    greatest = float(np.finfo(dtype.numpy).max)
+    edges = [1e-30, 1e-6, 0.3, 1, 3, 10, 17, 50, 87, 89, 104, 1e3, 1e6, 1e12, greatest**0.6, 0.9 * greatest, np.inf]
     values = np.array([0, np.nan, *edges, *np.negative(edges)])
-    g = catalogue.fill(new_graph(device, dtype), "pointwise")
-    x = next(x for x in g._resolved().tensors if x.get_dim() == [2, 5, 3, 7])
-    check(g, given={x: np.resize(values, [2, 5, 3, 7])})
+    g = new_graph(device, dtype)
+    a, b = g.tensor([len(values), 1]), g.tensor([1, len(values)])
+    for mode, formula in FORMULAS.items():
+        output(g.pointwise(*(a, b, b)[: formula.arity], mode=mode, axis=0))
+    for forward, backward in ((g.softplus, g.softplus_backward), (g.swish, g.swish_backward)):
+        output(forward(a, 3.0), backward(a, b, 3.0), forward(a, -3.0), backward(a, b, -3.0))
+    check(g, given={a: values[:, None], b: values})
+
+
+@pytest.mark.devices("cpu", "sim:gfx942")
+def test_the_variance_of_an_infinity_is_nan(device):
+    g = new_graph(device)
+    x = g.tensor([2, 4, 1, 1])
+    results = g.batchnorm(x, *per_channel(g, 4, 4), 1e-5, 0.1)
+    output(*results)
+    data = np.reshape([[np.inf, 1, np.inf, 1], [1, -np.inf, -np.inf, 3]], (2, 4, 1, 1))
+    outputs = check(g, given={x: data}).outputs
+    for variance in (results[2], results[4]):
+        assert np.isnan(outputs[variance]).ravel().tolist() == [True, True, True, False]
 
 
 @pytest.mark.devices("cpu", "sim:gfx1100")

@@ -87,6 +87,11 @@ def _count(node: Lowering, x: Value) -> Expr:
     return scalar.index_value(product(x.dims[axis] for axis in node.attrs["axes"]), node.compute)
 
 
+def _undefined_with(node: Lowering, mean: Value, squares: Value) -> Value:
+    """Deviations from an infinite mean are NaN. Merging may leave them infinite, which would give a finite inverse."""
+    return node.temporary(squares, lambda at: node.read(squares, at) + node.read(mean, at) * 0)
+
+
 def _inverse_deviation(node: Lowering, x: Value, squares: Value, epsilon: Value) -> Value:
     return node.temporary(
         squares, lambda at: scalar.apply("rsqrt", node.read(squares, at) / _count(node, x) + node.read(epsilon))
@@ -108,6 +113,7 @@ def _centred(node: Lowering, x: Value, mean: Value | None, at: Coords) -> Expr:
 def _lower_statistics(node: Lowering, x: Value, scale: Value, bias: Value, epsilon: Value) -> tuple[Value, Value]:
     state = combiners.observation(node.read(x, x.coords))
     _, mean, squares = node.reduce(x, node.attrs["axes"], combiners.moments(node.compute), state)
+    squares = _undefined_with(node, mean, squares)
     inverse = _inverse_deviation(node, x, squares, epsilon)
     node.copy(node.outputs[1], mean)
     node.copy(node.outputs[2], inverse)
@@ -191,6 +197,7 @@ def _lower_backward(node: Lowering) -> None:
     state = (*combiners.observation(node.read(x, x.coords), gradient), gradient)
     combiner = combiners.together(combiners.moments(node.compute, 2), combiners.sums(node.compute))
     _, mean, squares, _, products, total = node.reduce(x, node.attrs["axes"], combiner, state)
+    squares = _undefined_with(node, mean, squares)
     inverse = _inverse_deviation(node, x, squares, node.inputs[5])
     weighted = node.temporary(mean, lambda at: node.read(products, at) * node.read(inverse, at))
     _lower_gradients(node, mean, inverse, (total, weighted))

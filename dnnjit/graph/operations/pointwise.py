@@ -77,18 +77,19 @@ def _gelu_tanh_gate(x: Expr) -> Expr:
 
 
 def _gelu_tanh_backward(dy: Expr, x: Expr) -> Expr:
-    gate, slope = _gelu_tanh_gate(x), 2 * _SQRT_2_OVER_PI + x * x * (6 * _SQRT_2_OVER_PI * _GELU_CUBIC)
-    return dy * (gate + x * gate * (1 - gate) * slope)
+    gate = _gelu_tanh_gate(x)
+    bend = gate * (1 - gate) * x  # first, because it is 0 wherever a power of x would overflow
+    return dy * (gate + bend * (2 * _SQRT_2_OVER_PI) + bend * x * (x * (6 * _SQRT_2_OVER_PI * _GELU_CUBIC)))
 
 
 def _softplus(x: Expr, beta: float = 1) -> Expr:
     z = x * beta
-    return (select(z < 0, 0, z) + apply("log1p", apply("exp", -apply("abs", z)))) / beta
+    return select(z < 0, 0, x) + apply("log1p", apply("exp", -apply("abs", z))) / beta
 
 
 def _swish_backward(dy: Expr, x: Expr, beta: float = 1) -> Expr:
     gate = _sigmoid(x * beta)
-    return dy * (gate + x * beta * gate * (1 - gate))
+    return dy * (gate + gate * (1 - gate) * x * beta)
 
 
 def _hardsigmoid(x: Expr) -> Expr:
@@ -136,9 +137,9 @@ FORMULAS: dict[str, Formula] = {
     "GELU_APPROX_TANH_FWD": Formula(1, lambda x: x * _gelu_tanh_gate(x)),
     "GELU_APPROX_TANH_BWD": Formula(2, _gelu_tanh_backward),
     "HARDSIGMOID_FWD": Formula(1, _hardsigmoid),
-    "HARDSIGMOID_BWD": Formula(2, lambda dy, x: select((x > -3) & (x < 3), dy * (1 / 6), 0)),
+    "HARDSIGMOID_BWD": Formula(2, lambda dy, x: dy * select((x > -3) & (x < 3), scalar.const(1 / 6, x.dtype), 0)),
     "HARDSWISH_FWD": Formula(1, lambda x: x * _hardsigmoid(x)),
-    "HARDSWISH_BWD": Formula(2, lambda dy, x: select(x <= -3, 0, select(x < 3, dy * (x * (1 / 3) + 0.5), dy))),
+    "HARDSWISH_BWD": Formula(2, lambda dy, x: dy * select(x <= -3, 0, select(x >= 3, 1, x * (1 / 3) + 0.5))),
     "SIGMOID_FWD": Formula(1, _sigmoid),
     "SIGMOID_BWD": Formula(2, lambda dy, x: dy * _sigmoid(x) * (1 - _sigmoid(x))),
     "SOFTPLUS_FWD": Formula(1, _softplus, ("beta",)),
