@@ -7,11 +7,12 @@ import argparse
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import dnnjit
+from benchmarks.layers import Layer, resnet50, square
 from dnnjit._settings import cores
-from dnnjit.graph import layouts
 from dnnjit.runtime import code_objects
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
@@ -22,28 +23,15 @@ BATCH = 256
 ALU_LIMITS = {("forward", "last"): 1.3, ("forward", "first"): 3, ("data", "last"): 1.3, ("weights", "last"): 2.3}
 
 
-class Layer(NamedTuple):
-    channels: int
-    size: int
-    filters: int
-    taps: int = 1
-    stride: int = 1
-    padding: int = 0
-
-    def __str__(self):
-        stride, padding = f" s{self.stride}" * (self.stride > 1), f" p{self.padding}" * (self.padding > 0)
-        return f"{self.channels} to {self.filters}, {self.size} px, {self.taps}x{self.taps}{stride}{padding}"
-
-
 def _resnet50():
-    """Version 1.5. Each strided window comes twice, since some frameworks pad its input beforehand."""
-    yield from (Layer(3, 224, 64, 7, 2, 3), Layer(3, 230, 64, 7, 2), Layer(64, 56, 64))
-    for width, size in ((64, 56), (128, 28), (256, 14), (512, 7)):
-        if width > 64:
-            yield from (Layer(2 * width, 2 * size, width), Layer(2 * width, 2 * size, 4 * width, 1, 2))
-            yield from (Layer(width, 2 * size, width, 3, 2, 1), Layer(width, 2 * size + 1, width, 3, 2))
-            yield Layer(width, 2 * size, 2 * width)
-        yield from (Layer(width, size, width, 3, 1, 1), Layer(width, size, 4 * width), Layer(4 * width, size, width))
+    """Each strided window comes twice, since some frameworks pad its input beforehand."""
+    for layer in resnet50(BATCH):
+        yield layer
+        if layer.stride > 1 and layer.padding:
+            size = layer.x[2] + (6 if layer.x[1] == 3 else 1)
+            yield replace(layer, x=(*layer.x[:2], size, size), padding=0)
+    for width, size in ((128, 56), (256, 28), (512, 14)):
+        yield square(BATCH, width, size, 2 * width, 1)
 
 
 LAYERS = tuple(_resnet50())
@@ -57,22 +45,17 @@ class Case(NamedTuple):
     dtype: str = "float16"
 
 
-def layer_graph(case, batch=BATCH):
+def layer_graph(case):
     """The forward direction has a bias and ReLU."""
-    layer, g = case.layer, dnnjit.Graph(io_data_type=dnnjit.data_type(case.dtype), handle=dnnjit.create_handle(case[0]))
-    out = (layer.size + 2 * layer.padding - layer.taps) // layer.stride + 1
-    x, y = (batch, layer.channels, layer.size, layer.size), (batch, layer.filters, out, out)
-    w = (layer.filters, layer.channels, layer.taps, layer.taps)
-
-    def strides(dims):
-        return layouts.packed(dims, (0, 2, 3, 1) if case.layout == "last" else range(4))
+    g = dnnjit.Graph(io_data_type=dnnjit.data_type(case.dtype), handle=dnnjit.create_handle(case.architecture))
+    layer = replace(case.layer, channels_last=case.layout == "last")
+    x, w, y, strides, geometry = layer.x, layer.w, layer.y, layer.strides, layer.geometry
 
     def given(*shapes):
         return [g.tensor(dims, strides(dims)) for dims in shapes]
 
-    geometry = {"padding": layer.padding, "stride": layer.stride}
     if case.direction == "forward":
-        result, dims = g.relu(g.bias(g.conv_fprop(*given(x, w), **geometry), *given((1, layer.filters, 1, 1)))), y
+        result, dims = g.relu(g.bias(g.conv_fprop(*given(x, w), **geometry), *given((1, w[0], 1, 1)))), y
     elif case.direction == "data":
         result, dims = g.conv_dgrad(*given(y, w), **geometry), x
     else:
@@ -101,7 +84,7 @@ def faults(case, code):
         "room for one wave only": code.waves_per_simd < 2,
     }
     limit = ALU_LIMITS.get((case.direction, case.layout))
-    if limit and case.architecture == "gfx942" and case.layer.channels >= 64:
+    if limit and case.architecture == "gfx942" and case.layer.x[1] >= 64:
         checks[f"ALU above {limit}"] = code.hot.alu_per_8192 > limit
         if (case.direction, case.layout) == ("forward", "last"):
             checks["narrow loads"] = set((code.hot if code.hot_is_loop else code.whole).global_loads) != {16}
@@ -147,7 +130,7 @@ def main():
     sets = itertools.product(options.direction or DIRECTIONS, options.layout or LAYOUTS, options.arch or ARCHITECTURES)
     with ThreadPoolExecutor(cores()) as pool:
         for direction, layout, architecture in sets:
-            layers = [layer for layer in LAYERS if layer.channels > 3 or direction != "data"]  # images need no gradient
+            layers = [layer for layer in LAYERS if layer.x[1] > 3 or direction != "data"]  # images need no gradient
             cases = [Case(architecture, layout, direction, layer, options.dtype) for layer in layers]
             kernels = [(case, *kernel) for case, g in zip(cases, pool.map(built, cases)) for kernel in products(g)]
             missed += [
@@ -156,9 +139,7 @@ def main():
             if options.each:
                 rows = [((str(case.layer), schedule), [code]) for case, schedule, code in kernels]
             else:
-                groups = itertools.groupby(
-                    kernels, lambda kernel: "first" if kernel[0].layer.channels == 3 else "others"
-                )
+                groups = itertools.groupby(kernels, lambda kernel: "first" if kernel[0].layer.x[1] == 3 else "others")
                 rows = [((name,), [code for *_, code in group]) for name, group in groups]
             for names, codes in rows:
                 print(_row((direction, layout, architecture, *names), codes), flush=True)

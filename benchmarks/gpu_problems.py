@@ -7,44 +7,26 @@ import torch
 
 import dnnjit
 from benchmarks.code_objects import LAYERS
+from benchmarks.layers import Layer, square
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """With bias and ReLU, and perhaps a residual between them."""
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Layer):
+    """With bias and ReLU, and perhaps a residual between them. Its type is PyTorch's."""
 
     set: str
     name: str
-    dtype: torch.dtype
-    x: tuple
-    w: tuple
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-    channels_last: bool = True
     has_residual: bool = False
 
     constants = (1, 2)  # the operands that are bound beforehand
 
-    @property
-    def y(self):
-        sizes = zip(self.x[2:], self.w[2:])
-        spatial = [
-            (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1 for size, taps in sizes
-        ]
-        return (self.x[0], self.w[0], *spatial)
+    @classmethod
+    def of(cls, layer, set, name, dtype, has_residual=False):
+        return cls(**vars(layer) | {"dtype": dtype}, set=set, name=name, has_residual=has_residual)
 
     @property
-    def flop(self):
-        return 2 * math.prod(self.y) * math.prod(self.w[1:])
-
-    @property
-    def geometry(self):
-        return {name: [getattr(self, name)] * (len(self.x) - 2) for name in ("stride", "padding", "dilation")}
-
-    @property
-    def groups(self):
-        return self.x[1] // self.w[1]
+    def _in_torchs_order(self):
+        return [self.geometry[name] for name in ("stride", "padding", "dilation")]
 
     def operands(self, draw):
         bias = draw((1, self.w[0], *[1] * (len(self.w) - 2)))
@@ -62,7 +44,7 @@ class Convolution:
     def fused(self, x, w, bias, *residual):
         name = f"{'miopen' if torch.version.hip else 'cudnn'}_convolution_{'add_' * len(residual)}relu"
         added = (*residual, 1) if residual else ()
-        return getattr(torch, name)(x, w, *added, bias.flatten(), *self.geometry.values(), self.groups)
+        return getattr(torch, name)(x, w, *added, bias.flatten(), *self._in_torchs_order, self.groups)
 
 
 class _Gradient(Convolution):
@@ -70,7 +52,7 @@ class _Gradient(Convolution):
 
     def _backward(self, dy, x, w, which):
         wanted = [position == which for position in range(3)]
-        geometry = (*self.geometry.values(), False, [0] * (len(self.x) - 2), self.groups)
+        geometry = (*self._in_torchs_order, False, [0] * (len(self.x) - 2), self.groups)
         return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)[which]
 
     def operands(self, draw):
@@ -117,19 +99,10 @@ class BatchnormRelu:
 def problems(dtype, is_small):
     """The most telling come first, in case time runs out. `dtype` is the one for ResNet-50."""
     resnet = [
-        Convolution(
-            "ResNet-50",
-            str(layer) + ", residual" * expands,
-            dtype,
-            (256, layer.channels, layer.size, layer.size),
-            (layer.filters, layer.channels, layer.taps, layer.taps),
-            layer.stride,
-            layer.padding,
-            has_residual=expands,
-        )
+        Convolution.of(layer, "ResNet-50", str(layer) + ", residual" * expands, dtype, expands)
         for layer in LAYERS
-        if layer.padding == layer.taps // 2  # The others repeat these, padded beforehand.
-        for expands in [layer.filters == 4 * layer.channels]
+        if layer.padding == layer.w[2] // 2  # The others repeat these, padded beforehand.
+        for expands in [layer.w[0] == 4 * layer.x[1]]
     ]
     memory_bound = [
         BatchnormRelu("batchnorm+ReLU", f"batchnorm+ReLU {list(x)}, channels {where}", dtype, x, where == "last")
@@ -138,20 +111,21 @@ def problems(dtype, is_small):
     ]
     half, bfloat = torch.float16, torch.bfloat16
     awkward = [
-        # PyTorch has no channels-last form in one dimension.
-        Convolution("awkward", "dilated 1-D", bfloat, (8, 512, 2048), (512, 512, 3), dilation=3, channels_last=False),
-        Convolution("awkward", "depthwise 3x3", half, (32, 192, 14, 14), (192, 1, 3, 3), padding=1),
-        Convolution("awkward", "depthwise 7x7", half, (32, 192, 14, 14), (192, 1, 7, 7), padding=3),
-        Convolution("awkward", "video 3-D", half, (1, 96, 6, 482, 834), (96, 96, 3, 3, 3)),
-        Convolution(
-            "awkward", "image decoder", bfloat, (1, 256, 512, 512), (256, 256, 3, 3), padding=1, channels_last=False
-        ),
+        Convolution.of(layer, "awkward", name, its_type)
+        for name, its_type, layer in [
+            # PyTorch has no channels-last form in one dimension.
+            ("dilated 1-D", bfloat, Layer((8, 512, 2048), (512, 512, 3), dilation=3, channels_last=False)),
+            ("depthwise 3x3", half, square(32, 192, 14, 192, 3, groups=192)),
+            ("depthwise 7x7", half, square(32, 192, 14, 192, 7, groups=192)),
+            ("video 3-D", half, Layer((1, 96, 6, 482, 834), (96, 96, 3, 3, 3))),
+            ("image decoder", bfloat, square(1, 256, 512, 256, 3, channels_last=False)),
+        ]
     ]
-    windows = [each for each in resnet if each.w[2] == 3]
+    windows = [layer for layer in LAYERS if layer.w[2] == 3 and layer.padding]
     gradients = [
-        kind(name, f"{name}, {each.name}", dtype, each.x, each.w, each.stride, each.padding)
+        kind.of(layer, name, f"{name}, {layer}", dtype)
         for name, kind in [("data gradient", DataGradient), ("weight gradient", WeightGradient)]
-        for each in windows[::2]
+        for layer in windows[::2]
     ]
     if not is_small:
         return [*resnet, *memory_bound, *awkward, *gradients]

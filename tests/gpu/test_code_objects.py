@@ -4,25 +4,27 @@ import itertools
 
 import pytest
 
-from benchmarks.code_objects import ARCHITECTURES, DIRECTIONS, LAYERS, Case, Layer, built, faults, layer_graph, products
+from benchmarks.code_objects import ARCHITECTURES, DIRECTIONS, LAYERS, Case, built, faults, layer_graph, products
+from benchmarks.layers import square
 from dnnjit.runtime import code_objects
 from dnnjit.schedule.targets import TARGETS
 from tests.devices.toolchains import needs_hiprtc, needs_nvrtc
 from tests.support import FLOAT, HALF, LAYOUTS, main_kernels, new_graph, output, tensor
 
-WINDOW, POINT, FIRST = Layer(64, 56, 64, 3, 1, 1), Layer(256, 14, 1024), LAYERS[0]
+WINDOW, POINT, FIRST = square(256, 64, 56, 64, 3), square(256, 256, 14, 1024, 1), LAYERS[0]
+SHORT = square(256, 64, 56, 64, 1)
 SAMPLE = {
     *(Case(architecture, layout, "forward", WINDOW) for architecture in ARCHITECTURES for layout in LAYOUTS),
     *(Case(architecture, "last", "forward", POINT, "bfloat16") for architecture in ARCHITECTURES),
     *(Case("gfx942", layout, "forward", layer) for layout in LAYOUTS for layer in (POINT, FIRST)),
-    *(Case("gfx942", "last", direction, layer) for direction in DIRECTIONS for layer in (WINDOW, Layer(64, 56, 64))),
+    *(Case("gfx942", "last", direction, layer) for direction in DIRECTIONS for layer in (WINDOW, SHORT)),
 }
 CASES = [
     case
     for case in itertools.starmap(
         Case, itertools.product(ARCHITECTURES, LAYOUTS, DIRECTIONS, LAYERS, ("float16", "bfloat16"))
     )
-    if case.direction == "forward" or (case[:2] == ("gfx942", "last") and case.layer.channels >= 64)
+    if case.direction == "forward" or (case[:2] == ("gfx942", "last") and case.layer.x[1] >= 64)
 ]
 
 
@@ -46,7 +48,7 @@ def test_a_kernel_that_misses_its_target_is_noticed():
 @needs_hiprtc
 @pytest.mark.parametrize(("size", "taps", "widest"), [(56, 1, 16), (56, 3, 16), (14, 1, 8)])
 def test_channels_first_loads_are_as_wide_as_the_rows_allow(size, taps, widest):
-    ((_, code),) = products(built(Case("gfx942", "first", "forward", Layer(256, size, 256, taps, 1, taps // 2))))
+    ((_, code),) = products(built(Case("gfx942", "first", "forward", square(256, 256, size, 256, taps))))
     loads = code.hot.global_loads
     halo = loads.get(2, 0)  # a pixel on each side of a vector
     assert min(loads.keys() - {2}) == widest
@@ -55,10 +57,10 @@ def test_channels_first_loads_are_as_wide_as_the_rows_allow(size, taps, widest):
 
 @needs_hiprtc
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("layer", [Layer(32, 7, 40), Layer(128, 7, 136)], ids=str)
+@pytest.mark.parametrize("layer", [square(251, 32, 7, 40, 1), square(251, 128, 7, 136, 1)], ids=str)
 def test_matrix_instructions_run_with_every_lane(architecture, layer):
     """A compiler that sinks one into a masked store gives wrong results, and the simulator cannot see that."""
-    g = layer_graph(Case(architecture, "last", "forward", layer), batch=251)
+    g = layer_graph(Case(architecture, "last", "forward", layer))
     g.build()
     ((_, code),) = products(g)
     before, _, after = code.disassembly.rpartition("v_mfma" if "v_mfma" in code.disassembly else "v_wmma")
@@ -79,7 +81,7 @@ def _targets():
 @pytest.mark.parametrize("architecture", list(_targets()))
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_target_compiles(architecture, dtype):
-    g = layer_graph(Case(architecture, "last", "forward", Layer(32, 8, 32, 3, 1, 1), dtype), batch=1)
+    g = layer_graph(Case(architecture, "last", "forward", square(1, 32, 8, 32, 3), dtype))
     g.build()
     ((schedule, code),) = products(g)
     family = TARGETS[architecture].family

@@ -1,12 +1,14 @@
 """Properties of the schedules, with no compiler."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.code_objects import LAYERS, Case, layer_graph
+from benchmarks.layers import square
 from dnnjit.codegen import emit
 from dnnjit.graph.lowering import fused_kernels
 from dnnjit.graph.sizes import Family, Variant
@@ -21,8 +23,8 @@ from dnnjit.schedule.tiles import tilings
 from tests.support import HALF, LAYOUTS
 
 
-def kernel_of(case, batch=256):
-    spec = layer_graph(case, batch)._resolved().spec
+def kernel_of(case):
+    spec = layer_graph(case)._resolved().spec
     return fused_kernels(spec, Family(spec, False).values(Variant()), is_gpu=True)[0].kernel
 
 
@@ -70,7 +72,9 @@ def worst_conflict(layout, swizzle):
 @pytest.mark.parametrize(("layout", "direction"), [("last", "forward"), ("first", "forward"), ("last", "weights")])
 def test_lds_has_no_bank_conflicts(architecture, layout, direction):
     target, unswizzled = gpu_target(architecture), 1
-    for layer in (LAYERS[2], LAYERS[3], LAYERS[4], LAYERS[-3]):
+    for layer in (
+        square(256, *sizes) for sizes in ((64, 56, 64, 1), (64, 56, 64, 3), (64, 56, 256, 1), (512, 7, 512, 3))
+    ):
         tiling = tilings(kernel_of(Case(architecture, layout, direction, layer)), target, Choice())[0]
         for operand in (Layout(tiling, target, 0), Layout(tiling, target, 1)):
             assert worst_conflict(operand, operand.swizzle) == 1, (layer, str(tiling))
@@ -82,14 +86,14 @@ def test_lds_has_no_bank_conflicts(architecture, layout, direction):
 @pytest.mark.parametrize("direction", ["forward", "weights"])
 def test_long_products_fill_the_device(batch, direction):
     target = gpu_target("gfx942")
-    for layer in (layer for layer in LAYERS if layer.taps > 1 and layer.channels >= 64):
-        tiling = tilings(kernel_of(Case("gfx942", "last", direction, layer), batch), target, Choice())[0]
+    for layer in (replace(each, x=(batch, *each.x[1:])) for each in LAYERS if each.w[2] > 1 and each.x[1] >= 64):
+        tiling = tilings(kernel_of(Case("gfx942", "last", direction, layer)), target, Choice())[0]
         assert math.prod(count.const for count in tiling.counts) * tiling.splits >= target.compute_units / 3, layer
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ranks_give_different_kernels_and_stop_at_the_last(layout):
-    kernel, target = kernel_of(Case("gfx942", layout, "forward", LAYERS[-1])), gpu_target("gfx942")
+    kernel, target = kernel_of(Case("gfx942", layout, "forward", square(256, 2048, 7, 512, 1))), gpu_target("gfx942")
 
     def main(rank):
         return next(launch for launch in emit(kernel, target, Choice(tile=rank)) if launch.name == "dnnjit_contract")
