@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -104,6 +104,15 @@ class Store:
     offset: Index
     expr: Expr
     guard: Guard = ()
+
+
+def with_exprs(stores: Sequence[Store], change: Callable[[list[Expr]], list[Expr]]) -> list[Store]:
+    """`change` takes all the expressions at once, so that it visits what they share only once."""
+    return [replace(store, expr=expr) for store, expr in zip(stores, change([store.expr for store in stores]))]
+
+
+def with_results(stores: Sequence[Store], results: Mapping[Expr, Expr]) -> list[Store]:
+    return with_exprs(stores, lambda exprs: scalar.rewrite(exprs, lambda expr: results.get(expr, expr)))
 
 
 def reindex_stores(stores: Sequence[Store], change: Callable[[Index], Index]) -> tuple[Store, ...]:

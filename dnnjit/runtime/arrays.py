@@ -22,8 +22,9 @@ CUDA, ROCM = 2, 10
 _PINNED = (3, 11)
 _MANAGED = 13
 
-DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, the data pointer follows the object header
-_pointer_at = ctypes.c_size_t.from_address
+# In NumPy's C ABI, the data pointer follows the object header. Indexed by an array's own address in words, this gives
+# that pointer without making a ctypes object.
+DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 _data_type = functools.lru_cache(64)(to_data_type)
 
 
@@ -39,7 +40,8 @@ class Array(NamedTuple):
 
 def address_of(array: NDArray[Any]) -> int:
     """As `array.ctypes.data`, in a tenth of the time."""
-    return _pointer_at(id(array) + DATA_FIELD).value
+    address: int = DATA_POINTERS[id(array) >> 3]
+    return address
 
 
 def packed(dims: Sequence[int]) -> tuple[int, ...]:

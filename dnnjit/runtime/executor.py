@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from dnnjit._errors import DeviceError, GraphError
 from dnnjit._spec import Role
 from dnnjit.runtime import arrays, staging
-from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
+from dnnjit.runtime.arrays import ANY_GPU, DATA_POINTERS, HOST, Array
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle, checked
@@ -27,8 +26,6 @@ Pack: TypeAlias = Mapping[Any, Any]
 
 UNUSED, AMBIGUOUS = -1, -2
 _ndarray = np.ndarray
-# Indexed by an array's own address in words, this gives that of its data, without making a ctypes object.
-_data_of = ctypes.cast(arrays.DATA_FIELD, ctypes.POINTER(ctypes.c_uint64))
 
 
 class Names(NamedTuple):
@@ -91,7 +88,7 @@ class Executor:
                 port.fail("is given twice")
             # The commonest case is written out here, since a call would be a good part of a small launch.
             if type(given) is _ndarray and (given.shape, given.strides, given.dtype) == port.numpy_layout:
-                address = _data_of[id(given) >> 3]
+                address = DATA_POINTERS[id(given) >> 3]
                 if not address & port.misalignment and (not port.is_output or given.flags.writeable):
                     contents[at] = address
                     continue

@@ -30,8 +30,7 @@ INLINE Sums multiply_add(Words a, Words b, Sums sums) {
 }
 
 // results = start + rows x panel. Each row is some segments of words. Meanwhile it prefetches the next panel from `ahead`,
-// and a RUN of bytes from each place that is `wanted`, up to a null. All at once, they would stall it.
-constexpr int RUN = 256;
+// and a run of bytes from each place that is `wanted`, up to a null. All at once, they would stall it.
 template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
     const auto start_of = [&](int i) { return load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS); };
     Sums sums[M][VECTORS];
@@ -56,10 +55,10 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
 #pragma GCC unroll 4
             for (int line = 0; line < UNROLL * {{ ahead_step }}; line += 64) __builtin_prefetch(ahead + line, 0, 2);
             ahead += UNROLL * {{ ahead_step }};
-{% if prefetches %}
+{% if prefetched_run %}
             if (*wanted) {
 #pragma GCC unroll 4
-                for (int line = 0; line < RUN; line += 64) __builtin_prefetch(*wanted + line, 0, 2);
+                for (int line = 0; line < {{ prefetched_run }}; line += 64) __builtin_prefetch(*wanted + line, 0, 2);
                 ++wanted;
             }
 {% endif %}

@@ -87,7 +87,7 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
                 for (i64 at = m; at < m + taken && k_end == last_k; ++at) last = find_results(arguments, {{ write_batch }}, row + at, col, last);
 {% endif %}
 {% if row_runs %}
-                for (i64 at = 0; at < ROWS * {{ row_runs }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * RUN;
+                for (i64 at = 0; at < ROWS * {{ row_runs }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * {{ prefetched_run }};
 {% endif %}
                 *last = nullptr;
                 multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead, wanted);

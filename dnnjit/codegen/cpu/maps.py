@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dnnjit.codegen.cpu.source import Source, round_up, tile
-from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_sweep, with_results
+from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_sweep
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Kernel, extent
+from dnnjit.ir.anchors import Axes, Kernel, extent, with_results
 from dnnjit.ir.index import Index
 from dnnjit.schedule.cpu_axes import Accesses
 from dnnjit.schedule.processors import CpuTarget

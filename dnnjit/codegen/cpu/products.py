@@ -103,10 +103,9 @@ def _add_operand(
     source: Source, name: str, layout: Layout, side: Operand, share: int, depth: int, pitches: Sequence[int]
 ) -> None:
     if side.along_depth:
-        domain, pitch = Domain(layout.batch, side.axes, layout.over, depth), pitches[0]
+        add_reader(source, name, Domain(layout.batch, side.axes, layout.over, depth), side.expr, pitches[0])
     else:
-        domain, pitch = Domain(layout.batch, layout.over, side.axes, share), pitches[1]
-    add_reader(source, f"read_{name}", domain, side.expr, pitch)
+        add_reader(source, name, Domain(layout.batch, layout.over, side.axes, share), side.expr, pitches[1])
 
 
 def _add_patch_reader(source: Source, layout: Layout, pitch: int) -> int | None:
@@ -138,7 +137,7 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
     packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
     source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
     source.headers.add("transpose.h")
-    _add_operand(source, "cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
+    _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
     launch = source.launch(
         "pack",
         "pack",
@@ -172,6 +171,18 @@ def _add_row_finder(source: Source, layout: Layout) -> None:
     pointer = f"const {C_TYPES[rows.expr.dtype]}*"
     head = f"INLINE {pointer} find_row(const u64* arguments, i64 batch, i64 row, i64 segment, {pointer} padding)"
     source.add_function(head, [f"return {result};"])
+
+
+def _add_row_reader(source: Source, layout: Layout, blocks: Blocks, unit: int, pitches: Sequence[int]) -> int | None:
+    """Rows are used where they lie, or copied as patches, or copied plainly. For patches it gives a run's length."""
+    if layout.rows.segment:
+        _add_row_finder(source, layout)
+        return None
+    is_one_block = blocks.splits == 1 and extent(layout.over).hi <= blocks.depth
+    if is_one_block and (run := _add_patch_reader(source, layout, pitches[0])):
+        return run
+    _add_operand(source, "read_rows", layout, layout.rows, blocks.rows, unit, pitches)
+    return None
 
 
 def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) -> int:
@@ -214,17 +225,9 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     share = depth.ceil_div(unit * blocks.splits) * unit
     row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
     depth_pitch = _depth_pitch(blocks.depth, layout, lanes)
-    read_depth = None
-    if layout.rows.segment:
-        _add_row_finder(source, layout)
-    elif not (
-        blocks.splits == 1
-        and depth.hi <= blocks.depth
-        and (read_depth := _add_patch_reader(source, layout, depth_pitch))
-    ):
-        _add_operand(source, "rows", layout, layout.rows, blocks.rows, unit, (depth_pitch, row_pitch))
+    read_depth = _add_row_reader(source, layout, blocks, unit, (depth_pitch, row_pitch))
     if packed is None:
-        _add_operand(source, "cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
+        _add_operand(source, "read_cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
     if writes_across:
         domain, pitch = Domain(write_batch, layout.cols.axes, layout.rows.axes, blocks.rows), row_pitch
     else:
@@ -269,7 +272,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         table_pitch=blocks.rows + registers.rows,
         streams=streams,
         row_runs=row_runs,
-        prefetches=streams or row_runs,
+        prefetched_run=_RUN if streams or row_runs else 0,
         row_pitch=row_pitch,
         depth_pitch=depth_pitch,
         step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,

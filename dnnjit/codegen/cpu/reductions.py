@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from dnnjit.codegen.cpu.maps import emit_map
 from dnnjit.codegen.cpu.source import Source, round_up, tile
-from dnnjit.codegen.cpu.sweeps import Domain, Merge, add_sweep, with_results
+from dnnjit.codegen.cpu.sweeps import Domain, Merge, add_sweep
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Kernel, Map, Reduce, Store, extent
+from dnnjit.ir.anchors import Axes, Kernel, Map, Reduce, Store, extent, with_results
 from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value

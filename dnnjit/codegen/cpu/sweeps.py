@@ -6,14 +6,14 @@ so that offsets and masks are linear in the lane. Maps, reductions, packers and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit.codegen.cpu.source import C_TYPES, Source, tile
 from dnnjit.codegen.cpu.statements import Statements
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Store, extent
+from dnnjit.ir.anchors import Axes, Store, extent, with_exprs, with_results
 from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard
@@ -68,11 +68,6 @@ def add_reader(source: Source, name: str, domain: Domain, expr: Expr, pitch: Ind
     add_sweep(source, name, domain, [Store(destination, domain.position(pitch), expr)], [destination])
 
 
-def with_results(stores: Sequence[Store], results: Mapping[Expr, Expr]) -> list[Store]:
-    exprs = scalar.rewrite([store.expr for store in stores], lambda expr: results.get(expr, expr))
-    return [replace(store, expr=expr) for store, expr in zip(stores, exprs)]
-
-
 def add_writer(source: Source, name: str, domain: Domain, stores: Sequence[Store], dtype: DataType, pitch: int) -> None:
     """Add a sweep that takes a tile of a product's results through an epilogue."""
     results = tile(dtype)
@@ -108,12 +103,7 @@ class _Side:
 
 class _Nest:
     def __init__(
-        self,
-        source: Source,
-        domain: Domain,
-        stores: Sequence[Store],
-        tiles: dict[Value, str],
-        merge: Merge | None,
+        self, source: Source, domain: Domain, stores: Sequence[Store], tiles: dict[Value, str], merge: Merge | None
     ) -> None:
         self._source, self._domain, self._stores, self._merge = source, domain, stores, merge
         accesses = Accesses.of(merge.operands if merge else (), stores)
@@ -135,7 +125,7 @@ class _Nest:
             inner = [*self._rows.segments(index), *leave(3), *inner, "}"]
             inner = [*self._col_loop(), *leave(2), *inner, "}"]
         else:
-            inner = self._row_loops(self._col_loops)
+            inner = self._row_loops(lambda count, _: self._col_loops(count))
             inner = [*self._rows.segments(index), *leave(2), *inner, "}"]
         inner = [*self._cols.segments(index), *leave(1), *inner, "}"]
         return [*leave(0), *inner]
@@ -149,7 +139,7 @@ class _Nest:
         unroll, lines = int(min(unroll, self._rows.length.hi)), ["i64 row = row_from;"]
         for count in dict.fromkeys([unroll, 1]):
             inner = scoped(count, ())
-            if unroll == 1 and (borders := self._borders()):
+            if unroll == 1 and self._cols_outside and (borders := self._borders()):
                 ends = guard(
                     border.substitute({self._lane: Index.of(lane)})
                     for border in borders
@@ -165,31 +155,30 @@ class _Nest:
         exprs = bind([store.expr for store in self._stores], self._bindings(0, 0))
         found = (condition for expr in scalar.walk(exprs) for condition in getattr(expr, "guard", ()))
         both = {self._rows.inner, self._lane}
-        return guard(c for c in found if self._cols_outside and both <= c.vars and c.stride(self._lane) is not None)
+        return guard(c for c in found if both <= c.vars and c.stride(self._lane) is not None)
 
     def _col_loop(self, start: str = "i64 col = col_from") -> list[str]:
         live = [] if self._is_whole else ["const Mask live = first(col_to - col);"]
         return [f"for ({start}; col < col_to; col += L) {{", *live]
 
-    def _col_loops(self, rows: int, known: Guard) -> list[str]:
+    def _col_loops(self, rows: int) -> list[str]:
         lines, lanes = ["i64 col = col_from;"], self._source.lanes
         unroll = int(min(self._merge.unroll * lanes, self._cols.length.hi)) // lanes if self._merge else 0
         if self._merge and self._merge.along_cols and unroll > 1:
-            inner = self._work([(0, ahead * lanes) for ahead in range(unroll)], known, is_whole=True)
+            inner = self._work([(0, ahead * lanes) for ahead in range(unroll)], is_whole=True)
             lines += [f"for (; col + {unroll} * L <= col_to; col += {unroll} * L) {{", *inner, "}"]
-        return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)], known), "}"]
+        return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)]), "}"]
 
     def _bindings(self, row: int, col: int) -> list[Binding]:
         batch = Binding(self._domain.batch, Var("batch", extent(self._domain.batch)).index, True)
         return [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)]
 
-    def _work(self, points: Sequence[tuple[int, int]], known: Guard, is_whole: bool = False) -> list[str]:
+    def _work(self, points: Sequence[tuple[int, int]], known: Guard = (), is_whole: bool = False) -> list[str]:
         """The innermost loop's lines, for points some rows and columns ahead of the current one, if `known` holds."""
         bound = [self._bindings(*point) for point in points]
         stores = [store for bindings in bound for store in bind_stores(self._stores, bindings)]
         if known:
-            exprs = scalar.assuming([store.expr for store in stores], known)
-            stores = [replace(store, expr=expr) for store, expr in zip(stores, exprs)]
+            stores = with_exprs(stores, lambda exprs: scalar.assuming(exprs, known))
         if merge := self._merge:
             kept = flat(self._domain.rows) * self._source.lanes + self._lane.index
             at = kept if merge.along_cols else flat(self._domain.cols)
@@ -199,8 +188,7 @@ class _Nest:
             merged = merge.combiner.merge(tuple(scalar.load(state, at) for state in merge.states), news)
             stores += [Store(state, at, expr) for state, expr in zip(merge.states, merged)]
         self._statements.live = "" if is_whole or self._is_whole else "live"
-        exprs = scalar.rewrite([store.expr for store in stores], self._shuffled)
-        self._statements.write([replace(store, expr=expr) for store, expr in zip(stores, exprs)], 4)
+        self._statements.write(with_exprs(stores, lambda exprs: scalar.rewrite(exprs, self._shuffled)), 4)
         return self._statements.leave(4)
 
     def _shuffled(self, expr: Expr) -> Expr:

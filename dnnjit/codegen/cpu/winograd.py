@@ -96,7 +96,7 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         image_plane=odd_lines(plan.tiles * odd_lines(depth)),
         sums_plane=odd_lines((plan.tiles + registers.rows) * registers.panel),
         table_pitch=0,
-        prefetches=False,
+        prefetched_run=0,
         step=1,
         ahead_step=registers.ahead_step(plan.tiles),
         is_ragged=plan.tiles % registers.rows != 0 or all_tiles.multiple_of % registers.rows != 0,

@@ -12,7 +12,7 @@ from dnnjit.codegen.gpu.signature import Signature
 from dnnjit.codegen.gpu.spelling import TYPES
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Kernel, Reduce, Store, extent, reindex_stores
+from dnnjit.ir.anchors import Axes, Kernel, Reduce, Store, extent, reindex_stores, with_results
 from dnnjit.ir.binding import Binding, bind, bind_stores, tiled
 from dnnjit.ir.combiners import Combiner, State
 from dnnjit.ir.index import Index, Var
@@ -26,9 +26,7 @@ from dnnjit.schedule.targets import GpuTarget
 
 def stores_at(stores: Sequence[Store], point: dict[Var, Index], results: dict[Expr, Expr]) -> list[Store]:
     """The stores at one point, with other expressions for the anchor's results."""
-    moved = reindex_stores(stores, lambda index: index.substitute(point))
-    exprs = scalar.rewrite([store.expr for store in moved], lambda expr: results.get(expr, expr))
-    return [replace(store, expr=expr) for store, expr in zip(moved, exprs)]
+    return with_results(reindex_stores(stores, lambda index: index.substitute(point)), results)
 
 
 def _unrolled(stores: Sequence[Store], axes: Axes) -> list[Store]:
