@@ -138,7 +138,7 @@ def orders(axes: Axes, lanes: int, *users: Accesses) -> list[Axes]:
     return list(dict.fromkeys([natural, *(user.vectorized(axes, lanes) for user in users)]))
 
 
-def _segment(expr: Expr, accesses: Accesses, over: Axes, group: int) -> int:
+def segment_of(expr: Expr, accesses: Accesses, over: Axes, group: int) -> int:
     run = accesses.innermost(over)
     length = extent(run).value
     if not (isinstance(expr, scalar.Load) and run and length and expr.offset.stride(run[-1]) == 1):
@@ -190,7 +190,7 @@ def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice)
             orders(sides[c], lanes, written, read[c]),
         ):
             cost, across = reading(read[r], rows, over, lanes, 0.1 + interleave)
-            segment = _segment(exprs[r], read[r], over, group)
+            segment = segment_of(exprs[r], read[r], over, group)
             row_side = Operand(
                 exprs[r], rows, anchor.b_is_weights and r == 1, not across, 0 if segment else cost, segment
             )
@@ -208,7 +208,7 @@ def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice)
 def with_packed_rows(layout: Layout, value: Value) -> Layout:
     """The layout once its rows have been copied to `value`, in the order in which they are used."""
     expr = scalar.load(value, flat(layout.batch + layout.rows.axes + layout.over))
-    segment = _segment(expr, Accesses.of([expr]), layout.over, layout.registers.group)
+    segment = segment_of(expr, Accesses.of([expr]), layout.over, layout.registers.group)
     return replace(layout, rows=Operand(expr, layout.rows.axes, True, True, 0 if segment else 0.1, segment))
 
 

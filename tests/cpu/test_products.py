@@ -78,6 +78,32 @@ def test_small_groups_share_vectors_wherever_their_channels_start(total, first):
         assert "= spread<4, 3>(" in g.kernels[-1].source
 
 
+def uses_dots(g):
+    return any("dot products" in kernel.schedule for kernel in g.kernels)
+
+
+@pytest.mark.parametrize(
+    ("direction", "x", "w", "dtype", "geometry"),
+    [
+        ("dgrad", [2, 3, 21, 40], [37, 3, 3, 4], FLOAT, {"padding": 1, "stride": [2, 1]}),
+        ("fprop", [2, 38, 9, 23], [2, 19, 3, 3], HALF, {"padding": 2, "dilation": 2, "is_dynamic": True}),
+    ],
+)
+def test_a_few_channels_come_from_dot_products(processor, direction, x, w, dtype, geometry):
+    g = convolution(processor, direction, x, w, dtype, **geometry)
+    check_between_fences(g, integers=True)
+    assert uses_dots(g)
+
+
+def test_dot_products_take_views_and_feed_statistics():
+    g = dnnjit.Graph(handle=handle("cpu"))
+    x = g.slice(tensor(g, [2, 50, 12, 30], "last"), [slice(None), slice(3, 43), slice(11, 0, -2), slice(None)])
+    y = g.conv_fprop(x, tensor(g, [3, 40, 3, 3], "last"), pre_padding=[0, 2], post_padding=[1, 0])
+    output(*g.batchnorm(y, tensor(g, [1, 3, 1, 1]), tensor(g, [1, 3, 1, 1])))
+    check_between_fences(g)
+    assert uses_dots(g)
+
+
 @pytest.mark.parametrize("depth", [1152, 4608])
 def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
     g = dnnjit.Graph(io_data_type=INT8, handle=processor)
@@ -126,6 +152,23 @@ def test_random_convolutions_of_several_tiles(count):
     @given(problems())
     def run(problem):
         check_between_fences(convolution(handle("cpu"), **problem))
+
+    run()
+
+
+@pytest.mark.parametrize("count", [5, pytest.param(120, marks=pytest.mark.slow)])
+def test_random_convolutions_into_a_few_channels(count):
+    @settings(max_examples=count)
+    @given(
+        problems(), st.integers(1, 9), st.sampled_from([8, 16, 21, 64, 100]), st.sampled_from([FLOAT, HALF, BFLOAT16])
+    )
+    def run(problem, few, many, dtype):
+        (batch, total, *sizes), (_, each, *taps) = problem["x"], problem["w"]
+        groups, is_forward = min(total // each, 2), problem["direction"] == "fprop"
+        channels, filters = (many, few) if is_forward else (few, many)
+        problem |= {"x": [batch, groups * channels, *sizes], "w": [groups * filters, channels, *taps]}
+        problem |= {"direction": "fprop" if is_forward else "dgrad", "dtype": dtype, "layout": "last"}
+        check_between_fences(convolution(handle("cpu"), **problem), integers=True)
 
     run()
 

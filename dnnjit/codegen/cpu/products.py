@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dnnjit._dtypes import DataType
+from dnnjit.codegen.cpu.dots import emit_dots
 from dnnjit.codegen.cpu.maps import emit_map
+from dnnjit.codegen.cpu.operands import add_row_finder, copied
 from dnnjit.codegen.cpu.reductions import add_statistics, emit_reduce, split_off, unrolled_window
-from dnnjit.codegen.cpu.source import C_TYPES, Source, round_up, tile
+from dnnjit.codegen.cpu.source import Source, round_up, tile
 from dnnjit.codegen.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.codegen.cpu.winograd import emit_winograd
 from dnnjit.codegen.launch import Launch, Purpose
 from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
+from dnnjit.ir.anchors import Contract, Kernel, Reduce, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.index import Index, Var
-from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.schedule import cpu_products
 from dnnjit.schedule.choice import Choice
 from dnnjit.schedule.cpu_axes import Accesses, flat
+from dnnjit.schedule.cpu_dots import dots_schedule
 from dnnjit.schedule.cpu_products import Blocks, Layout, Operand
 from dnnjit.schedule.cpu_winograd import Winograd, winograd_schedules
 from dnnjit.schedule.processors import CpuTarget
@@ -35,8 +37,7 @@ _PACKED_WORDS = 128  # of depth, in each task that packs weights
 def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    untiled = _as_reduction(kernel, anchor, target) if _has_no_reuse(anchor) else _across_groups(kernel, anchor, target)
-    if untiled:
+    if untiled := _untiled(kernel, anchor, target):
         return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
     ranked: list[tuple[float, Winograd | tuple[Layout, Blocks]]] = []
     for layout in cpu_products.layouts(kernel, anchor, target, choice):
@@ -53,18 +54,19 @@ def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Lau
     return [replace(launch, alternatives=len(ranked)) for launch in launches]
 
 
+def _untiled(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    """The launches for a product that is too thin for panels. Others give none."""
+    if dots := dots_schedule(kernel, anchor, target):
+        return emit_dots(kernel, anchor, dots, target)
+    return (_as_reduction if _has_no_reuse(anchor) else _across_groups)(kernel, anchor, target)
+
+
 def _has_no_reuse(anchor: Contract) -> bool:
     """Whether it is a matrix times a vector, or many such side by side, as a depthwise convolution is."""
     sides = sorted(extent(side).hi for side in (anchor.rows, anchor.cols))
     offsets = [load.offset for load in scalar.loads(anchor.operands[:1])]
     are_interleaved = any(offset.stride(axis) == 1 for offset in offsets for axis in anchor.batch)
     return sides[0] == 1 or (are_interleaved and sides[0] <= 8)
-
-
-def _copied(expr: Expr, axes: Axes, target: CpuTarget) -> tuple[Value, Launch]:
-    """A temporary that holds an expression's values in the order of `axes`."""
-    value = Value.temporary(expr.dtype, [extent(axes)])
-    return value, emit_map(Kernel(Map(axes), (Store(value, flat(axes), expr),)), target, Purpose.PREPARE, "pack")
 
 
 def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
@@ -74,7 +76,7 @@ def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[L
         lanes_axis = Accesses.of([a]).vectorized(anchor.axes, target.vector_bytes // 4)[-1]
         if lanes_axis in anchor.batch:
             axes = (*anchor.cols, *anchor.over, *anchor.batch)
-            value, launch = _copied(b, axes, target)
+            value, launch = copied(b, axes, target)
             b, launches = scalar.load(value, flat(axes)), [launch]
     reduction = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
     return launches + emit_reduce(Kernel(reduction, kernel.stores), target)
@@ -92,7 +94,7 @@ def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[
     if any(x.stride(channel) not in (0, 1) and not x.rounding(channel) for x in Accesses.of([a], stores).offsets):
         return []
     axes = (*anchor.over, channel)
-    weights, packing = _copied(b, axes, target)
+    weights, packing = copied(b, axes, target)
     product = a * scalar.load(weights, flat(axes))
     reduction = Reduce((*anchor.rows, channel), anchor.over, combiners.sums(anchor.accumulator), (product,))
     window = unrolled_window(Kernel(reduction, stores), reduction)
@@ -158,25 +160,12 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
     return packed, panel_words, launch
 
 
-def _add_row_finder(source: Source, layout: Layout) -> None:
-    rows, segment = layout.rows, layout.rows.segment
-    places = (layout.batch, "batch", 1), (rows.axes, "row", 1), (layout.over, "segment", segment)
-    bindings = [Binding(axes, Var(name, extent(axes) // unit).index * unit, True) for axes, name, unit in places]
-    (load,) = bind([rows.expr], bindings)
-    result = "padding"
-    if isinstance(load, scalar.Load):
-        result = f"{source.name(load.value)} + {source.index(load.offset)}"
-        if load.guard:
-            result = f"({' | '.join(map(source.index, load.guard))}) >= 0 ? {result} : padding"
-    pointer = f"const {C_TYPES[rows.expr.dtype]}*"
-    head = f"INLINE {pointer} find_row(const u64* arguments, i64 batch, i64 row, i64 segment, {pointer} padding)"
-    source.add_function(head, [f"return {result};"])
-
-
 def _add_row_reader(source: Source, layout: Layout, blocks: Blocks, unit: int, pitches: Sequence[int]) -> int | None:
     """Rows are used where they lie, or copied as patches, or copied plainly. For patches it gives a run's length."""
     if layout.rows.segment:
-        _add_row_finder(source, layout)
+        add_row_finder(
+            source, Domain(layout.batch, layout.rows.axes, layout.over), layout.rows.expr, layout.rows.segment
+        )
         return None
     is_one_block = blocks.splits == 1 and extent(layout.over).hi <= blocks.depth
     if is_one_block and (run := _add_patch_reader(source, layout, pitches[0])):
@@ -207,7 +196,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         packed, panel_words, launch = _pack(layout, target)
         before.append(launch)
     elif layout.rows.is_weights and not layout.rows.segment:
-        value, launch = _copied(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
+        value, launch = copied(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
         layout = cpu_products.with_packed_rows(layout, value)
         blocks = replace(blocks, depth=cpu_products.depth_for(layout, blocks.splits, target))
         before.append(launch)
