@@ -150,9 +150,9 @@ def segment_of(expr: Expr, accesses: Accesses, over: Axes, group: int) -> int:
     return next(sizes, 0)
 
 
-def _with_longer_runs(expr: Expr, over: Axes, lanes: int) -> Expr:
+def _with_longer_runs(expr: Expr, axes: Axes, lanes: int) -> Expr:
     """Restate the bounds on a tap as bounds on its position among a few channels, which makes the two one run."""
-    ordered = Accesses.of([expr]).ordered(over)
+    ordered = Accesses.of([expr]).ordered(axes)
     if len(ordered) < 2 or (length := ordered[-1].extent.value or lanes) >= lanes:
         return expr
     outer, inner = ordered[-2:]
@@ -176,9 +176,11 @@ def _with_longer_runs(expr: Expr, over: Axes, lanes: int) -> Expr:
 def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Layout]:
     """The best order of the axes for each choice of the operand that supplies the rows."""
     lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
-    exprs = [_with_longer_runs(scalar.cast(operand, element), anchor.over, lanes) for operand in anchor.operands]
-    written, read = Accesses.of(stores=kernel.stores), [Accesses.of([expr]) for expr in exprs]
     sides, depth = (anchor.rows, anchor.cols), extent(anchor.over).hint
+    exprs = [scalar.cast(operand, element) for operand in anchor.operands]
+    # The taps are summed over, except in a weight gradient.
+    exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
+    written, read = Accesses.of(stores=kernel.stores), [Accesses.of([expr]) for expr in exprs]
 
     def options(r: int, c: int) -> Iterator[Layout]:
         registers = registers_for(element, anchor.accumulator, extent(sides[r]), extent(sides[c]), target)
