@@ -63,8 +63,8 @@ void run_block(u64 number) {
   if (!_setjmp(host)) jump_to(next_ready());
 }
 
-// Finds the constants and the LDS of the library that holds the kernel.
-int find_kernel_memory(dl_phdr_info* library, size_t, void*) {
+// Finds the constants of the library that holds the kernel, and the size and module number of its LDS.
+int find_kernel_memory(dl_phdr_info* library, size_t, void* module) {
   Region image = {library->dlpi_addr, 0};
   u64 thread_local_bytes = 0;
   for (auto* segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; ++segment) {
@@ -72,9 +72,8 @@ int find_kernel_memory(dl_phdr_info* library, size_t, void*) {
     if (segment->p_type == PT_TLS) thread_local_bytes = segment->p_memsz;
   }
   if (!contains(image, (u64)launch.enter, 1)) return 0;
-  const u64 start[2] = {library->dlpi_tls_modid, 0};
   constants = image, lds_bytes = thread_local_bytes;
-  lds = lds_bytes ? (char*)__tls_get_addr(&start) : nullptr;
+  *(u64*)module = library->dlpi_tls_modid;
   return 1;
 }
 
@@ -88,7 +87,10 @@ SIM_EXPORT const char* sim_run(const sim::Launch* described, const sim::u64* blo
   thread_count = launch.block.x * launch.block.y * launch.block.z;
   wave_count = (thread_count + launch.wave - 1) / launch.wave;
   if (!make_fibers(thread_count)) return "no memory for the simulator's stacks";
-  dl_iterate_phdr(find_kernel_memory, nullptr);
+  u64 module_and_offset[2] = {};
+  dl_iterate_phdr(find_kernel_memory, module_and_offset);
+  // Not in the callback: there it would take the loader's two locks in the opposite order to dlopen.
+  lds = lds_bytes ? (char*)__tls_get_addr(&module_and_offset) : nullptr;
   if (lds_bytes > MAX_LDS) return "more LDS than any GPU has";
   for (u32 number = 0; number < thread_count; ++number) fibers[number].index = unflatten(number, launch.block);
   *message = 0;

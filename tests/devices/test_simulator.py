@@ -1,6 +1,10 @@
 """The simulator runs right kernels and catches planted faults."""
 
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dnnjit import CompileError, DeviceError
+from dnnjit.cache import binary_for
 from dnnjit.runtime.sim import SimDevice, simulation
 
 from .kernels import launch
@@ -230,14 +235,32 @@ def test_lanes_exchange_values_within_their_wave():
     np.testing.assert_array_equal(y, (np.arange(128) ^ 33) + np.arange(128) // 64 * 64_000)
 
 
-def test_host_threads_may_launch_at_once():
-    arrays = [ramp(128) + n for n in range(4)]
-    threads = [threading.Thread(target=run, args=("mirror", x, 1, 1, 0), kwargs={"block": 128}) for x in arrays]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    np.testing.assert_array_equal(arrays, [ramp(128)[::-1] + n for n in range(4)])
+def load_and_launch_from_many_threads():
+    binary, has_ended = binary_for(AMD.compiler, SOURCE), threading.Event()
+
+    def load():
+        while not has_ended.is_set():
+            AMD.load(binary, "mirror")
+
+    def mirror(offset):
+        x = ramp(128) + offset
+        run("mirror", x, 1, 1, 0, block=128)
+        np.testing.assert_array_equal(x, ramp(128)[::-1] + offset)
+
+    with ThreadPoolExecutor(8) as pool:
+        loaders = [pool.submit(load) for _ in range(3)]
+        try:
+            list(pool.map(mirror, range(1000)))
+        finally:
+            has_ended.set()
+    for loader in loaders:
+        loader.result()
+
+
+def test_host_threads_may_load_and_launch_at_once():
+    """In a process of its own, because a deadlock in the dynamic loader would stop every later test."""
+    code = f"import {__name__} as tests; tests.load_and_launch_from_many_threads()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True, timeout=300)
 
 
 def test_a_compile_error_keeps_the_kernels_own_source_and_lines():
