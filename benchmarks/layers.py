@@ -43,8 +43,7 @@ class Layer:
 
 
 def square(batch, channels, size, filters, taps, stride=1, groups=1, **rest):
-    x, w = (batch, channels, size, size), (filters, channels // groups, taps, taps)
-    return Layer(x, w, stride, **{"padding": taps // 2, **rest})
+    return Layer((batch, channels, size, size), (filters, channels // groups, taps, taps), stride, taps // 2, **rest)
 
 
 def resnet50(batch, **changes):

@@ -26,7 +26,8 @@ def _times(call: Call, *factors: Interval) -> Interval:
     y = allow_ulps(functools.reduce(lambda a, b: apply(call, "MUL", a, b), factors), len(factors) / 2, call.compute)
     if len(factors) < 3:
         return y
-    peak = math.prod(np.where(np.isfinite(x.magnitude), np.maximum(x.magnitude, 1), 1) for x in factors)
+    sizes = (x.magnitude for x in factors)
+    peak = math.prod(np.where(np.isfinite(size), np.maximum(size, 1), 1) for size in sizes)
     return y.forget(peak > largest(call.compute))
 
 

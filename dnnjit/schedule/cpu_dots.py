@@ -12,10 +12,9 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.index import Index, total
 from dnnjit.schedule.cpu_axes import Accesses
-from dnnjit.schedule.cpu_products import TASK_COST, segment_of
+from dnnjit.schedule.cpu_products import MAX_ROWS, TASK_COST, segment_of
 from dnnjit.schedule.processors import CpuTarget
 
-_MAX_ROWS = 8  # each takes a general register for its pointer
 _FOLDING_STEPS = 4  # adding up a result's lanes takes as long as this many multiply-adds
 _MAX_TASK_ROWS = 512
 
@@ -43,7 +42,7 @@ def dots_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget) -> Dots |
     accesses = Accesses.of([load])
     over = accesses.ordered(anchor.over)
     segment, reach = segment_of(load, accesses, over, 1), _reach(load, over)
-    height = min((target.registers - 2) // (cols + 1), _MAX_ROWS)
+    height = min((target.registers - 2) // (cols + 1), MAX_ROWS)
     if reach is None or 2 * segment < lanes or height < 3 or extent(anchor.rows).hint < height * target.threads:
         return None
     steps = cols * (depth // segment * -(-segment // lanes) + _FOLDING_STEPS)

@@ -25,7 +25,7 @@ STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
 TASK_COST = 1500
 _WAKING_COST = 3000
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
-_MAX_ROWS = 8  # each takes a general register for its pointer
+MAX_ROWS = 8  # each takes a general register for its pointer
 _INSTRUCTIONS = {
     DataType.FLOAT: "vfmadd231ps",
     DataType.DOUBLE: "vfmadd231pd",
@@ -109,7 +109,7 @@ def registers_for(element: DataType, accumulator: DataType, rows: Index, cols: I
     lanes, options = target.vector_bytes // accumulator.itemsize, []
     instruction = _INSTRUCTIONS.get(element, "") if "fma" in target.features else ""
     for vectors in range(target.registers // 8, 0, -1):
-        height = min((target.registers - vectors - 2) // vectors, _MAX_ROWS)
+        height = min((target.registers - vectors - 2) // vectors, MAX_ROWS)
         if rows.value is not None:
             height = -(-rows.const // -(-rows.const // height))
         if vectors * lanes % (target.vector_bytes // 4) == 0:
