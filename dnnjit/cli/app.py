@@ -165,6 +165,19 @@ def doctor() -> None:
     raise Exit(doctor())
 
 
+@app.command()
+def selftest(
+    device: Device = None,
+    as_json: Json = False,
+    only: Annotated[list[str] | None, Option(metavar="CHECK,...", help="Run only these checks.")] = None,
+    time_limit: Annotated[float, Option(max=86400, metavar="S", help="Stop a check's process after this long.")] = 300,
+) -> None:
+    """Check every kernel family, streams, capture and the cache on a device. The report holds nothing personal."""
+    from dnnjit.cli.selftest import selftest
+
+    raise Exit(selftest(device, _items(only), time_limit, as_json))
+
+
 @toolchain_app.command()
 def install() -> None:
     """Fetch hiprtc from conda-forge. dnnjit then finds it by itself."""
