@@ -42,13 +42,22 @@ def output(*tensors, dtype=None):
     return tensors[0]
 
 
-def check(g, **keywords):
+def judge(trial, may_be_inconclusive=False):
+    """Only a test that makes its own assertions, or whose data leaves some results open, may accept "inconclusive"."""
+    verdict = trial.check()
+    assert verdict.ok or (may_be_inconclusive and verdict.is_inconclusive), str(verdict)
+
+
+def check(g, may_be_inconclusive=False, **keywords):
     """Run on a Trial's data (seed=, integers=, given=), assert that every element is right, and give the Trial."""
     trial = Trial(g, **keywords)
     g.build()
     g.execute(trial.pack)
-    verdict = trial.check()
-    assert verdict.ok, f"{verdict}\n{g.explain()}"
+    try:
+        judge(trial, may_be_inconclusive)
+    except AssertionError as error:
+        error.add_note(g.explain())
+        raise
     return trial
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from dnnjit._errors import DeviceError, Error
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.cli.console import size
-from dnnjit.cli.sampling import BUDGET, SampledTrial, longest_sum
+from dnnjit.cli.sampling import BUDGET, LONG_SUM, SampledTrial, longest_sum
 from dnnjit.graph.enums import NumericalNote
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tuning import autotune
@@ -24,7 +24,6 @@ _LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
 _MOST_COPIES = 64
 _SHORTEST_SAMPLE = 2e-3  # seconds, so that the timer's own cost does not show
 _FEWEST_SAMPLES = 5
-_LONG_SUM = 2**15  # terms, from which rounding could hide a few that were left out
 
 
 def traffic(spec: GraphSpec, roles: tuple[Role, ...] = (Role.INPUT, Role.OUTPUT)) -> int:
@@ -81,11 +80,20 @@ class Run:
         self._execute(self._pack)
         verdict = self.trial.check()
         rounds_integers = NumericalNote.WINOGRAD in self._graph.get_numerical_notes()
-        if not verdict.ok or longest_sum(self.spec) < _LONG_SUM or rounds_integers:
-            return verdict
-        exact = SampledTrial(self._graph, self._budget, integers=True)  # small integers add up without rounding
-        self._graph.execute(exact.pack)
-        return verdict if (second := exact.check()).ok else second
+        if not verdict.is_wrong and longest_sum(self.spec) >= LONG_SUM and not rounds_integers:
+            # Small integers add up without rounding.
+            verdict = self._confirmed(verdict, SampledTrial(self._graph, self._budget, integers=True))
+        if verdict.is_inconclusive and any(array.size >= LONG_SUM for array in self.trial.inputs.values()):
+            (positive := SampledTrial(self._graph, self._budget)).stop_cancelling()
+            verdict = self._confirmed(verdict, positive)
+        return verdict
+
+    def _confirmed(self, first: Verdict, trial: SampledTrial) -> Verdict:
+        """An output must be within bounds on all data, and within bounds that mean something on some."""
+        self._graph.execute(trial.pack)
+        if (second := trial.check()).is_wrong:
+            return second
+        return Verdict({y: second.comparisons[y] if c.weakness else c for y, c in first.comparisons.items()}, {})
 
     def _on_device(self) -> dict[Any, Any]:
         pack = dict(self._pack)

@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from dnnjit import reference
 from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.verification import Trial, Verdict
+from dnnjit.graph.verification import Trial, Verdict, estimates
 
 BUDGET = 2**23  # elements for the reference to get through
+LONG_SUM = 2**15  # terms, from which rounding could hide a few that were left out
 _OPERATIONS_AN_ELEMENT = 500  # of a matrix product, that take the reference as long as one element
 _FEWEST = 3  # the first, the last and one between
 _CONVOLUTIONS = {"conv_fprop": "xwy", "conv_dgrad": "ywx", "conv_wgrad": "xyw"}  # what the inputs and output are
@@ -156,6 +157,13 @@ class SampledTrial(Trial):
         """Empty if every element is compared."""
         return ", ".join(f"{len(cut.kept)} of {cut.count} {cut.name}" for cut in self._cuts)
 
+    def stop_cancelling(self) -> None:
+        """Before any check: make the data positive and alike, so that long sums of it and of its products are large."""
+        firsts: dict[tuple[int, ...], NDArray[Any]] = {}
+        for array in self.inputs.values():
+            if array.size >= LONG_SUM and array.dtype.kind not in "biu":
+                array[...] = np.abs(firsts.setdefault(array.shape, array))
+
     def _taken(self, at: int, array: NDArray[Any]) -> NDArray[Any]:
         for cut in self._cuts:
             array = cut.take(at, array)
@@ -164,7 +172,7 @@ class SampledTrial(Trial):
     @functools.cached_property
     def _expected_sample(self) -> dict[int, reference.Estimate]:
         inputs = {at: self._taken(at, self.inputs[t]) for at, t in enumerate(self._tensors) if t in self.inputs}
-        return reference.evaluate(self._sample, inputs)
+        return estimates(self._sample, inputs)
 
     def check(self) -> Verdict:
         if not (self._cuts or self._is_exact):

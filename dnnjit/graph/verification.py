@@ -21,6 +21,7 @@ from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role, TensorSpec
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.tensor import Tensor
+from dnnjit.reference._narrowing import evaluate_narrowly
 
 if TYPE_CHECKING:
     from dnnjit.graph.graph import Graph
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = NDArray[Any]
 
 _MARGIN = 64  # bytes on each side of a tensor, in which a stray access shows
+_LOOSE = 2.0**-5  # of an element's size: a bound that is worth the time of narrowing it
 _LEAST_MAGNITUDE = 2.0**-6
 _LEAST_SCALE = 2.0**-8  # with the least magnitude, float16's least normal number
 
@@ -69,12 +71,23 @@ class _Storage:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Exactly one of `ok`, `is_wrong` and `is_inconclusive` holds."""
+
     comparisons: Mapping[Tensor, reference.Comparison]  # for each output
     strays: Mapping[Tensor, int]  # bytes written between or around an output's elements, where there are any
 
     @property
     def ok(self) -> bool:
-        return all(self.comparisons.values()) and not self.strays
+        return not self.is_wrong and not self.is_inconclusive
+
+    @property
+    def is_wrong(self) -> bool:
+        return not all(self.comparisons.values()) or bool(self.strays)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """No fault was found, but some output's bounds are too wide to have shown one."""
+        return not self.is_wrong and any(comparison.weakness for comparison in self.comparisons.values())
 
     @property
     def worst(self) -> float:
@@ -85,7 +98,8 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [f"{tensor}: {result}" for tensor, result in self.comparisons.items() if self.ok or not result.ok]
+        results = self.comparisons.items()
+        lines = [f"{tensor}: {result}" for tensor, result in results if self.ok or not result.ok or result.weakness]
         lines += [f"{tensor}: {count} bytes were written outside its elements" for tensor, count in self.strays.items()]
         return "; ".join(lines)
 
@@ -130,7 +144,7 @@ class Trial:
         """The reference's results, worked out on first use."""
         if not self._expected:
             inputs = {at: self.inputs[tensor] for at, tensor in enumerate(self._tensors) if tensor in self.inputs}
-            self._expected = {self._tensors[at]: y for at, y in reference.evaluate(self._spec, inputs).items()}
+            self._expected = {self._tensors[at]: y for at, y in estimates(self._spec, inputs).items()}
         return self._expected
 
     def reset(self) -> None:
@@ -155,6 +169,14 @@ def verify(
     graph.build()
     graph.execute(trial.pack)
     return trial.check()
+
+
+def estimates(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, reference.Estimate]:
+    """The reference's results, with the worst case's bounds wherever those are tight."""
+    found = reference.evaluate(spec, inputs)
+    if len(spec.nodes) > 1 and (loose := [at for at, y in found.items() if y.weakness or y.is_wider_than(_LOOSE)]):
+        found |= {at: narrow for at, narrow in evaluate_narrowly(spec, inputs).items() if at in loose}
+    return found
 
 
 def _ranges(spec: GraphSpec) -> dict[int | None, tuple[float, float]]:

@@ -61,4 +61,4 @@ def test_an_unwritten_element_shows_outside_the_sample_too():
 def test_sampling_never_changes_a_result(seed):
     grow(g := Graph(), seed, steps=(1, 3), sizes=(1, 4, 5, 6), limit=1000)
     verdict = solved(g).check()
-    assert verdict.ok, verdict
+    assert not verdict.is_wrong, verdict

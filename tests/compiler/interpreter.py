@@ -17,6 +17,7 @@ from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Reduce
 from dnnjit.ir.index import Size
+from tests.support import judge
 
 
 def _in_double(function):
@@ -192,7 +193,7 @@ def kernels(g, is_gpu=True):
     return fused_kernels(family.spec, family.values(family.variant(is_gpu)), is_gpu=is_gpu)
 
 
-def interpret(g, *, is_gpu=True, is_dynamic=False, **keywords):
+def interpret(g, *, is_gpu=True, is_dynamic=False, may_be_inconclusive=False, **keywords):
     """Run a graph's kernels on a Trial's data, assert that the results are right, and give the Trial."""
     trial, resolved = Trial(g, **keywords), g._resolved()
     family = Family(resolved.spec, is_dynamic)
@@ -204,6 +205,5 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, **keywords):
             for kernel in fused.kernel.in_turn:
                 machine.run(kernel)
     machine.check_coverage()
-    verdict = trial.check()
-    assert verdict.ok, str(verdict)
+    judge(trial, may_be_inconclusive)
     return trial

@@ -34,7 +34,7 @@ def test_infinities_and_nans_reach_every_result_that_uses_them(name):
         for planted in ([np.inf], [np.nan], [np.inf, -np.inf]) if clean.dtype.kind == "f" else ():
             data = clean.copy()
             data.flat[rng.integers(0, data.size, len(planted))] = planted
-            trial = interpret(g, given={x: data})
+            trial = interpret(g, given={x: data}, may_be_inconclusive=True)
             for y, result in trial.outputs.items():
                 assert not np.isfinite(result[~np.isfinite(trial.expected[y].value)]).any(), (x, planted, y)
 

@@ -155,7 +155,9 @@ def test_variance_survives_a_large_mean(device):
     y = output(g.batchnorm(x, scale, bias)[0])
     data = 10_000 + np.random.default_rng(0).standard_normal(dims)
     data[:, 2] = 1000.1
-    result = check(g, given={x: data, scale: 1, bias: 0.25}).outputs[y]
+    result = check(g, given={x: data, scale: 1, bias: 0.25}, may_be_inconclusive=True).outputs[y]
+    centred = (exact := np.float32(data[:, :2]).astype(float)) - exact.mean((0, 2, 3), keepdims=True)
+    assert np.allclose(result[:, :2], centred / centred.std((0, 2, 3), keepdims=True) + 0.25, rtol=0, atol=0.02)
     assert np.allclose(result[:, :2].var((0, 2, 3)), 1, atol=1e-3)
     assert np.all(result[:, 2] == 0.25)
 

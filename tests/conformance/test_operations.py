@@ -76,7 +76,9 @@ def test_pointwise_at_the_edges_of_the_range(dtype, device):
         output(g.pointwise(*(a, b, b)[: formula.arity], mode=mode, axis=0))
     for forward, backward in ((g.softplus, g.softplus_backward), (g.swish, g.swish_backward)):
         output(forward(a, 3.0), backward(a, b, 3.0), forward(a, -3.0), backward(a, b, -3.0))
-    check(g, given={a: values[:, None], b: values})
+    # A few results are left open, such as infinity times a gradient that may have underflowed.
+    trial = check(g, given={a: values[:, None], b: values}, may_be_inconclusive=True)
+    assert all(np.isinf(y.bound).mean() < 0.1 for y in trial.expected.values())
 
 
 @pytest.mark.devices("cpu", "sim:gfx942")
@@ -86,7 +88,7 @@ def test_the_variance_of_an_infinity_is_nan(device):
     results = g.batchnorm(x, *per_channel(g, 4, 4), 1e-5, 0.1)
     output(*results)
     data = np.reshape([[np.inf, 1, np.inf, 1], [1, -np.inf, -np.inf, 3]], (2, 4, 1, 1))
-    outputs = check(g, given={x: data}).outputs
+    outputs = check(g, given={x: data}, may_be_inconclusive=True).outputs
     for variance in (results[2], results[4]):
         assert np.isnan(outputs[variance]).ravel().tolist() == [True, True, True, False]
 

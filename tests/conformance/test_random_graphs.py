@@ -26,7 +26,9 @@ def test_random_graph(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number
     g = random_graph(device, seed)
     try:
-        check(g, seed=seed)
+        verdict = check(g, seed=seed, may_be_inconclusive=True).check()
     except Exception as error:
         error.add_note(f"seed {seed}\n{describe(g)}")
         raise
+    if verdict.is_inconclusive:
+        pytest.skip(f"seed {seed} gives an ill-conditioned graph: {verdict}")
