@@ -8,14 +8,15 @@ import hashlib
 import logging
 import os
 import re
-import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor  # not lazily: a fork under way would run half of its fork handlers
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from dnnjit import _settings
 from dnnjit._errors import CompileError
+from dnnjit._forking import Lock
 from dnnjit.cache.entries import digest
 from dnnjit.cache.store import Store, current_store
 
@@ -35,8 +36,7 @@ class CacheInfo(NamedTuple):
 
 
 _counts: collections.Counter[str] = collections.Counter()
-_counting = threading.RLock()
-os.register_at_fork(before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_counting.release)
+_counting = Lock()
 
 
 def count(event: str, times: int = 1) -> None:
@@ -121,8 +121,6 @@ def binaries_for(compiler: Compiler, sources: Sequence[str]) -> list[bytes]:
     if len(missing) == 1:
         found[missing[0]] = _compile(compiler, keys[missing[0]], missing[0])
     elif missing:
-        from concurrent.futures import ThreadPoolExecutor
-
         with ThreadPoolExecutor(_settings.cores(), "dnnjit-compile") as pool:
             found.update(zip(missing, pool.map(lambda source: _compile(compiler, keys[source], source), missing)))
     return [found[source] for source in sources]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import importlib
+import io
 import os
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 from dnnjit import _settings
 from dnnjit._errors import Error
+from dnnjit._forking import NO_FORK
 from dnnjit.cache.entries import VERSION, digest, seal, unseal
 
 _T = TypeVar("_T")
@@ -25,9 +27,25 @@ _STAND_IN_ENTRIES = 1024
 _REST = 60.0  # seconds for which a store that kept us waiting is left alone
 _COMPILE_WAIT = 300.0  # seconds, after which another's compile is taken to hang
 
-# One call at a time, and none across a fork: SQLite's record of its locks must not be copied into a child.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_claims: set[io.FileIO] = set()
+
+
+def _drop_claims() -> None:
+    """A child's copy of a descriptor would keep the claim after its holder was killed."""
+    while _claims:
+        _claims.pop().close()
+
+
+os.register_at_fork(after_in_child=_drop_claims)
+
+
+def _wait_for_claim(file: io.FileIO) -> None:
+    deadline = time.monotonic() + _COMPILE_WAIT
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.01)
+    raise TimeoutError("another's compile seems to hang")
 
 
 def _database() -> Any:
@@ -43,11 +61,13 @@ class Entry:
 
     @property
     def kind(self) -> str:
-        """plan, kernel or tuning"""
+        """plan, kernel, tuning or probe"""
         return self.key.partition("/")[0]
 
 
 class Store:
+    """One call at a time, and none across a fork: SQLite's record of its locks must not be copied into a child."""
+
     def __init__(self, directory: Path, limit: int) -> None:
         self.directory, self.limit = directory, limit
         self._folder = directory / f"v{VERSION}"
@@ -67,7 +87,7 @@ class Store:
         return payload
 
     def put(self, key: str, payload: bytes, label: str = "") -> None:
-        with _lock:
+        with NO_FORK:
             self._stand_in.pop(key, None)
             if not self._tolerant(lambda cache: cache.set(key, seal(key, payload), tag=label)):
                 self._stand_in[key] = payload
@@ -84,12 +104,14 @@ class Store:
         """Keep other threads and processes from making the same entry. The system frees a killed holder's claim."""
         with contextlib.ExitStack() as stack:
             try:
-                import filelock
-
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path = self._folder / "locks" / digest(key, 3)  # so few names that they need no clearing away
-                stack.enter_context(filelock.FileLock(path).acquire(_COMPILE_WAIT, poll_interval=0.01))
-            except (OSError, ImportError, NotImplementedError) as error:
+                path.parent.mkdir(exist_ok=True)
+                with NO_FORK:
+                    _claims.add(file := io.FileIO(path, "a"))
+                stack.callback(_claims.discard, file)
+                _wait_for_claim(stack.enter_context(file))
+            except OSError as error:
                 _settings.log().debug("compiling without a lock: %s", error)
             yield
 
@@ -121,7 +143,7 @@ class Store:
 
     def clear(self) -> int:
         """Remove every entry, and say how many there were. Nothing else in the directory is touched."""
-        with _lock:
+        with NO_FORK:
             self._stand_in.clear()
             try:
                 return int(self._attempt(lambda cache: cache.clear()))
@@ -154,7 +176,7 @@ class Store:
         return self._call(action)
 
     def _tolerant(self, action: Callable[[Any], _T]) -> _T | None:
-        with _lock:
+        with NO_FORK:
             if time.monotonic() < self._resting_until:
                 return None
             try:
@@ -164,7 +186,7 @@ class Store:
                 return None
 
     def _strict(self, action: Callable[[Any], _T]) -> _T:
-        with _lock:
+        with NO_FORK:
             try:
                 return self._call(action)
             except Exception as error:
@@ -172,7 +194,7 @@ class Store:
 
     def _warn(self, what: str) -> None:
         message = f"dnnjit's cache in {self.directory} {what}"
-        with _lock:
+        with NO_FORK:
             has_warned, self._has_warned = self._has_warned, True
         if has_warned:
             _settings.log().debug("%s", message)
@@ -192,5 +214,5 @@ def _store(directory: str, limit_mb: int) -> Store:
 def current_store() -> Store:
     """The one that DNNJIT_CACHE_DIR and DNNJIT_CACHE_LIMIT_MB describe now."""
     limit_mb = _settings.number("DNNJIT_CACHE_LIMIT_MB", 2**30) or DEFAULT_LIMIT_MB
-    with _lock:
+    with NO_FORK:
         return _store(os.environ.get("DNNJIT_CACHE_DIR", ""), limit_mb)

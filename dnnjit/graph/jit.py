@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
@@ -12,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from dnnjit._errors import GraphError
+from dnnjit._forking import Lock
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.jit_arrays import allocator, leader, shared_handle
 from dnnjit.graph.jit_tracing import Trace, Traced, is_array, leaves, mapped
@@ -79,7 +79,7 @@ class _Compiled:
         finally:
             trace.is_open = False
         if not outputs:
-            raise GraphError(f"{graph.get_name()} returns no array computed from its arguments")
+            raise GraphError(f"{graph.get_name()!r} returns no array computed from its arguments")
         graph.build()
         used = set(graph._resolved().tensors)
         self._inputs = [(tensor, at) for at, tensor in enumerate(inputs) if tensor in used]
@@ -101,7 +101,7 @@ class Function:
         self._function, self._device = function, device
         self._compiled: dict[tuple[Hashable, ...], _Compiled] = {}
         self._first_shapes: dict[Hashable, list[Any]] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -119,8 +119,11 @@ class Function:
 
     def _find(self, call: _Arguments, given: Any) -> tuple[_Compiled, Handle]:
         like, device, stream = leader(call.arrays)
-        handle = shared_handle(self._device or device, stream)
-        key = (call.kind, device, *call.layouts)
+        # A GPU's name without a number leaves the choice of card to the arrays.
+        handle = shared_handle(
+            device if self._device in (None, device.partition(":")[0]) else str(self._device), stream
+        )
+        key = (call.kind, (device, handle.device), *call.layouts)
         if (compiled := self._compiled.get(key)) is None:
             with self._lock:
                 if (compiled := self._compiled.get(key)) is None:

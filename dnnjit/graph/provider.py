@@ -11,6 +11,7 @@ from typing import Any
 
 from dnnjit import _settings, cache
 from dnnjit._errors import CompileError, DeviceError
+from dnnjit._forking import NO_FORK
 from dnnjit._spec import GraphSpec
 from dnnjit.cache.entries import digest
 from dnnjit.graph.sizes import Family, Variant
@@ -97,7 +98,8 @@ class Provider:
             return recipe
         from dnnjit.graph.planning import make_recipe  # a hit never loads fusion or the emitters
 
-        recipe = make_recipe(self.family, variant, target, choice)
+        with NO_FORK:  # Jinja's caches have locks
+            recipe = make_recipe(self.family, variant, target, choice)
         cache.current_store().put(key.text, recipe.to_bytes(), key.label)
         return recipe
 

@@ -11,15 +11,19 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from dnnjit._errors import CompileError, DeviceError
+from dnnjit._forking import NO_FORK
 
 _USUAL_NAMES = ("g++", "clang++", "c++")
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
 _TIMEOUT = 600
+_LONGEST_LOG = 2**20
 _loads = itertools.count()
 
 
@@ -38,15 +42,35 @@ def find_compiler() -> tuple[str, ...]:
     raise CompileError("no C++ compiler was found: install g++ or clang++, name one in CXX, or use a bundle")
 
 
+def _memory_file(data: bytes = b"") -> BinaryIO:
+    file = open(os.memfd_create("dnnjit"), "w+b")  # noqa: SIM115 (the caller closes it)
+    file.write(data)
+    file.seek(0)
+    return file
+
+
 def _run(command: Sequence[str], source: str, options: Sequence[str]) -> str:
     try:
-        done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=_TIMEOUT)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        # Not pipes, which would stay open for as long as any child that another thread forks meanwhile.
+        with _memory_file(source.encode()) as given, _memory_file() as output, _memory_file() as errors:
+            with NO_FORK:  # Popen has a pipe of its own while it starts
+                process = subprocess.Popen(command, stdin=given, stdout=output, stderr=errors)
+            watchdog = threading.Timer(_TIMEOUT, process.kill)  # waiting with a timeout would poll, and end late
+            try:
+                watchdog.daemon = True
+                watchdog.start()
+                status = process.wait()
+            finally:
+                watchdog.cancel()
+                process.kill()
+                process.wait()
+            said, log = (os.pread(file.fileno(), _LONGEST_LOG, 0).decode("latin-1") for file in (output, errors))
+    except OSError as error:
         raise CompileError(f"the C++ compiler could not be run: {error}", source, options) from error
-    if done.returncode:
-        ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"
-        raise CompileError(f"the C++ compiler {command[0]} {ending}", source, options, done.stderr.decode("latin-1"))
-    return done.stdout.decode("latin-1")
+    if status:
+        ending = f"was killed by signal {-status}" if status < 0 else "failed"
+        raise CompileError(f"the C++ compiler {command[0]} {ending}", source, options, log)
+    return said
 
 
 @functools.lru_cache(16)
@@ -72,10 +96,14 @@ class CxxCompiler:
     def compile(self, source: str) -> bytes:
         command = find_compiler()
         try:
-            with tempfile.TemporaryDirectory(prefix="dnnjit-") as folder:
+            with NO_FORK:  # tempfile has a lock. Its TemporaryDirectory would be removed by a forked child's exit.
+                folder = tempfile.mkdtemp(prefix="dnnjit-")
+            try:
                 output = Path(folder, "kernel.so")
                 _run([*command, "-x", "c++", "-", "-x", "none", *self.options, "-o", str(output)], source, self.options)
                 return output.read_bytes()
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
         except OSError as error:
             raise CompileError(f"the C++ compiler's output could not be kept: {error}", source, self.options) from error
 
@@ -93,9 +121,7 @@ def load_library(binary: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     # spells the path differently.
     spelling = f"{next(_loads):b}".replace("0", "./").replace("1", ".//")
     try:
-        with open(os.memfd_create("dnnjit"), "wb") as file:
-            file.write(binary)
-            file.flush()
+        with _memory_file(binary) as file:
             library = ctypes.CDLL(f"/proc/self/fd/{spelling}{file.fileno()}", mode)
     except OSError as error:
         raise DeviceError(f"a compiled library could not be loaded: {error}") from error

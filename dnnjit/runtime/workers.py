@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dnnjit._errors import CompileError
+from dnnjit._forking import NO_FORK
 
 _TIMEOUT = 600  # seconds
 
@@ -96,7 +97,8 @@ def run(program: Program, source: str, headers: Mapping[str, str], options: Sequ
     with contextlib.suppress(IndexError, Crash):
         return _ask(idle.pop(), request, idle)
     try:
-        worker = _Worker(program)
+        with NO_FORK:  # a child that kept either end of the connection would hide the other end's death
+            worker = _Worker(program)
     except OSError as error:
         raise CompileError(f"could not start a process for {program.name}: {error}", source, options) from error
     return _ask(worker, request, idle)
