@@ -16,6 +16,8 @@ from dnnjit._errors import GraphError, NotSupportedError
 
 _T = TypeVar("_T")
 
+CUT_SHORT = "\\"  # the last word of a command whose continuation is missing
+
 
 class Use(enum.Enum):
     READ = enum.auto()
@@ -127,6 +129,8 @@ class Command:
                 raise OtherCommandError(f"dnnjit has no {self.name} command; it has {', '.join(FLAGS)}")
             hint = _suggestion(self.name, list(COMMANDS)) or f"; dnnjit has {', '.join(FLAGS)}"
             raise GraphError(f"unknown command {reprlib.repr(self.name)}{hint}")
+        if rest[-1:] == [CUT_SHORT]:
+            raise GraphError("the command is cut short: its last line is marked to go on, and no flags follow")
         self.base, self.dtype = COMMANDS[self.name]
         self._flags = FLAGS[self.base]
         self.given: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """MIOpenDriver lines: finding them in logs, their flags, and the problems that they stand for."""
 
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -51,6 +52,54 @@ def evaluated(g):
 def test_a_command_is_found_however_it_was_pasted(text):
     noise = ["MIOpenDriver commands of a network", "", "conv layers follow", f"# MIOpenDriver {LINE}", "loss - 0.25"]
     assert list(find_commands([*noise, *text.split("\n"), "MIOpenDriver --version"])) == [(6, LINE)]
+
+
+HEAD, TAIL = "conv -n 4 -c 8 -H 14 -W 14", "-k 16 -y 1 -x 1 -F 1"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"MIOpenDriver {HEAD}{mark}\n    {TAIL}" for mark in ("", " \\", " `", " ^", " \\ ", "  # x", " \\ # x")),
+        f"{HEAD}\n-k 16\n\t-y 1 -x\n1 -F 1",
+        f"{HEAD} \\\n  # the filter \\\n\n  {TAIL}",
+        f"$ MIOpenDriver {HEAD} \\\n> {TAIL}",
+        f"PS C:\\> .\\MIOpenDriver.exe {HEAD} `\n>> {TAIL}",
+        f"C:\\>MIOpenDriver {HEAD} ^\nMore? {TAIL}",
+        f"[rank0] 10:11:59 MIOpenDriver {HEAD}\n[rank0] 10:12:00     {TAIL}",
+        f"web-1  | MIOpenDriver {HEAD} \\\nweb-1  |   {TAIL}",
+        f"MIOpenDriver {HEAD} 2>&1 >out.log {TAIL}",
+        f"MIOpenDriver {HEAD} {TAIL} | tee \\\n  -a out.log",
+        f"Run `MIOpenDriver {HEAD} {TAIL}`\n- then -n 3 more",
+        f"srun -n 1 MIOpenDriver {HEAD} {TAIL}\nsrun -n 1 hostname\n-rw-r--r-- 1 x\n-- done\n-----\npython -m x",
+        f"# C:\\logs\\\nC:\\logs\\\n{HEAD} {TAIL}",
+        json.dumps({"log": f"./bin/MIOpenDriver {HEAD}\t{TAIL}\r\n", "time": "2026-01-02"}),
+        "\n".join(json.dumps({"log": f"{x}\n", "stream": "stderr"}) for x in (f"MIOpenDriver {HEAD} \\", f" {TAIL}")),
+        json.dumps({"log": json.dumps({"message": f"\x1b[1mMIOpenDriver {HEAD}\n {TAIL}\x1b[0m\nloss 3"}) + "\n"}),
+        "10:11 INFO " + repr({"lr": 0.1, "message": f"MIOpenDriver {HEAD} {TAIL}\n"}),
+        f"{{'run': 'a'}} MIOpenDriver {HEAD} {TAIL}",
+    ],
+)
+def test_a_command_is_whole_however_it_was_continued_or_logged(text, newline):
+    lines = f"{text}\nMIOpenDriver {LINE}\n".replace("\n", newline).splitlines()
+    assert [command for _, command in find_commands(lines)] == [f"{HEAD} {TAIL}", LINE]
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        *((f" {mark}\n", "cut short") for mark in "\\`^"),
+        (f" \\\nMIOpenDriver {LINE}", "cut short"),
+        (f" ` {TAIL}", "expected a flag, not '`'"),
+        (" -k 1\n6 -y 1", "expected a flag, not '6'"),
+        ("\n  \u2013k 16", "expected a flag"),
+        ("\n  --out_chanels 16", "did you mean --out_channels"),
+    ],
+)
+def test_a_command_that_cannot_be_made_whole_is_refused(rest, message):
+    with pytest.raises(GraphError, match=message):
+        problems(f"MIOpenDriver {HEAD}{rest}")
 
 
 def test_long_short_and_repeated_flags_agree():
