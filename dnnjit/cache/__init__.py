@@ -1,6 +1,6 @@
 """What dnnjit remembers: plans, compiled kernels and tuning records, in a store on disk and in bundles."""
 
-from dnnjit.cache.bundle import Bundle, current_bundles, pack_bundle, write_bundle
+from dnnjit.cache.bundle import Bundle, bundle_paths, current_bundles, pack_bundle, read_bundle, write_bundle
 from dnnjit.cache.lookup import CacheInfo, Key, binaries_for, binary_for, cache_info, count, find, fingerprint
 from dnnjit.cache.store import Entry, Store, current_store
 
@@ -12,6 +12,7 @@ __all__ = [
     "Store",
     "binaries_for",
     "binary_for",
+    "bundle_paths",
     "cache_info",
     "count",
     "current_bundles",
@@ -19,5 +20,6 @@ __all__ = [
     "find",
     "fingerprint",
     "pack_bundle",
+    "read_bundle",
     "write_bundle",
 ]

@@ -90,11 +90,11 @@ def warm(
     forward: Forward = False,
 ) -> None:
     """Compile ahead of time. No GPU is needed."""
-    from dnnjit.cli.warm import check_bundle_path, warm
+    from dnnjit.cli.warm import check_output, warm
 
     handles = [open_handle(name) for name in _items(arch)] or [open_handle(None)]
     if bundle:
-        check_bundle_path(bundle, files)
+        check_output(bundle, files)
     inputs = Inputs(files, _changes(batch, layout, fuse), forward, None)
     raise Exit(warm(inputs, handles, jobs or _settings.cores(), bundle, dynamic))
 
@@ -116,12 +116,12 @@ def bench(
     forward: Forward = False,
 ) -> None:
     """Verify each problem, then time it."""
-    from dnnjit.cli.bench import Settings, bench
+    from dnnjit.cli.bench import Settings, bench, check_chart_path
     from dnnjit.cli.running import require_execution
 
     require_execution((handle := open_handle(device)).device)
-    if chart and (chart.suffix.lower() != ".svg" or not chart.parent.is_dir()):
-        raise Error(f"the chart {chart} must be a .svg file in a folder that exists")
+    if chart:
+        check_chart_path(chart)
     inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle)
     raise Exit(bench(inputs, handle, Settings(tune, check_all, seconds if seconds > 0 else 0), as_json, chart))
 

@@ -9,7 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dnnjit._errors import Error
-from dnnjit.cli.console import Status, complain, counted, printable, say, say_json, size
+from dnnjit._files import check_replaceable, write_whole
+from dnnjit._text import printable
+from dnnjit.cli.console import Status, complain, counted, message_and_log, note, say, say_json, size
 from dnnjit.cli.inputs import Inputs, Job
 from dnnjit.cli.limits import Limits
 from dnnjit.cli.running import Run, traffic
@@ -17,6 +19,7 @@ from dnnjit.cli.sampling import operations
 from dnnjit.runtime.handle import Handle
 
 VERSION = 1  # of the JSON
+_CHART_TITLE = "Share of the measured limit"
 _BAR = 20  # characters for a share of 100%
 
 
@@ -31,6 +34,7 @@ class Result:
     verified: bool = False
     sampled: str | None = None
     error: str | None = None
+    inconclusive: str | None = None  # why a result with no fault found is not verified
     plan: str | None = None
     kernels: int | None = None
     seconds: float | None = None
@@ -55,47 +59,66 @@ def _measure(job: Job, settings: Settings, limits: Limits | None) -> Result:
         result.plan, result.kernels = graph.get_plan_name(), len(graph.kernels)
         verdict = run.check()
         result.verified, result.sampled = verdict.ok, run.trial.coverage or None
-        if not verdict.ok:
-            result.error = f"wrong result: {verdict}"
-        elif limits and settings.duration:
+        result.inconclusive = str(verdict) if verdict.is_inconclusive else None
+        if verdict.is_wrong:
+            raise Error(f"wrong result: {verdict}")
+        if limits and settings.duration:
             seconds = result.seconds = statistics.median(run.timings(settings.duration))
             del run  # the limits need the memory
             result.gflops, result.gb_per_second = result.operations / seconds / 1e9, result.bytes / seconds / 1e9
-            result.limited_by, least = max(limits.least_seconds(spec).items(), key=lambda item: item[1])
-            result.share_of_limit = least / seconds
+            if least := limits.least_seconds(spec):
+                result.limited_by = max(least, key=least.__getitem__)
+                result.share_of_limit = least[result.limited_by] / seconds
     except (Error, MemoryError) as error:
-        result.error = str(error) or "out of memory"
+        result.error, log = message_and_log(error if str(error) else "out of memory")
+        complain(result.error, job.origin, log)
+    if result.inconclusive:
+        note(f"{job.origin}: not verified: {result.inconclusive}")
     return result
 
 
 def _row(result: Result, width: int) -> str:
-    check = "FAILED" if result.error else "sampled" if result.sampled else "ok"
-    row = f"{result.name:<{width}}  {check:<7}"
-    if result.seconds is None or result.share_of_limit is None:
+    check = (
+        "FAILED" if result.error else "inconclusive" if result.inconclusive else "sampled" if result.sampled else "ok"
+    )
+    row = f"{printable(result.name):<{width}}  {check:<7}"
+    if result.seconds is None:
         return row.rstrip()
     rate = f"{result.gflops:,.1f}" if result.operations else "-"
+    row += f" {result.seconds * 1e3:10.4f} {rate:>10} {result.gb_per_second:8.1f}"
+    if result.share_of_limit is None:
+        return row
     bar = "#" * round(_BAR * min(result.share_of_limit, 1))
-    figures = f"{result.seconds * 1e3:10.4f} {rate:>10} {result.gb_per_second:8.1f} {result.share_of_limit:6.0%}"
-    return f"{row} {figures} {result.limited_by:<7} |{bar:<{_BAR}}|"
+    return f"{row} {result.share_of_limit:6.0%} {result.limited_by:<7} |{bar:<{_BAR}}|"
 
 
 def _say_summary(results: Sequence[Result], limits: Limits | None) -> None:
     failed, sampled = sum(bool(r.error) for r in results), sum(bool(r.sampled and r.verified) for r in results)
-    say(
-        f"\n{len(results) - failed:,} of {counted(len(results), 'problem')} verified",
-        *[f"and {failed:,} FAILED"] * bool(failed),
-    )
+    unsure = sum(bool(r.inconclusive and not r.error) for r in results)
+    rest = [f"and {count:,} {what}" for count, what in ((unsure, "inconclusive"), (failed, "FAILED")) if count]
+    say()
+    say(f"{len(results) - failed - unsure:,} of {counted(len(results), 'problem')} verified", *rest)
     if sampled:
         say(f"{sampled:,} were too large for the reference, and compared on sampled slices; --check-all compares all")
     if limits is None:
         say("The simulator checks kernels and does not time them")
-    elif timed := [(r.share_of_limit, r.seconds * r.count, r.name) for r in results if r.share_of_limit and r.seconds]:
-        shares, seconds, _ = zip(*timed)
-        say(f"Time of every occurrence together: {sum(seconds) * 1e3:,.3f} ms")
-        say(f"Share of the limit: {statistics.geometric_mean(shares):.0%} (geometric mean), least for {min(timed)[2]}")
+        return
+    if seconds := sum(r.seconds * r.count for r in results if r.seconds):
+        say(f"Time of every occurrence together: {seconds * 1e3:,.3f} ms")
+    if shares := [(r.share_of_limit, r.name) for r in results if r.share_of_limit]:
+        mean = statistics.geometric_mean(share for share, _ in shares)
+        say(f"Share of the limit: {mean:.0%} (geometric mean), least for {min(shares)[1]}")
         rates = [f"{rate / 1e9:,.0f} GFLOP/s in {dtype.value}" for dtype, rate in limits.rates.items()]
         copies = [f"{rate / 1e9:,.1f} GB/s over {size(nbytes)}" for nbytes, rate in sorted(limits.bandwidths.items())]
         say("Measured limits:", "; ".join(rates + copies))
+
+
+def check_chart_path(path: Path) -> None:
+    if path.suffix.lower() != ".svg" or not path.parent.is_dir():
+        raise Error(f"the chart {path} must be a .svg file in a folder that exists")
+    check_replaceable(
+        path, "a chart of dnnjit's", lambda head: head.startswith(b"<svg") and _CHART_TITLE.encode() in head
+    )
 
 
 def chart(results: Sequence[Result], title: str) -> str:
@@ -107,7 +130,7 @@ def chart(results: Sequence[Result], title: str) -> str:
     def text(x: float, y: float, words: str, anchor: str = "start") -> str:
         return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{html.escape(printable(words))}</text>'
 
-    parts = [text(10, 20, f"Share of the measured limit on {title} (blue: compute, orange: memory)")]
+    parts = [text(10, 20, f"{_CHART_TITLE} on {title} (blue: compute, orange: memory)")]
     for quarter in range(5):
         x = left + full * quarter / 4
         parts += [
@@ -117,6 +140,7 @@ def chart(results: Sequence[Result], title: str) -> str:
     for at, result in enumerate(results):
         y, length = 40 + pitch * at, full * min(result.share_of_limit or 0, 1)
         label = "FAILED" if result.error else f"{result.seconds * 1e3:.4g} ms" if result.seconds else "not timed"
+        label += ", not verified" * bool(result.inconclusive)
         colour = colours[result.limited_by or "memory"]
         bar = f'<rect x="{left}" y="{y}" width="{length:.1f}" height="14" fill="{colour}"/>'
         parts += [text(left - 8, y + 11, result.name, "end"), bar, text(left + length + 6, y + 11, label)]
@@ -128,7 +152,7 @@ def chart(results: Sequence[Result], title: str) -> str:
 def bench(inputs: Inputs, handle: Handle, settings: Settings, as_json: bool, chart_path: Path | None) -> Status:
     device = handle.device
     limits = None if device.name.startswith("sim:") else Limits(handle)
-    width = min(80, max(len("problem"), *(len(job.name) for job in inputs.jobs)))
+    width = min(80, max(len("problem"), *(len(printable(job.name)) for job in inputs.jobs)))
     if not as_json:
         say(f"{device.name}: {device.model}")
         figures = f"   {'ms':>10} {'GFLOP/s':>10} {'GB/s':>8} {'share':>6} of limit"
@@ -138,8 +162,6 @@ def bench(inputs: Inputs, handle: Handle, settings: Settings, as_json: bool, cha
         results.append(result := _measure(job, settings, limits))
         if not as_json:
             say(_row(result, width))
-        if result.error:
-            complain(result.error, job.origin)
     if as_json:
         measured = {
             "gflops": {dtype.value: rate / 1e9 for dtype, rate in (limits.rates if limits else {}).items()},
@@ -150,5 +172,6 @@ def bench(inputs: Inputs, handle: Handle, settings: Settings, as_json: bool, cha
     else:
         _say_summary(results, limits)
     if chart_path:
-        chart_path.write_text(chart(results, device.model), "utf-8")
-    return Status.of(failed=any(result.error for result in results), bad_input=inputs.errors)
+        check_chart_path(chart_path)
+        write_whole(chart_path, chart(results, device.model).encode())
+    return Status.of(failed=any(result.error or result.inconclusive for result in results), bad_input=inputs.errors)

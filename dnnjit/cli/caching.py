@@ -14,6 +14,17 @@ from dnnjit.cli.console import Status, complain, counted, say, say_fields, size
 app = typer.Typer(help="Show, check or empty the kernel cache.", no_args_is_help=True)
 
 
+def _bundles() -> tuple[list[cache.Bundle], int]:
+    """Those in DNNJIT_BUNDLE that can be read, and how many cannot."""
+    bundles = []
+    for path in (paths := cache.bundle_paths()):
+        try:
+            bundles.append(cache.read_bundle(path))
+        except Error as error:
+            complain(error)
+    return bundles, len(paths) - len(bundles)
+
+
 @app.command()
 def info() -> None:
     """Where the cache is, how full, and which bundles are in use."""
@@ -23,10 +34,12 @@ def info() -> None:
     entries = ", ".join(counted(kinds[kind], noun) for kind, noun in nouns.items())
     fields = {"folder": store.directory, "size": f"{size(store.volume())} of {size(store.limit)}", "entries": entries}
     say_fields(fields.items())
-    for bundle in cache.current_bundles():
+    bundles, unusable = _bundles()
+    for bundle in bundles:
         graphs = sum(key.startswith("graph/") for key in bundle.keys)
         platforms = sorted({key.split("/")[1] for key in bundle.keys if key.startswith("code/")})
         say_fields([("bundle", f"{bundle.name}: {counted(graphs, 'graph')} for {', '.join(platforms)}")])
+    raise typer.Exit(Status.of(failed=unusable))
 
 
 @app.command("list")
@@ -49,13 +62,12 @@ def verify() -> None:
     for key in removed:
         say(f"Removed the damaged entry {key}")
     say(f"{store.directory}: {counted(len(store.entries()), 'sound entry', 'sound entries')}, {len(removed):,} damaged")
-    failed = bool(removed)
-    for bundle in cache.current_bundles():
-        damaged = sum(bundle.get(key) is None for key in bundle.keys)
-        say(
-            f"{bundle.name}: {counted(len(bundle.keys) - damaged, 'sound entry', 'sound entries')}, {damaged:,} damaged"
-        )
-        failed = failed or bool(damaged)
+    bundles, unusable = _bundles()
+    failed = bool(removed or unusable)
+    for bundle in bundles:
+        sound = len(bundle.keys) - (damaged := len(bundle.damaged_keys()))
+        say(f"{bundle.name}: {counted(sound, 'sound entry', 'sound entries')}, {damaged:,} damaged")
+        failed = failed or bool(damaged) or not sound
     raise typer.Exit(Status.of(failed=failed))
 
 

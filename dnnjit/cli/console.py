@@ -7,6 +7,9 @@ import json
 import sys
 from collections.abc import Iterable
 
+from dnnjit._errors import CompileError
+from dnnjit._text import printable
+
 
 class Status(enum.IntEnum):
     DONE = 0
@@ -19,12 +22,8 @@ class Status(enum.IntEnum):
         return cls.FAILED if failed else cls.BAD_INPUT if bad_input else cls.DONE
 
 
-def printable(given: object) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(given))
-
-
 def say(*parts: object) -> None:
+    """One line, whatever the names in it hold."""
     print(*map(printable, parts), flush=True)
 
 
@@ -36,10 +35,18 @@ def note(message: object) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def complain(error: object, origin: str = "dnnjit") -> None:
+def message_and_log(error: object) -> tuple[str, str]:
+    """A compiler's log is the only part of an error whose line breaks are its own."""
+    log = error.log.strip()[:2000].rstrip() if isinstance(error, CompileError) else ""
+    return str(error).removesuffix(f"\n{log}" if log else ""), log
+
+
+def complain(error: object, origin: str = "dnnjit", log: str = "") -> None:
     if isinstance(error, OSError) and error.strerror:
         error = f"{error.filename}: {error.strerror}" if error.filename not in (None, origin) else error.strerror
-    note(f"{origin}: error: {error}")
+    message, own_log = message_and_log(error)
+    for line in (f"{origin}: error: {message}", *(log or own_log).expandtabs().splitlines()):
+        note(line)
 
 
 def show_warning(message: Warning | str, *where: object, **more: object) -> None:

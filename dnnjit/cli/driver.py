@@ -102,11 +102,13 @@ def _verify(command: Command, direction: str, run: Run) -> bool:
         say(f"Comparing {run.trial.coverage} with the CPU reference (-V 2 compares all)")
     if not verdict.ok:
         complain(verdict)
-    passed = []
+    passed, is_close_everywhere = [], True
     for tensor, result in verdict.comparisons.items():
         tolerance = _tolerance(command, direction, tensor.get_name())
         is_close = tolerance is None or result.rms_error < tolerance
-        passed.append(is_close and result.ok and tensor not in verdict.strays)
+        is_sound = is_close and result.ok and tensor not in verdict.strays
+        passed.append(is_sound and not result.weakness)
+        is_close_everywhere &= is_close
         figures = f"{result.rms_error:g} {'<' if is_close else '>'} {tolerance or 0:g}"
         if command.base in ("conv", "prelu"):
             way, _, of = direction.partition(" ")
@@ -115,15 +117,17 @@ def _verify(command: Command, direction: str, run: Run) -> bool:
                 f"{result.mismatches} elements are out of bounds" if not result.ok else "it wrote outside its output"
             )
             failure = f"FAILED: {cause} ({figures})" if is_close else f"FAILED: {figures}"
+            failure = f"INCONCLUSIVE: {result.weakness} ({figures})" if is_sound else failure
             say(what, f"Verifies OK on CPU reference ({figures})" if passed[-1] else failure)
         elif not is_close:
             complain(f"{tensor}: its rms error is {figures}")
+    failure = "INCONCLUSIVE" if verdict.is_inconclusive and is_close_everywhere else "FAILED"
     if command.base == "bnorm":
         what = "Backwards Prop Batch Norm" if direction == BACKWARD else "Forward Batch Norm"
-        say(what, "Verifies on CPU and GPU." if all(passed) else "FAILED")
+        say(what, "Verifies on CPU and GPU." if all(passed) else failure)
     elif command.base not in ("conv", "prelu"):
         layer = "Pooling" if command.base == "pool" else "Activation"
-        say(direction, layer, "Verifies on CPU and GPU" if all(passed) else "FAILED")
+        say(direction, layer, "Verifies on CPU and GPU" if all(passed) else failure)
     return all(passed)
 
 
@@ -153,7 +157,7 @@ def _say_flags(base: str) -> None:
 def driver(words: Sequence[str], device: str | None) -> Status:
     # The words may be a pasted line, with the program's name and a log's prefix.
     text = " ".join(words)
-    if not (words := next((found for _, found in find_commands([text])), text).split()):
+    if not (words := next((found for _, found in find_commands(text.splitlines())), text).split()):
         raise GraphError(f"give a command: {', '.join(FLAGS)}")
     if words[0] in COMMANDS and {"--help", "-h", "-?"} & set(words):
         _say_flags(COMMANDS[words[0]][0])

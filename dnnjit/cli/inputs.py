@@ -5,11 +5,13 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from dnnjit._errors import DeviceError, Error, GraphError
 from dnnjit.cli.console import complain, counted, note
@@ -23,6 +25,8 @@ from dnnjit.runtime.handle import Handle, create_handle
 
 _HEAD = 4096  # bytes that tell JSON from a log
 _LONGEST_LINE = 2**20  # characters; a longer one is read in pieces, so that no file need fit in memory
+_OBJECT = re.compile(r'\s*\{\s*("|$)')
+_GRAPH_KEY = re.compile(r'"(nodes|tensors)"\s*:\s*\[')
 
 
 @dataclass
@@ -52,6 +56,29 @@ def _files_in(folder: Path) -> Iterator[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
         yield from filter(Path.is_file, paths)
+
+
+def _is_graph(text: str) -> bool:
+    """One object with a graph's keys, whole or damaged. In a log, more follows the first object."""
+    if not (_OBJECT.match(text) and _GRAPH_KEY.search(text)):
+        return False
+    try:
+        return json.JSONDecoder().raw_decode(text := text.strip())[1] == len(text)
+    except (ValueError, RecursionError):
+        return True
+
+
+class _Rewound(io.RawIOBase):
+    """What has been read of a file, then the rest: standard input cannot seek."""
+
+    def __init__(self, start: bytes, rest: BinaryIO) -> None:
+        self._parts: tuple[Any, Any] = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return int(self._parts[0].readinto(buffer) or self._parts[1].readinto(buffer))
 
 
 class Inputs:
@@ -103,16 +130,17 @@ class Inputs:
         try:
             with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
                 encoding = json.detect_encoding(head := file.peek(_HEAD)[:_HEAD])
-                start = head.decode(encoding, "replace").lstrip()
-                # A log whose lines are JSON objects closes the first of them on its first line, with more to follow.
-                is_graph = start.startswith("{") and "MIOpenDriver" not in start and "}\n{" not in start
-                if is_graph or path.suffix.lower() == ".json":
-                    graph = Graph.from_json(file.read(MAX_BYTES + 1), self._handle)
-                    self._add(origin, graph).count += 1
-                    self._graph_files += 1
-                else:
-                    text = io.TextIOWrapper(file, encoding, "replace")
+                is_named = path.suffix.lower() == ".json"
+                may_be_graph = is_named or _OBJECT.match(head.decode(encoding, "replace"))
+                data = file.read(MAX_BYTES + 1) if may_be_graph else b""
+                decoded, commands = data.decode(encoding, "replace"), self._commands
+                if not _is_graph(decoded):
+                    text = io.TextIOWrapper(io.BufferedReader(_Rewound(data, file)), encoding, "replace")
                     self._read_lines(origin, iter(lambda: text.readline(_LONGEST_LINE), ""))
+                    if self._commands > commands or not (is_named or _GRAPH_KEY.search(decoded)):
+                        return
+                self._add(origin, Graph.from_json(data, self._handle)).count += 1
+                self._graph_files += 1
         except (Error, OSError) as error:
             self._reject(origin, error)
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from dnnjit._errors import Error
+from dnnjit._files import check_replaceable, write_whole
 from dnnjit._spec import Role
+from dnnjit._text import printable
 from dnnjit.cli.console import Status, complain, counted, say, say_fields, say_json, size
 from dnnjit.cli.inputs import Inputs, Job
+from dnnjit.graph.explanation import explain
 from dnnjit.runtime import code_objects
 from dnnjit.runtime.code_objects import CodeObject
 from dnnjit.runtime.device import Device
@@ -19,6 +23,7 @@ from dnnjit.runtime.instructions import Counts
 from dnnjit.runtime.plan import Kernel
 
 VERSION = 1  # of the JSON and of launches.json
+_LAUNCHES = re.compile(rb'\{\s*"version": \d+,\s*"device": "[^"]*",\s*"architecture": ')
 
 
 def _code_object(kernel: Kernel, device: Device) -> CodeObject | None:
@@ -82,7 +87,7 @@ def _dump(job: Job, device: Device, codes: list[CodeObject | None], folder: Path
     resolved = graph._resolved()
 
     def write(name: str, data: bytes) -> str:
-        (folder / name).write_bytes(data)
+        write_whole(folder / name, data)
         return name
 
     launches = []
@@ -119,6 +124,7 @@ def _dump(job: Job, device: Device, codes: list[CodeObject | None], folder: Path
 def inspect(inputs: Inputs, device: Device, as_json: bool, folder: Path | None) -> Status:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
+        check_replaceable(folder / "launches.json", "an earlier dump's", _LAUNCHES.match)
     reports, dumps = [], []
     for job in inputs.jobs:
         graph = job.graph
@@ -134,7 +140,12 @@ def inspect(inputs: Inputs, device: Device, as_json: bool, folder: Path | None) 
         if folder:
             dumps.append(_dump(job, device, codes, folder))
         if not as_json:
-            say(f"{job.origin}\n{graph.explain().rstrip()}")
+            names = [printable(node.name) for node in graph._nodes]
+            for line in (
+                job.origin,
+                *explain(printable(graph.get_name() or "graph"), graph._plan(), names).split("\n"),
+            ):
+                say(line)
             for kernel, code in zip(kernels, codes):
                 say(f"  {kernel.name} ({kernel.purpose})")
                 say_fields(_kernel_fields(kernel, code), "    ")
@@ -143,5 +154,5 @@ def inspect(inputs: Inputs, device: Device, as_json: bool, folder: Path | None) 
     if as_json:
         say_json(header | {"graphs": reports})
     if folder and dumps:
-        (folder / "launches.json").write_text(json.dumps(header | {"graphs": dumps}, indent=1))
+        write_whole(folder / "launches.json", json.dumps(header | {"graphs": dumps}, indent=1).encode())
     return Status.of(failed=len(reports) < len(inputs.jobs), bad_input=inputs.errors)

@@ -6,7 +6,9 @@ import ctypes
 
 from dnnjit import cache
 from dnnjit._dtypes import DataType
+from dnnjit._errors import Error
 from dnnjit._spec import GraphSpec
+from dnnjit.cli.console import message_and_log, note
 from dnnjit.cli.running import Run, timings, traffic
 from dnnjit.cli.sampling import operations
 from dnnjit.graph.graph import Graph
@@ -42,12 +44,21 @@ class Limits:
     """Each is measured when a problem first needs it, and is the best of its samples."""
 
     def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+        self._handle, self._has_warned = handle, False
         self.rates: dict[DataType, float] = {}  # operations a second, by the operands' type
         self.bandwidths: dict[int, float] = {}  # bytes a second, by the bytes read and written
 
     def least_seconds(self, spec: GraphSpec) -> dict[str, float]:
-        """How long the graph's traffic alone, and its arithmetic alone, would take."""
+        """How long the graph's traffic alone, and its arithmetic alone, would take. Empty if that is not known."""
+        try:
+            return self._least_seconds(spec)
+        except (Error, MemoryError) as error:  # measuring compiles, which a problem from a bundle does not
+            if not self._has_warned:
+                self._has_warned = True
+                note(f"The device's limits cannot be measured: {message_and_log(error)[0] or 'out of memory'}")
+            return {}
+
+    def _least_seconds(self, spec: GraphSpec) -> dict[str, float]:
         nbytes = traffic(spec)
         seconds = {"memory": nbytes / self._bandwidth(nbytes)}
         for node in spec.nodes:

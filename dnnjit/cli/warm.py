@@ -17,7 +17,8 @@ from pathlib import Path
 
 from dnnjit import cache
 from dnnjit._errors import Error
-from dnnjit.cli.console import Status, complain, counted, note, say, size
+from dnnjit.cache.bundle import check_bundle_path
+from dnnjit.cli.console import Status, complain, counted, message_and_log, note, say, size
 from dnnjit.cli.inputs import Inputs
 from dnnjit.graph.graph import Graph
 from dnnjit.runtime.handle import Handle, create_handle
@@ -40,18 +41,19 @@ class _Outcome:
     entries: dict[str, bytes] = field(default_factory=dict)
     error: str = ""
     warnings: tuple[str, ...] = ()
+    log: str = ""  # the compiler's
 
 
 def _build(task: _Task) -> _Outcome:
-    before, entries, failure = cache.cache_info().compiles, {}, ""
+    before, entries, failure, log = cache.cache_info().compiles, {}, "", ""
     with warnings.catch_warnings(record=True) as caught:
         try:
             graph = Graph.from_json(task.graph, create_handle(task.device), is_dynamic_shape_enabled=task.is_dynamic)
             entries = graph._warm()
         except Exception as error:  # even a fault of dnnjit's own in one graph must not cost the others
-            failure = str(error) if isinstance(error, Error) else f"internal error: {error!r}"
+            failure, log = message_and_log(error if isinstance(error, Error) else f"internal error: {error!r}")
     messages = tuple(str(warning.message) for warning in caught)
-    return _Outcome(cache.cache_info().compiles - before, entries if task.wants_entries else {}, failure, messages)
+    return _Outcome(cache.cache_info().compiles - before, entries if task.wants_entries else {}, failure, messages, log)
 
 
 def _end_with_parent() -> None:
@@ -91,12 +93,13 @@ def _outcomes(tasks: Sequence[_Task], workers: int) -> Iterator[Iterator[tuple[_
             raise
 
 
-def check_bundle_path(bundle: Path, inputs: Sequence[Path]) -> None:
+def check_output(bundle: Path, inputs: Sequence[Path]) -> None:
     """Before the long work, not after it."""
     if bundle.is_dir() or not os.access(bundle.parent, os.W_OK) or not bundle.parent.is_dir():
         raise Error(f"the bundle {bundle} must be a file in a folder that can be written")
     if bundle.exists() and any(path.exists() and bundle.samefile(path) for path in inputs):
         raise Error(f"the bundle would replace the input {bundle}")
+    check_bundle_path(bundle)
 
 
 def warm(inputs: Inputs, handles: Sequence[Handle], workers: int, bundle: Path | None, is_dynamic: bool) -> Status:
@@ -123,7 +126,7 @@ def warm(inputs: Inputs, handles: Sequence[Handle], workers: int, bundle: Path |
                     warned.add(message)
                     note(f"dnnjit: warning: {message}")
                 if outcome.error:
-                    complain(f"for {task.device}: {outcome.error}", task.origin)
+                    complain(f"for {task.device}: {outcome.error}", task.origin, outcome.log)
                 built, failed = built + (not outcome.error), failed + bool(outcome.error)
                 compiles += outcome.compiles
                 entries |= outcome.entries

@@ -1,6 +1,7 @@
 """`bench` and `driver`, which both verify and time."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -10,10 +11,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from dnnjit import reference
 from dnnjit.cli import running
 from dnnjit.interop.miopen import problems
 from dnnjit.runtime.executor import Executor
-from tests.cli.commands import CONV, RELU, needs_hiprtc
+from tests.cli.commands import CONV, RELU, needs_hiprtc, start
 from tests.support import handle
 
 NUMBER = r"[\d.e+-]+"
@@ -92,6 +94,37 @@ def test_driver_reports_one_wrong_element(cli, one_wrong_element, line, verdict)
     out = cli("driver", line, "-t 1", status=1).out
     assert f"{verdict} FAILED" in out
     assert "Verifies" not in out
+
+
+def test_an_inconclusive_check_is_never_called_verified(cli, lines, monkeypatch):
+    evaluate = reference.evaluate
+
+    def unbounded(*given):
+        return {at: reference.Estimate(y.value, y.bound + np.inf) for at, y in evaluate(*given).items()}
+
+    monkeypatch.setattr(reference, "evaluate", unbounded)
+    out = cli("bench --seconds 0", lines(RELU), status=1).out
+    assert "3  inconclusive" in out and "0 of 1 problem verified and 1 inconclusive" in out
+    (result,) = cli("bench --json --seconds 0", lines(RELU), status=1).json()["problems"]
+    assert not result["verified"] and "no finite bound" in result["inconclusive"]
+    for line in (RELU, f"{CONV} -F 1"):
+        out = cli("driver", line, status=1).out
+        assert "INCONCLUSIVE" in out and "Verifies" not in out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["-F 1 -s 1 -r 1", "-F 0 -b 1", "-F 0 -b 1 -s 1"])
+def test_sums_over_a_large_batch_are_verified_though_signed_data_cancels(cli, direction):
+    assert "Verifies" in cli("driver bnorm -n 256 -c 2 -H 112 -W 112 -m 1", direction).out
+
+
+def test_bench_times_a_bundle_without_a_compiler(cli, lines, tmp_path):
+    cli("warm", path := lines(RELU), "--bundle", bundle := tmp_path / "b")
+    bare = {"DNNJIT_BUNDLE": str(bundle), "CXX": "no-such-compiler", "DNNJIT_CACHE_DIR": str(tmp_path / "cache")}
+    process = start("bench", path, "--seconds", "0.001", "--chart", tmp_path / "c.svg", env=os.environ | bare)
+    out, err = process.communicate()
+    assert process.returncode == 0 and "limits cannot be measured" in err, err
+    assert re.search(rf"mode 3 +ok +{NUMBER} +- +{NUMBER}\n", out) and "1 of 1 problem verified\n" in out
 
 
 def test_driver_prints_miopens_lines_for_a_convolution(cli):

@@ -1,5 +1,6 @@
 """What every command that takes files has in common."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -30,6 +31,27 @@ def test_a_raw_log_gives_the_problems_of_a_clean_file(lines, tmp_path, capsys, e
     assert [(job.origin, job.count) for job in inputs.jobs] == [(f"{log}:1", 3)] * 3 + [(f"{log}:5", 3)]
     assert inputs.errors == 0
     assert "Skipped 3 lines with commands that dnnjit lacks: softmax (3)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["train.log", "train.json"])
+@pytest.mark.parametrize(
+    "first", ["{'lr': 0.1}", '{"lr": 0.1}', '{"nodes": ["a", "b"]}', '{\n "lr": 0.1\n}', "{broken", '{"log": "\\n"}']
+)
+@pytest.mark.parametrize("form", [str, lambda line: json.dumps({"log": f"{line}\n", "stream": "stderr"})])
+def test_a_log_that_looks_like_json_gives_its_commands(lines, tmp_path, name, first, form):
+    text = "\n".join([first, *[form("step " * 20)] * 50, form(f"MIOpenDriver {RELU}"), ""])
+    (log := tmp_path / name).write_text(text, newline="\r\n")
+    inputs = read(log)
+    assert (keys(inputs), inputs.errors) == (keys(read(lines(RELU))), 0)
+
+
+def test_a_graph_that_looks_like_a_log_is_a_graph_even_if_cut_short(cli, tmp_path):
+    graph = problems(MATRIX)[0].graph.set_name(f"MIOpenDriver {RELU}")
+    (path := tmp_path / "saved").write_text(graph.to_json())
+    assert keys(read(path)) == [graph.key()]
+    path.write_text(graph.to_json()[:-20])
+    for command in ("warm", "bench", "inspect"):
+        assert "not valid JSON" in cli(command, path, status=2).err
 
 
 def test_a_folder_gives_its_graphs_and_lines_and_passes_over_the_rest(lines, tmp_path):
@@ -84,9 +106,28 @@ def test_bad_input_exits_with_2_and_loses_nothing(cli, lines, tmp_path, monkeypa
     assert Path("lines.txt").read_text() == before
 
 
-def test_names_cannot_steer_the_terminal(cli, tmp_path):
-    (path := tmp_path / "g.json").write_text(problems(RELU)[0].graph.set_name("\x1b[2J[/bold]\ud800").to_json())
-    assert r"\x1b[2J[/bold]\ud800" in cli("bench --seconds 0", path).out
+ODD, SHOWN = "\x1b[2J[/bold]\n\r\t\x9b\u202e!", r"\x1b[2J[/bold]\n\r\t\x9b\u202e!"
+
+
+@pytest.mark.parametrize("command", ["bench --seconds 0", "inspect"])
+def test_names_cannot_steer_the_terminal(cli, tmp_path, command):
+    document = json.loads(problems(RELU)[0].graph.to_json())
+    for named in (document, *document["nodes"], *document["tensors"]):
+        named["name"] = ODD + "\ud800"
+    (folder := tmp_path / ODD).mkdir(parents=True)
+    (folder / "good.json").write_text(json.dumps(document))
+    document["tensors"][0]["dims"] = [0]
+    (folder / "bad.json").write_text(json.dumps(document))
+    done = cli(command, folder, status=2)
+    assert SHOWN + r"\ud800" in done.out and f"{SHOWN}/bad.json: error" in done.err
+    assert (done.out + done.err).replace("\n", "").isprintable()
+    assert (done.out + done.err).count("[/bold]") == (done.out + done.err).count(SHOWN)
+
+
+@pytest.mark.parametrize("words", ["{}", "--{}", "warm x --{}", "doctor {}", "warm x --bundle {}"])
+def test_a_usage_error_escapes_what_it_quotes(cli, words):
+    err = cli(*(Path(word.format(ODD[:-2])) for word in words.split()), status=2).err
+    assert err.replace("\n", "").isprintable() and "[2J[/bold]\\" in err
 
 
 def test_the_module_runs_and_reads_standard_input():

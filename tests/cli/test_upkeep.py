@@ -4,6 +4,8 @@ import contextlib
 import re
 import sqlite3
 
+import pytest
+
 from dnnjit import Error, cache
 from dnnjit.runtime import toolchain
 
@@ -22,6 +24,27 @@ def test_the_cache_is_listed_verified_and_cleared(cli, cold_cache):
     assert "Removed 1 entry" in cli("cache clear").out
     assert cli("cache list").out == ""
     assert (cold_cache / "README").read_text() == "mine"
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged entry")
+def test_any_damage_to_a_bundle_fails_verification(cli, cold_cache, tmp_path, monkeypatch):
+    entries = {"code/a": b"code" * 9, "plan/b": b"plan" * 9}
+    monkeypatch.setenv("DNNJIT_BUNDLE", str(path := tmp_path / "bundle"))
+    assert "there is no file" in cli("cache verify", status=1).err
+    for damaged in (b"", (whole := cache.pack_bundle(entries))[:100], whole[:-1], b"{}"):
+        path.write_bytes(damaged)
+        for command in ("verify", "info"):
+            assert str(path) in cli("cache", command, status=1).err
+    path.write_bytes(cache.pack_bundle({}))
+    cli("cache verify", status=1)
+    path.write_bytes(whole[:50] + b"?" + whole[51:])
+    assert "1 sound entry, 1 damaged" in cli("cache verify", status=1).out
+    path.write_bytes(whole)
+    cli("cache verify")
+    for at in range(len(whole)):  # what passes has lost nothing
+        with contextlib.suppress(Error):
+            bundle = cache.Bundle(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :], "")
+            assert bundle.damaged_keys() or {key: bundle.get(key) for key in bundle.keys} == entries
 
 
 def test_doctor_runs_a_graph(cli):
