@@ -68,6 +68,8 @@ class Trace:
     def argument(self, array: object) -> Traced:
         if isinstance(array, np.floating):  # like a Python number, it widens no float
             return Traced(self, self.graph.tensor([1], data_type=array.dtype, is_pass_by_value=True))
+        if isinstance(array, np.matrix):
+            raise GraphError("under @jit, * and ** work element by element, unlike a matrix's: give np.asarray(matrix)")
         tensor = self.graph.tensor_like(array)
         self._eager[tensor] = tensor.get_data_type()
         return Traced(self, tensor)
@@ -187,8 +189,12 @@ class Traced:
         self._tensor.set_dim(dim)
         return self
 
-    def astype(self, data_type: object) -> Traced:
-        return Traced(self._trace, self._trace.converted(self._tensor, to_data_type(data_type)))
+    def astype(self, data_type: object, *, truncate: bool = False) -> Traced:
+        """A float becomes the nearest integer, or with `truncate` the next towards zero, as in NumPy and torch."""
+        source, dtype, apply = self, to_data_type(data_type), self._trace.apply
+        if truncate and self.dtype.is_float and not dtype.is_float and dtype is not DataType.BOOLEAN:
+            source = apply("binary_select", apply("ceil", self), apply("floor", self), self < 0)
+        return Traced(self._trace, self._trace.converted(source._tensor, dtype))
 
     def reshape(self, *dims: Any) -> Traced:
         sizes = list(dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims)

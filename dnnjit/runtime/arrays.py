@@ -36,6 +36,7 @@ class Array(NamedTuple):
     device: tuple[int, int]
     is_writable: bool = True
     owner: object = None  # keeps the address valid
+    stream: int | None = None  # on which its library may still be working on it
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -68,8 +69,23 @@ def is_torch(given: object) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(given, torch.Tensor)
 
 
+@functools.lru_cache(64)
+def _check_plain(kind: Any) -> None:
+    """A subclass with arithmetic of its own, for a mask or a unit, means more than the numbers in its memory."""
+    base, hooks = np.ndarray, ["__add__", "__array_ufunc__"]
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        base, hooks = torch.Tensor, [] if issubclass(kind, torch._subclasses.FakeTensor) else ["__torch_dispatch__"]
+    if issubclass(kind, base) and any(getattr(kind, hook) is not getattr(base, hook) for hook in hooks):
+        raise GraphError(
+            f"a {kind.__name__} has arithmetic of its own, such as for a mask or a unit, which dnnjit would ignore: "
+            f"give a plain {base.__name__}, such as a masked array's filled(value)"
+        )
+
+
 def describe(given: Any, stream: int | None = None) -> Array:
     """Nothing is copied. With a stream, a DLPack producer makes it wait for the array's pending work."""
+    if type(given) is not np.ndarray:
+        _check_plain(given.__class__)
     if isinstance(given, np.ndarray | np.generic):
         array = np.asarray(given)
         strides = _in_elements(array.shape, array.strides, array.itemsize)
@@ -87,7 +103,8 @@ def describe(given: Any, stream: int | None = None) -> Array:
         steps = interface.get("strides")
         strides = packed(dims) if steps is None else _in_elements(dims, steps, dtype.itemsize)
         address, is_read_only = interface["data"]
-        return Array(dtype, dims, strides, address, ANY_GPU, not is_read_only, given)
+        own = interface.get("stream")  # 1 is this protocol's name for the default stream
+        return Array(dtype, dims, strides, address, ANY_GPU, not is_read_only, given, 0 if own == 1 else own)
     raise GraphError(
         f"a {type(given).__name__} is not an array: give a NumPy array, a Buffer, "
         "or an object with __dlpack__ or __cuda_array_interface__"

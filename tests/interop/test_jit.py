@@ -194,6 +194,64 @@ def test_cupy_arrays_choose_their_device_stream_and_allocator(monkeypatch):
     assert (y.made, y.depth) == (([2, 3], np.float16, 6, [2, 4]), 1)
 
 
+@pytest.mark.parametrize(("asked", "used"), [(None, "hip:1"), ("hip", "hip:1"), ("hip:0", "hip:0")])
+def test_each_call_runs_on_the_arrays_card_and_current_stream(monkeypatch, asked, used):
+    places, streams = [], iter([5, 6])
+    monkeypatch.setattr("dnnjit.graph.jit.leader", lambda given: (given[0], "hip:1", next(streams)))
+    monkeypatch.setattr("dnnjit.graph.jit.shared_handle", lambda *place: places.append(place) or dnnjit.create_handle())
+    function, x = dnnjit.jit(lambda x: x * 2, device=asked), small(2, 3)
+    assert_array_equal(function(x), function(x))
+    assert places == [(used, 5), (used, 6)]
+
+
+class Metres(np.ndarray):
+    def __array_ufunc__(self, *_, **__):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("dress", [lambda x: np.ma.masked_less(x, 0), lambda x: x.view(Metres)])
+def test_an_array_that_means_more_than_its_numbers_is_refused(dress):
+    x, y, double = small(2, 3), small(2, 3), dnnjit.jit(lambda x: x * 2)
+    assert_array_equal(double(x.view(np.memmap)), 2 * x)
+    g, odd = double.graph(x), dress(x)
+    source, *_, result = g._resolved().tensors
+    g.execute({source: x, result: y})  # the layout is now known, which opens the quick path
+    for use in (
+        lambda: double(odd),
+        lambda: ops.relu(odd),
+        lambda: dnnjit.jit(lambda x: x + odd)(x),
+        lambda: g.tensor_like(odd),
+        lambda: g.execute({source: odd, result: y}),
+        lambda: g.execute({source: x, result: dress(y)}),
+        lambda: g.bind({source: odd}),
+    ):
+        with pytest.raises(dnnjit.GraphError, match="arithmetic of its own"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_matrix_and_torchs_masked_tensor_are_refused():
+    with pytest.raises(dnnjit.GraphError, match="element by element"):
+        dnnjit.jit(lambda x: x * x)(np.asmatrix(small(2, 2)))
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    x = torch.ones(2)
+    assert dnnjit.Graph().tensor_like(torch.nn.Parameter(x)).get_dim() == [2]
+    with pytest.raises(dnnjit.GraphError, match="arithmetic of its own"):
+        ops.relu(torch.masked.masked_tensor(x, x > 0))
+
+
+def test_astype_rounds_unless_it_is_asked_to_truncate():
+    @dnnjit.jit
+    def convert(x, big):
+        truncated = (x.astype(dtype, truncate=True) for dtype in ("int32", "float16", "bool"))
+        return x.astype("int32"), *truncated, big.astype("int64", truncate=True)
+
+    x, big = np.float32([2.7, -2.7, 2.5, 3.5, -0.5, 0.99, -3, 2**14]), np.float64([2**40 + 0.75, -(2**40) - 0.75])
+    expected = np.rint(x).astype(np.int32), x.astype(np.int32), x.astype(np.float16), x != 0, big.astype(np.int64)
+    for result, right in zip(convert(x, big), expected, strict=True):
+        assert_array_equal(result, right, strict=True)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
