@@ -70,7 +70,7 @@ def is_torch(given: object) -> bool:
 
 
 @functools.lru_cache(64)
-def _check_plain(kind: Any) -> None:
+def check_plain(kind: Any) -> None:
     """A subclass with arithmetic of its own, for a mask or a unit, means more than the numbers in its memory."""
     base, hooks = np.ndarray, ["__add__", "__array_ufunc__"]
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
@@ -85,7 +85,7 @@ def _check_plain(kind: Any) -> None:
 def describe(given: Any, stream: int | None = None) -> Array:
     """Nothing is copied. With a stream, a DLPack producer makes it wait for the array's pending work."""
     if type(given) is not np.ndarray:
-        _check_plain(given.__class__)
+        check_plain(given.__class__)
     if isinstance(given, np.ndarray | np.generic):
         array = np.asarray(given)
         strides = _in_elements(array.shape, array.strides, array.itemsize)
