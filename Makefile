@@ -9,13 +9,13 @@ export DNNJIT_CACHE_DIR ?= $(CURDIR)/kernels_cache
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(VENV)/bin/python-rocm7
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto $(PYTEST_FLAGS)
 
-test-slow: $(VENV)/.bench
+test-slow: $(VENV)/.bench $(VENV)/bin/python-rocm7
 	$(BIN)/pytest -n auto -m slow $(PYTEST_FLAGS)
 
 bench: $(VENV)/.bench
@@ -36,6 +36,10 @@ $(VENV)/.base: pyproject.toml
 $(VENV)/.test: $(VENV)/.base
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
+
+# If this fails, the tests that need ROCm 7's compiler skip, and quote the log.
+$(VENV)/bin/python-rocm7: | $(VENV)/.base
+	.ci/rocm7 $(VENV) 2>$(VENV)/rocm7.log || cat $(VENV)/rocm7.log
 
 $(VENV)/.bench: $(VENV)/.test
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -1,7 +1,14 @@
 """A JIT compiler that fuses graphs of DNN operations into kernels for AMD GPUs, NVIDIA GPUs and CPUs."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"dnnjit runs on Linux only, and this system is {sys.platform}. "
+        "On Windows, use WSL 2; on macOS, a Linux container or virtual machine"
+    )
 
 from dnnjit._dtypes import DataType as data_type
 from dnnjit._errors import CompileError, DeviceError, Error, GraphError, NotSupportedError

@@ -54,7 +54,7 @@ def read(binary: bytes, name: str) -> CodeObject:
 
 @functools.cache
 def _comgr() -> Any:
-    library = toolchain.rocm_library("amd_comgr")
+    library = toolchain.comgr_library()
     if library is None:
         raise NotSupportedError(
             "reading code objects needs ROCm's comgr: set ROCM_PATH or run `dnnjit toolchain install`"
@@ -133,10 +133,11 @@ def _disassemble(binary: bytes, name: str, isa: str) -> list[Instruction]:
 
 # A SIMD's registers a lane, the step that they are given out in, its most waves, and four SIMDs' LDS in KiB.
 _RESOURCES = {
-    "gfx90[068]": (256, 4, 10, 64),
+    "gfx90[02689c]": (256, 4, 10, 64),
     "gfx90a|gfx942": (512, 8, 8, 64),
     "gfx950": (512, 8, 8, 160),
-    "gfx103.|gfx110[23]|gfx1150": (1024, 16, 16, 128),
+    "gfx101.": (1024, 8, 20, 128),
+    "gfx103.|gfx110[23]|gfx115[023]": (1024, 16, 16, 128),
     "gfx110[01]|gfx1151|gfx120.": (1536, 24, 16, 128),
 }
 

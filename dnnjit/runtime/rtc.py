@@ -6,13 +6,17 @@ import dataclasses
 import functools
 import hashlib
 import importlib.resources
+import itertools
+import json
 import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from dnnjit import _settings, cache
 from dnnjit._errors import CompileError
+from dnnjit.cache.entries import digest
 from dnnjit.runtime import toolchain
 from dnnjit.schedule.targets import GpuTarget
 
@@ -21,11 +25,16 @@ if TYPE_CHECKING:
 
 _BUILTINS = "rtc_builtins.h"
 _APPENDED_OPTIONS = "HIPRTC_COMPILE_OPTIONS_APPEND"
-_BUFFER_PROBE = """
-extern "C" __global__ void probe(unsigned* p) {
-  *p = __builtin_amdgcn_raw_buffer_load_b32(__builtin_amdgcn_make_buffer_rsrc(p, 0, 4, 0), 0, 0, 0);
-}
-"""
+# The built-in header takes most of a small kernel's time. hiprtc 6.0 to 6.2 cannot leave it out, and ROCm 7's
+# compiler would then look for a header of its own, but for -nogpuinc.
+_OWN_HEADER = ("--hiprtc-no-builtin-header", "-nogpuinc", "-include", _BUILTINS)
+_PROBE = 'extern "C" __global__ void probe(unsigned* p) {{ *p = {}; }}'
+_BUFFER_LOAD = "__builtin_amdgcn_raw_buffer_load_b32(__builtin_amdgcn_make_buffer_rsrc(p, 0, 4, 0), 0, 0, 0)"
+
+
+class _Abilities(NamedTuple):
+    has_buffer_builtins: bool = True
+    takes_own_header: bool = True
 
 
 @functools.cache
@@ -42,10 +51,9 @@ class HiprtcCompiler:
             "-std=c++17",
             "-mcode-object-version=5",  # Drivers before ROCm 6.3 refuse version 6, and a bundle may meet one.
             "-fuse-cuid=none",  # Otherwise each compilation names a symbol at random.
-            "--hiprtc-no-builtin-header",
-            "-include",
-            _BUILTINS,
+            *_OWN_HEADER,
         )
+        self._probed: dict[str, _Abilities] = {}  # by identity
 
     @functools.cached_property
     def library(self) -> Path:
@@ -57,9 +65,13 @@ class HiprtcCompiler:
         )
 
     @functools.cached_property
+    def _comgr(self) -> Path | None:
+        return toolchain.comgr_library()
+
+    @functools.cached_property
     def _build(self) -> str:
         # hiprtcVersion() is the same in every release, and the compiler proper is in comgr.
-        libraries = filter(None, [self.library, toolchain.rocm_library("amd_comgr")])
+        libraries = filter(None, [self.library, self._comgr])
         builtins = hashlib.sha256(template_text(f"hip/{_BUILTINS}").encode()).hexdigest()[:16]
         return " ".join([*map(toolchain.fingerprint, libraries), builtins])
 
@@ -68,25 +80,51 @@ class HiprtcCompiler:
         return f"{self._build} {os.environ.get(_APPENDED_OPTIONS, '')}".rstrip()
 
     def compile(self, source: str) -> bytes:
-        from dnnjit.runtime.workers import Program
-
-        program = Program("hiprtc", self.library, ((_APPENDED_OPTIONS, os.environ.get(_APPENDED_OPTIONS, "")),))
-        return _compile(self, program, source, {_BUILTINS: template_text(f"hip/{_BUILTINS}")})
+        return self._compile(source, self._abilities())
 
     def adapt(self, target: GpuTarget) -> GpuTarget:
         """The target, less what this compiler lacks."""
         try:
-            is_recent = toolchain.version_of(self.library) >= (6, 3)
+            abilities = self._abilities()
         except CompileError:
             return target  # Compiling will say that there is no compiler.
-        return target if is_recent or self._passes_probe else dataclasses.replace(target, has_buffer_builtins=False)
+        return target if abilities.has_buffer_builtins else dataclasses.replace(target, has_buffer_builtins=False)
 
-    @functools.cached_property
-    def _passes_probe(self) -> bool:
-        try:
-            return bool(self.compile(_BUFFER_PROBE))
-        except CompileError:
-            return False
+    def _compile(self, source: str, abilities: _Abilities) -> bytes:
+        from dnnjit.runtime.workers import Program
+
+        environment = {_APPENDED_OPTIONS: os.environ.get(_APPENDED_OPTIONS, "")}
+        if self._comgr:
+            # hiprtc opens comgr by name, and in PyTorch's wheels counts on torch to have loaded it. The worker loads
+            # it instead, which serves its versioned name; a bare name is found only through the search path.
+            environment["DNNJIT_WORKER_COMGR"] = str(self._comgr)
+            if not toolchain.version_of(self._comgr):
+                folders = [str(self._comgr.parent), os.environ.get("LD_LIBRARY_PATH")]
+                environment["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        program = Program("hiprtc", self.library, tuple(environment.items()))
+        options = self.options if abilities.takes_own_header else self.options[: -len(_OWN_HEADER)]
+        return _compile(self.architecture, program, options, source, {_BUILTINS: template_text(f"hip/{_BUILTINS}")})
+
+    def _abilities(self) -> _Abilities:
+        """Versions say little: distributions pair any hiprtc with any comgr. What a probe finds is kept on disk."""
+        if (identity := self.identity) not in self._probed:
+            key, store = f"probe/{digest(repr((identity, self.options)))}", cache.current_store()
+            if known := store.get(key):
+                self._probed[identity] = _Abilities(*json.loads(known))
+            elif not _settings.flag("DNNJIT_NO_COMPILE") and (found := self._probe()):
+                self._probed[identity] = found
+                store.put(key, json.dumps(found).encode(), f"what hiprtc accepts for {self.architecture}")
+        return self._probed.get(identity, _Abilities())  # If nothing compiles, the kernel's own error will say why.
+
+    def _probe(self) -> _Abilities | None:
+        for abilities in itertools.starmap(_Abilities, itertools.product((True, False), repeat=2)):
+            try:
+                self._compile(_PROBE.format(_BUFFER_LOAD if abilities.has_buffer_builtins else 0), abilities)
+                return abilities
+            except CompileError as error:
+                if error.__cause__:  # A crash or a timeout is no answer.
+                    break
+        return None
 
 
 class NvrtcCompiler:
@@ -98,8 +136,9 @@ class NvrtcCompiler:
     def library(self) -> Path:
         if library := toolchain.nvrtc_library():
             return library
+        extra = "12" if toolchain.cuda_release() == 12 else ""
         raise CompileError(
-            f"compiling for {self.architecture} needs NVRTC, which was not found: pip install 'dnnjit[cuda]'"
+            f"compiling for {self.architecture} needs NVRTC, which was not found: pip install 'dnnjit[cuda{extra}]'"
         )
 
     @property
@@ -109,7 +148,7 @@ class NvrtcCompiler:
     def compile(self, source: str) -> bytes:
         from dnnjit.runtime.workers import Program
 
-        return _compile(self, Program("nvrtc", self.library), source, {})
+        return _compile(self.architecture, Program("nvrtc", self.library), self.options, source, {})
 
     def adapt(self, target: GpuTarget) -> GpuTarget:
         return target
@@ -120,18 +159,17 @@ def compiler_for(target: GpuTarget) -> HiprtcCompiler | NvrtcCompiler:
 
 
 def _compile(
-    compiler: HiprtcCompiler | NvrtcCompiler, program: Program, source: str, headers: Mapping[str, str]
+    architecture: str, program: Program, options: tuple[str, ...], source: str, headers: Mapping[str, str]
 ) -> bytes:
     from dnnjit.runtime import workers
 
     try:
-        log, binary = workers.run(program, source, headers, compiler.options)
+        log, binary = workers.run(program, source, headers, options)
     except workers.Crash as crash:
-        message = f"{program.name} ({program.library}) died while compiling for {compiler.architecture}: {crash.cause}"
+        message = f"{program.name} ({program.library}) died while compiling for {architecture}: {crash.cause}"
         if crash.cause == signal.strsignal(signal.SIGSEGV) and not crash.output.strip():
-            message += f". It may be too old to know {compiler.architecture}"
-        raise CompileError(message, source, compiler.options, crash.output) from None
+            message += f". It may be too old to know {architecture}"
+        raise CompileError(message, source, options, crash.output) from crash
     if not binary:
-        message = f"{program.name} could not compile a kernel for {compiler.architecture}"
-        raise CompileError(message, source, compiler.options, log)
+        raise CompileError(f"{program.name} could not compile a kernel for {architecture}", source, options, log)
     return binary

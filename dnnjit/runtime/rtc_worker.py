@@ -26,6 +26,8 @@ class _Api:
             from rocm.bindings import hiprtc as module
             from rocm.bindings.util import paths
 
+            if comgr := os.environ.get("DNNJIT_WORKER_COMGR"):
+                ctypes.CDLL(comgr)
             paths.get_library_path = lambda _: os.fsencode(library)
             self.binary = "Code"
         else:

@@ -62,8 +62,14 @@ def install(*, show_progress: bool = False) -> Path:
 
 
 def rocm_library(name: str) -> Path | None:
-    """A ROCm library, such as `hiprtc` or `amd_comgr`: the machine's own, else the one that `install` fetched."""
+    """A ROCm library, such as `hiprtc`: torch's, else the machine's own, else the one that `install` fetched."""
     return _first_library(name, _rocm_folders())
+
+
+def comgr_library() -> Path | None:
+    """The compiler proper. It must be of hiprtc's release, so the one beside hiprtc comes first."""
+    hiprtc = rocm_library("hiprtc")
+    return _first_library("amd_comgr", [*([hiprtc.parent] if hiprtc else []), *_rocm_folders()])
 
 
 def hip_runtime_library() -> Path | None:
@@ -71,14 +77,27 @@ def hip_runtime_library() -> Path | None:
     with open("/proc/self/maps") as maps:
         if loaded := re.search(r" (/.*/libamdhip64[^/\n]*\.so[^/\n ]*)$", maps.read(), re.MULTILINE):
             return Path(loaded[1])
-    return _first_library("amdhip64", _package_folders("torch", "lib")) or rocm_library("amdhip64")
+    return rocm_library("amdhip64")
+
+
+@functools.cache
+def cuda_release() -> int:
+    """The major version of cuda-bindings, which works with no other release's NVRTC. 0 if it is missing."""
+    import importlib.metadata
+
+    try:
+        return int(importlib.metadata.version("cuda-bindings").partition(".")[0])
+    except importlib.metadata.PackageNotFoundError:
+        return 0
 
 
 def nvrtc_library() -> Path | None:
-    """NVRTC from NVIDIA's wheels, else from a CUDA toolkit."""
+    """The bindings' NVRTC, from NVIDIA's wheels, else from a CUDA toolkit."""
+    release = cuda_release()
     toolkits = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"])
-    folders = [*_package_folders("nvidia", "cu13/lib"), *_package_folders("nvidia", "cuda_nvrtc/lib")]
-    return _first_library("nvrtc", [*folders, *(Path(toolkit, "lib64") for toolkit in toolkits)])
+    folders = [*_package_folders("nvidia", f"cu{release}/lib"), *_package_folders("nvidia", "cuda_nvrtc/lib")]
+    folders += [Path(toolkit, "lib64") for toolkit in toolkits]
+    return next(filter(Path.exists, (folder / f"libnvrtc.so.{release}" for folder in folders)), None)
 
 
 def version_of(library: Path) -> tuple[int, ...]:
@@ -104,12 +123,13 @@ def bind_hip_python(name: str, library: Path) -> None:
 
 
 def _rocm_folders() -> Iterator[Path]:
+    # A process can hold only one release, and torch will load its own whatever the variables say.
+    yield from _package_folders("torch", "lib")
+    yield from _package_folders("_rocm_sdk_core", "lib")
     for variable in ("ROCM_PATH", "ROCM_HOME"):
         if root := os.environ.get(variable):
             yield Path(root, "lib")
-    yield from _package_folders("_rocm_sdk_core", "lib")
     yield Path("/opt/rocm/lib")
-    yield from _package_folders("torch", "lib")
     for folder in [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), "/usr/lib64", "/usr/lib/x86_64-linux-gnu"]:
         # Some distributions still package a ROCm that is too old to be of use.
         if folder and (hiprtc := _first_library("hiprtc", [Path(folder)])) and version_of(hiprtc) >= _OLDEST_ROCM:

@@ -132,6 +132,7 @@ _BY_FAMILY = {
         _wmma("f32_16x16x16_bf16_w32_gfx12", _BF16, "Vec<short, 8>", _WMMA, 1024),
         _wmma("i32_16x16x16_iu8_w32_gfx12", _I8, "Vec<int, 2>", _WMMA, 2048),
     ),
+    "sm_75": (Instruction("mma", "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _F16, _MMA, 512),),
     "sm_80": (
         Instruction("mma", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", _F16, _MMA, 1024),
         Instruction("mma", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", _BF16, _MMA, 1024),

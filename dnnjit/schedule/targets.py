@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import re
+import warnings
+from dataclasses import dataclass, replace
 
 from dnnjit._errors import NotSupportedError
 
@@ -31,20 +34,49 @@ _MULTIPROCESSORS = {80: 108, 86: 84, 87: 16, 89: 142, 90: 132, 100: 148, 103: 14
 TARGETS = {
     target.name: target
     for target in (
-        *_amd("gcn", 64, _GFX9, {"900": 64, "906": 60}),
+        *_amd("gcn", 64, _GFX9, {"900": 64, "902": 11, "906": 60, "909": 3, "90c": 8}),
         *_amd("cdna1", 64, _GFX9, {"908": 120}),
         *_amd("cdna2", 64, _GFX9, {"90a": 110}),
         *_amd("cdna3", 64, _GFX9, {"942": 304, "950": 256}, chiplets=8),
+        *_amd("rdna1", 32, _GFX10, {"1010": 20, "1011": 20, "1012": 12}),
         *_amd("rdna2", 32, _GFX10, {"1030": 40, "1031": 20, "1032": 16, "1033": 4, "1034": 8, "1035": 6, "1036": 1}),
-        *_amd("rdna3", 32, _GFX11, {"1100": 48, "1101": 30, "1102": 16, "1103": 6, "1150": 8, "1151": 20}),
+        *_amd("rdna3", 32, _GFX11, {"1100": 48, "1101": 30, "1102": 16, "1103": 6}),
+        *_amd("rdna3", 32, _GFX11, {"1150": 8, "1151": 20, "1152": 4, "1153": 2}),
         *_amd("rdna4", 32, _GFX11, {"1200": 16, "1201": 32}),
+        *_amd("gfx125", 32, 0, {"1250": 256}),  # Its matrix instructions and buffer descriptors are not RDNA 4's.
+        GpuTarget("sm_75", "nvidia", 32, True, "sm_75", 72),
         *(GpuTarget(f"sm_{n}", "nvidia", 32, True, "sm_80", count) for n, count in _MULTIPROCESSORS.items()),
     )
 }
 
 
+# The names that a family's later members will have, and the member to treat them as.
+_LATER = {
+    "gfx9[45][0-9a-f]": "gfx942",
+    "gfx101[0-9a-f]": "gfx1010",
+    "gfx103[0-9a-f]": "gfx1030",
+    "gfx110[0-9a-f]": "gfx1100",
+    "gfx115[0-9a-f]": "gfx1150",
+    "gfx120[0-9a-f]": "gfx1201",
+    "gfx125[0-9a-f]": "gfx1250",
+    "sm_([89]|[1-9][0-9])[0-9]": "sm_90",
+}
+
+
+@functools.cache
+def _later_target(name: str) -> GpuTarget | None:
+    """Cached, so that it warns once."""
+    for pattern, known in _LATER.items():
+        if re.fullmatch(pattern, name):
+            message = f"dnnjit does not know {name}, and treats it as it does {known}. `dnnjit selftest` checks a card"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return replace(TARGETS[known], name=name)
+    return None
+
+
 def gpu_target(architecture: str) -> GpuTarget:
     """The target for a name such as `gfx942`, `gfx90a:sramecc+:xnack-` or `sm_90`."""
-    if target := TARGETS.get(architecture.partition(":")[0]):
+    name = architecture.partition(":")[0]
+    if target := TARGETS.get(name) or _later_target(name):
         return target
     raise NotSupportedError(f"unknown architecture {architecture!r}; dnnjit knows {', '.join(TARGETS)}")

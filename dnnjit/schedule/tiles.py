@@ -156,7 +156,7 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
     for box, packs in (boxed(walk, row_bytes) for row_bytes in ((64, 128) if is_light else (64,))):
         is_wide = all(each.is_wide for each in box.directions)
         has_copies = packs or any(map(is_plain_copy, anchor.operands, box.directions))
-        stages = _RING if target.vendor == "nvidia" and box.phases == 1 and has_copies else 1
+        stages = _RING if target.family == "sm_80" and box.phases == 1 and has_copies else 1
         for tile in dict.fromkeys([*_SHAPES, *((cols, rows) for rows, cols in _SHAPES)]):
             tiling = Tiling(anchor, instruction, box, tile, near, run, packs, stages)
             staged = sum(tile) * tiling.row_bytes

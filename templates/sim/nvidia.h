@@ -25,6 +25,12 @@ struct Four {
 SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32, float, F16, 16)
 SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32, float, BF16, 16)
 SIM_MMA(mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32, int, I8, 32)
+SIM_UNCHECKED Four<float> mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(u32 a0, u32 a1, u32 b, float c0, float c1, float c2, float c3) {
+  u32 a[] = {a0, a1};
+  Four<float> d = {c0, c1, c2, c3};
+  multiply({MMA_SYNC, F16, F16, 16, 8, 8}, a, &b, &d);
+  return d;
+}
 SIM_LDMATRIX(ldmatrix_sync_aligned_m8n8_x1_shared_b16, 1, false)
 SIM_LDMATRIX(ldmatrix_sync_aligned_m8n8_x2_shared_b16, 2, false)
 SIM_LDMATRIX(ldmatrix_sync_aligned_m8n8_x4_shared_b16, 4, false)

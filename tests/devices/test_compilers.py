@@ -1,7 +1,10 @@
 """hiprtc and NVRTC in their worker processes, and finding them."""
 
+import dataclasses
 import os
+import re
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -150,12 +153,88 @@ def test_a_compiler_that_hangs_is_stopped(machine, monkeypatch):
 
 
 @needs_hiprtc
-def test_a_compiler_of_unknown_age_is_probed_for_buffer_builtins(monkeypatch):
-    has_them = toolchain.version_of(HiprtcCompiler("gfx942").library) >= (6, 3)
-    monkeypatch.setattr(toolchain, "version_of", lambda library: ())
-    assert OfflineDevice("gfx942").target.has_buffer_builtins or not has_them
+def test_a_compiler_is_probed_for_buffer_builtins_once(monkeypatch):
+    assert OfflineDevice("gfx942").target.has_buffer_builtins
     monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-D__builtin_amdgcn_make_buffer_rsrc=absent")
     assert not OfflineDevice("gfx942").target.has_buffer_builtins
+    monkeypatch.setattr(workers, "run", None)
+    assert not OfflineDevice("gfx942").target.has_buffer_builtins
+
+
+@pytest.fixture
+def real_hiprtc():
+    """It comes before `machine` among a test's arguments."""
+    return toolchain.rocm_library("hiprtc").resolve()
+
+
+def altered_copy(hiprtc, folder, *replacements):
+    """A ROCm whose hiprtc has other text in it, and whose comgr has no versioned name, as in PyTorch's wheels."""
+    code = hiprtc.read_bytes()
+    for old, new in replacements:
+        code = re.sub(old, lambda found, new=new: new.ljust(len(found[0]), b"\0"), code)
+    plant(folder, "libhiprtc.so", code)
+    shutil.copy(hiprtc.with_name("libamd_comgr.so"), folder / "lib")
+    for other in hiprtc.parent.glob("*.so*"):
+        if not other.name.startswith(("libhiprtc.", "libamd_comgr.")):
+            (folder / "lib" / other.name).symlink_to(other)
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(
+    "replacements",
+    [
+        [],
+        [(rb"libamd_comgr\.so\.\d", b"libamd_comgr.so"), (rb"\$ORIGIN/\.", b"/nowhere")],
+        [(rb"hiprtc-no-builtin-header", b"hiprtc-an-unknown-option")],
+    ],
+    ids=["comgr under another name", "comgr opened by its bare name", "before 6.3"],
+)
+def test_other_builds_of_hiprtc_compile(real_hiprtc, machine, replacements):
+    altered_copy(real_hiprtc, machine / "own", *replacements)
+    compiler = HiprtcCompiler("gfx942")
+    assert compiler.compile(KERNEL).startswith(b"\x7fELF")
+    assert compiler._abilities().takes_own_header == (b"unknown" not in b"".join(new for _, new in replacements))
+    shutil.rmtree(machine / "own")
+
+
+@pytest.mark.parametrize("package", ["torch", "_rocm_sdk_core"])
+def test_the_rocm_that_torch_will_load_comes_first_and_whole(machine, monkeypatch, package):
+    for root in (machine / "own", machine / "site" / package):
+        libraries = [plant(root, f"lib{name}.so") for name in ("hiprtc", "amd_comgr", "amdhip64")]
+    (root / "__init__.py").touch()
+    monkeypatch.syspath_prepend(machine / "site")
+    assert [toolchain.rocm_library("hiprtc"), toolchain.comgr_library(), toolchain.hip_runtime_library()] == libraries
+
+
+@pytest.mark.parametrize("release", [12, 13])
+def test_nvrtc_is_of_the_bindings_release(tmp_path, monkeypatch, release):
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia" / "__init__.py").touch()
+    planted = {12: plant(tmp_path / "nvidia/cuda_nvrtc", "libnvrtc.so.12")}
+    planted[13] = plant(tmp_path / "nvidia/cu13", "libnvrtc.so.13")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(toolchain, "cuda_release", lambda: release)
+    assert toolchain.nvrtc_library() == planted[release]
+
+
+@pytest.mark.parametrize(("name", "like"), [("gfx1154", "gfx1150"), ("gfx951", "gfx942"), ("sm_130", "sm_90")])
+def test_a_later_card_of_a_known_family_warns_once(name, like):
+    with pytest.warns(RuntimeWarning, match=f"{name}.*{like}") as caught:
+        targets = {gpu_target(name), gpu_target(f"{name}:xnack-")}
+    assert len(caught) == 1 and targets == {dataclasses.replace(gpu_target(like), name=name)}
+
+
+@pytest.mark.parametrize("name", ["gfx1170", "gfx1300", "gfx803", "sm_70", "sm_90 -G", "gfx1154\n"])
+def test_a_card_of_no_known_family_is_refused(name):
+    with pytest.raises(NotSupportedError, match="unknown architecture"):
+        gpu_target(name)
+
+
+@pytest.mark.parametrize("system", ["win32", "darwin"])
+def test_another_system_is_told_so(system):
+    script = f"import sys; sys.platform = {system!r}; import dnnjit"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert f"ImportError: dnnjit runs on Linux only, and this system is {system}" in done.stderr
 
 
 @needs_hiprtc

@@ -69,10 +69,10 @@ def test_matrix_instructions_run_with_every_lane(architecture, layer):
 
 
 def _targets():
-    """One of each family is quick. hiprtc 6.3 does not know gfx950, and older NVRTCs know nothing after sm_90."""
-    families = set()
+    """One of each family is quick. hiprtc 6.3 lacks the newest, and older NVRTCs know nothing after sm_90."""
+    families, newest = set(), ("gfx950", "gfx1152", "gfx1153", "gfx1250")
     for name, target in TARGETS.items():
-        if name != "gfx950" and (target.vendor == "amd" or name in ("sm_80", "sm_90")):
+        if name not in newest and (target.vendor == "amd" or name in ("sm_75", "sm_80", "sm_90")):
             marks = [needs_hiprtc if target.vendor == "amd" else needs_nvrtc]
             yield pytest.param(name, marks=marks + [pytest.mark.slow] * (target.family in families and name != "sm_90"))
             families.add(target.family)
@@ -86,6 +86,7 @@ def test_every_target_compiles(architecture, dtype):
     ((schedule, code),) = products(g)
     family = TARGETS[architecture].family
     has_matrix_cores = family.startswith("cdna") or (family in ("rdna3", "rdna4", "sm_80") and dtype != "float32")
+    has_matrix_cores |= (family, dtype) == ("sm_75", "float16")
     assert (", fma" not in schedule) == has_matrix_cores
     assert code.scratch_bytes == 0
     if code.whole:
