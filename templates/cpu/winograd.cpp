@@ -29,22 +29,51 @@
         }
     };
 
+    const auto read_strip = [&](float* to, i64 count, i64 picture, i64 y, i64 x, i64 k, i64 k_end) __attribute__((noinline)) {
+        for (i64 down = 0; down < SPAN; ++down) {
+            float* const line = to + down * STRIP * CHUNK;
+            const i64 begin = (picture * (height + 2) + y + down) * (width + 2) + x;
+            const i64 known = y + down < height + 2 ? min(count * SIDE + 2, width + 2 - x) : 0;
+            if (DEPTH % L && k_end == DEPTH) __builtin_memset({{ "turned" if plan.reads_across else "line" }}, 0, STRIP * CHUNK * sizeof(float));
+{% if plan.reads_across %}
+            if (known) read_image(arguments, batch, k, k_end, begin, begin + known, turned - (k * STRIP + begin));
+            transpose(line, CHUNK, turned, STRIP, k_end - k, known);
+{% else %}
+            if (known) read_image(arguments, batch, begin, begin + known, k, k_end, line - (begin * CHUNK + k));
+{% endif %}
+            for (i64 past = known * CHUNK; past < (count * SIDE + 2) * CHUNK; past += L) store(line + past, Floats{});
+        }
+    };
+
+    // The transforms spread an infinity or a NaN over its tile, and can overflow. Such a strip is summed directly.
+    const auto sum_directly = [&](i64 count, i64 picture, i64 y, i64 x, i64 col, i64 col_end) __attribute__((noinline)) {
+        const auto pixels = {{ scratch(float32, (side + 2) * strip * chunk) }}, weights = {{ scratch(float32, chunk * registers.panel) }};
+        __builtin_memset(patch, 0, SIDE * STRIP * PANEL * sizeof(float));
+        __builtin_memset(weights, 0, CHUNK * PANEL * sizeof(float));
+        for (i64 k = 0; k < DEPTH; k += CHUNK) {
+            const i64 channels = min(DEPTH - k, CHUNK);
+            read_strip(pixels, count, picture, y, x, k, k + channels);
+            for (i64 tap = 0; tap < 9; ++tap) {
+                const i64 first = tap * DEPTH + k;
+                read_weights(arguments, batch, first, first + channels, col, col_end, weights - (first * PANEL + col));
+                for (i64 down = 0; down < SIDE; ++down)
+                    for (i64 across = 0; across < count * SIDE; ++across) {
+                        const float* const pixel = pixels + ((down + tap / 3) * STRIP + across + tap % 3) * CHUNK;
+                        float* const result = patch + (down * STRIP + across) * PANEL;
+                        for (i64 c = 0; c < PANEL; c += L) {
+                            Floats sum = load(result + c);
+                            for (i64 at = 0; at < channels; ++at) sum += pixel[at] * load(weights + at * PANEL + c);
+                            store(result + c, sum);
+                        }
+                    }
+            }
+        }
+    };
+
     for_each_strip([&](i64 at, i64 count, i64 picture, i64 y, i64 x) {
         for (i64 k = 0; k < DEPTH; k += CHUNK) {
             const i64 k_end = min(k + CHUNK, DEPTH);
-            for (i64 down = 0; down < SPAN; ++down) {
-                float* const line = patch + down * STRIP * CHUNK;
-                const i64 begin = (picture * (height + 2) + y + down) * (width + 2) + x;
-                const i64 known = y + down < height + 2 ? min(count * SIDE + 2, width + 2 - x) : 0;
-                if (DEPTH % L && k_end == DEPTH) __builtin_memset({{ "turned" if plan.reads_across else "line" }}, 0, STRIP * CHUNK * sizeof(float));
-{% if plan.reads_across %}
-                if (known) read_image(arguments, batch, k, k_end, begin, begin + known, turned - (k * STRIP + begin));
-                transpose(line, CHUNK, turned, STRIP, k_end - k, known);
-{% else %}
-                if (known) read_image(arguments, batch, begin, begin + known, k, k_end, line - (begin * CHUNK + k));
-{% endif %}
-                for (i64 past = known * CHUNK; past < (count * SIDE + 2) * CHUNK; past += L) store(line + past, Floats{});
-            }
+            read_strip(patch, count, picture, y, x, k, k_end);
             for (i64 tile = 0; tile < count; ++tile)
                 for (i64 c = 0; c < k_end - k; c += L)
                     transform_square<SPAN, SPAN, transform_image>(patch + tile * SIDE * CHUNK + c, STRIP * CHUNK, CHUNK, image + (at + tile) * DEPTH_PITCH + k + c, SPAN * IMAGE_PLANE, IMAGE_PLANE);
@@ -65,9 +94,12 @@
         {{ start_statistics() }}
 {% endif %}
         for_each_strip([&](i64 at, i64 count, i64 picture, i64 y, i64 x) {
+            Floats total{};
             for (i64 tile = 0; tile < count; ++tile)
                 for (i64 c = 0; c < col_end - col; c += L)
-                    transform_square<SPAN, SIDE, transform_results>(sums + (at + tile) * PANEL + c, SPAN * SUMS_PLANE, SUMS_PLANE, patch + tile * SIDE * PANEL + c, STRIP * PANEL, PANEL);
+                    total += transform_square<SPAN, SIDE, transform_results>(sums + (at + tile) * PANEL + c, SPAN * SUMS_PLANE, SUMS_PLANE, patch + tile * SIDE * PANEL + c, STRIP * PANEL, PANEL);
+            const Ints is_lost = total - total != 0;
+            if (__builtin_expect(lanes_where([&](int lane) { return is_lost[lane] != 0; }), 0)) sum_directly(count, picture, y, x, col, col_end);
             for (i64 down = 0; down < min(SIDE, height - y); ++down) {
                 float* const line = patch + down * STRIP * PANEL;
                 const i64 begin = (picture * height + y + down) * width + x, end = begin + min(count * SIDE, width - x);

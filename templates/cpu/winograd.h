@@ -37,10 +37,10 @@ INLINE void transform_results(const Floats (&m)[SPAN], Floats (&y)[SIDE]) {
 }
 {% endif %}
 
-// Applies a transform down the columns of a square of vectors, and then along its rows.
+// Applies a transform down the columns of a square of vectors, and then along its rows. With 2 or 4 results a side, it gives their total.
 template <int FROM, int TO, void transform(const Floats (&)[FROM], Floats (&)[TO])>
-INLINE void transform_square(const float* from, i64 from_down, i64 from_across, float* to, i64 to_down, i64 to_across) {
-    Floats half[TO][FROM], given[FROM], made[TO];
+INLINE Floats transform_square(const float* from, i64 from_down, i64 from_across, float* to, i64 to_down, i64 to_across) {
+    Floats half[TO][FROM], given[FROM], made[TO], total{};
 #pragma GCC unroll 6
     for (int x = 0; x < FROM; ++x) {
 #pragma GCC unroll 6
@@ -54,5 +54,7 @@ INLINE void transform_square(const float* from, i64 from_down, i64 from_across, 
         transform(half[y], made);
 #pragma GCC unroll 6
         for (int x = 0; x < TO; ++x) store(to + y * to_down + x * to_across, made[x]);
+        total += TO == 2 ? made[0] + made[1] : (made[0] + made[1]) + (made[TO - 2] + made[TO - 1]);
     }
+    return total;
 }

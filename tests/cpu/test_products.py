@@ -198,3 +198,29 @@ def test_winograd_keeps_its_stated_bound_when_magnitudes_differ():
     error = np.abs(trial.outputs[y] - trial.expected[y].value).max((0, 2, 3))
     assert (error <= 564 * (channels + 16) * 2.0**-24 * largest).all()
     assert (error <= 64 * 2.0**-24 * largest).all()  # roundings are independent, so the worst case is far off
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_winograd_keeps_what_is_not_finite_to_the_results_that_it_belongs_to(layout):
+    g = dnnjit.Graph(handle=handle("cpu"))
+    x, w = tensor(g, [2, 70, 22, 37], layout), tensor(g, [45, 70, 3, 3], layout)
+    y = output(g.conv_fprop(x, w, padding=1))
+    assert numerical_note.WINOGRAD in g.get_numerical_notes()
+    for spoilt, place, number in [
+        (x, (0, 3, 10, 10), np.inf),
+        (x, (1, 69, 21, 36), np.nan),
+        (x, (1, 0, 0, 28), -np.inf),
+        (w, (44, 65, 1, 1), np.inf),
+        (x, (0, 5, 7, 7), 3e38),
+    ]:
+        data = {each: np.random.default_rng(0).choice([-1, -0.5, 0.5, 1], each.get_dim()) for each in (x, w)}
+        data[spoilt][place] = number
+        trial = Trial(g, given=data)
+        g.execute(trial.pack)
+        padded = np.pad(data[x], [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        expected = np.einsum("nchwrs,kcrs->nkhw", windows, data[w])
+        if np.isfinite(number):  # Beside so large a number, Winograd's error covers the rest of its tile.
+            assert np.isfinite(trial.outputs[y]).all()
+        else:
+            np.testing.assert_allclose(trial.outputs[y], expected, atol=1e-3)

@@ -58,6 +58,8 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         add_reader(source, "read_image", Domain(plan.batch, plan.channels, sources), plan.image, _STRIP)
     else:
         add_reader(source, "read_image", Domain(plan.batch, sources, plan.channels, _CHUNK), plan.image, _CHUNK)
+    weights = Domain(plan.batch, plan.taps + plan.channels, plan.filters, registers.panel)
+    add_reader(source, "read_weights", weights, plan.weights, registers.panel)
     if plan.writes_across:
         domain, pitch = Domain(plan.batch, plan.filters, pixels), _STRIP
     else:
