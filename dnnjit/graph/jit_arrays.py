@@ -12,11 +12,16 @@ import numpy as np
 from dnnjit._errors import GraphError
 from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import is_torch
-from dnnjit.runtime.handle import Handle, create_handle, set_stream
+from dnnjit.runtime.handle import Handle, create_handle, open_device, set_stream
+
+
+def shared_handle(device: str, stream: int = 0) -> Handle:
+    # Without a number, a GPU's name means whichever card is current now.
+    return _kept_handle(open_device(device).name if device in ("hip", "cuda") else device, stream)
 
 
 @functools.lru_cache(256)
-def shared_handle(device: str, stream: int = 0) -> Handle:
+def _kept_handle(device: str, stream: int) -> Handle:
     handle = create_handle(device)
     set_stream(handle, stream)
     return handle

@@ -17,6 +17,7 @@ from dnnjit.graph.provider import Provider
 from dnnjit.runtime.executor import AMBIGUOUS, UNUSED, Executor, Names, Pack
 from dnnjit.runtime.handle import Handle, checked, create_handle
 from dnnjit.runtime.plan import Plan
+from dnnjit.runtime.preparation import Shared
 
 
 def _several(kind: Any, given: Any) -> list[Any]:
@@ -175,13 +176,10 @@ class Lifecycle(Methods):
             raise GraphError(f"bind takes a map from tensors to arrays, not a {type(constants).__name__}")
         return self._new_executor(None, constants)
 
-    def _bind_like(self, constants: Pack, other: Executor | None) -> Executor:
-        """As `bind`, for a caller who knows that no array bound in `other` has changed or been freed since.
-
-        Where both would do the same work on the same arrays, as graphs of one family do, they share its results.
-        """
+    def _bind_sharing(self, constants: Pack | None, shared: Shared | None, replays: bool = False) -> Executor:
+        """As `bind`, but work that another graph has done on the same arrays is not done again, nor stored twice."""
         with self._lock:
-            return Executor(self._built_plan(), self._names(), self._handle_in_use(), constants, other)
+            return Executor(self._built_plan(), self._names(), self._handle_in_use(), constants, shared, replays)
 
     def get_execution_plan_count(self) -> int:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import statistics
@@ -11,10 +12,11 @@ from typing import NamedTuple
 from dnnjit import _settings
 from dnnjit._errors import CompileError, DeviceError, Error
 from dnnjit._spec import Role
-from dnnjit.graph.engines import Candidate
 from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.executor import Executor, Pack
+from dnnjit.runtime.handle import Handle
 
 MAX_CANDIDATES = 12
 _ROUNDS = 7
@@ -32,24 +34,40 @@ class Timing(NamedTuple):
 
 def autotune(graph: Lifecycle, trial: Trial | None = None) -> list[Timing]:
     """A caller that already has a trial, with its reference worked out, may lend it."""
+    if not (device := graph._planner()[0].device).can_execute:
+        raise DeviceError(f"{device.name} can be built for, but tuning needs a device that runs")
+    trial = trial or Trial(graph)
+    return select_fastest(graph, functools.partial(_problem, trial), _on_device(graph, trial))
+
+
+def select_fastest(
+    graph: Lifecycle, problem_of: Callable[[Executor], str], pack: Pack, constants: Pack | None = None
+) -> list[Timing]:
+    """Of the plans in which `problem_of` finds nothing, select and remember the one that runs this pack soonest."""
     provider, candidates = graph._planner()[0], graph._candidates()
-    if not provider.device.can_execute:
-        raise DeviceError(f"{provider.device.name} can be built for, but tuning needs a device that runs")
     listed = list(itertools.islice(candidates.supported(), MAX_CANDIDATES))
     try:
         provider.build([candidates.plan(candidate) for candidate in listed])
     except (CompileError, DeviceError):
         _settings.log().debug("tuning: not every plan builds")  # each is tried again below, on its own
 
-    trial = trial or Trial(graph)
-    problems = {at: problem for at, candidate in enumerate(listed) if (problem := _problem(graph, candidate, trial))}
-    rejected = [Timing(listed[at].name, None, problem) for at, problem in problems.items()]
+    sound, runs, rejected = [], [], []
+    for candidate in listed:
+        try:
+            problem = problem_of(run := graph._new_executor(candidate, constants))
+        except (CompileError, DeviceError) as error:
+            problem = str(error)
+        if problem:
+            rejected.append(Timing(candidate.name, None, problem))
+        else:
+            sound.append(candidate)
+            runs.append(run)
     for timing in rejected:
         _settings.log().warning("tuning rejects the plan %s: %s", timing.name, timing.problem)
-    if not (sound := [candidate for at, candidate in enumerate(listed) if at not in problems]):
+    if not sound:
         raise Error(f"no plan passed verification; {rejected[0].name}: {rejected[0].problem}")
 
-    seconds = _time(graph, sound, trial)
+    seconds = _time(graph._handle_in_use(), runs, pack)
     ranked = sorted(range(len(sound)), key=lambda at: seconds[at] * (1 if at else _MARGIN))
     winner = sound[ranked[0]]
     graph._selected, graph._executor = winner, None
@@ -57,30 +75,29 @@ def autotune(graph: Lifecycle, trial: Trial | None = None) -> list[Timing]:
     return [Timing(sound[at].name, seconds[at]) for at in ranked] + rejected
 
 
-def _problem(graph: Lifecycle, candidate: Candidate, trial: Trial) -> str:
+def _problem(trial: Trial, run: Executor) -> str:
     trial.reset()
-    try:
-        graph._new_executor(candidate)(trial.pack)
-    except (CompileError, DeviceError) as error:
-        return str(error)
+    run(trial.pack)
     verdict = trial.check()
     return "" if verdict.ok else str(verdict)
 
 
-def _time(graph: Lifecycle, candidates: list[Candidate], trial: Trial) -> list[float]:
-    """Each one's median. They take turns, so that a drift in the machine's speed falls on all alike."""
-    handle = graph._handle_in_use()
-    device, stream = handle.device, handle._stream or 0
+def _on_device(graph: Lifecycle, trial: Trial) -> Pack:
     pack: dict[object, object] = {}
     for tensor, array in trial.pack.items():
         if graph._resolved()[tensor].role is Role.BY_VALUE:
             pack[tensor] = array
         else:
-            buffer = pack[tensor] = Buffer.like(tensor, handle)
+            buffer = pack[tensor] = Buffer.like(tensor, graph._handle_in_use())
             buffer.host()[...] = array
+    return pack
 
-    def timer(candidate: Candidate) -> Callable[[int], float]:
-        run = graph._new_executor(candidate)
+
+def _time(handle: Handle, runs: list[Executor], pack: Pack) -> list[float]:
+    """Each one's median. They take turns, so that a drift in the machine's speed falls on all alike."""
+    device, stream = handle.device, handle._stream or 0
+
+    def timer(run: Executor) -> Callable[[int], float]:
         run(pack)
 
         def repeat(count: int) -> None:
@@ -89,7 +106,7 @@ def _time(graph: Lifecycle, candidates: list[Candidate], trial: Trial) -> list[f
 
         return lambda count: device.time(lambda: repeat(count), stream) / count
 
-    timers = list(map(timer, candidates))
+    timers = list(map(timer, runs))
     samples: list[list[float]] = [[] for _ in timers]
     repeats = min(_MAX_REPEATS, math.ceil(_ROUND_SECONDS / max(timers[0](1), 1e-9)))
     for turn in range(_ROUNDS):

@@ -7,7 +7,9 @@ import functools
 from typing import Any
 
 from dnnjit._errors import DeviceError
-from dnnjit.runtime.gpu import Card, Driver, GpuDevice, count_devices
+from dnnjit.runtime import toolchain
+from dnnjit.runtime.driver import Card, Driver, count_devices
+from dnnjit.runtime.gpu import GpuDevice
 
 
 class _Cuda(Driver):
@@ -21,14 +23,20 @@ class _Cuda(Driver):
             raise DeviceError(f"the cuda device needs NVIDIA's driver: {error}") from error
         except ImportError as error:
             raise DeviceError("the cuda device needs cuda-bindings: pip install 'dnnjit[cuda]'") from error
-        self.module, self.names = driver, {}
+        self.module, self.names, self.capture_mode = driver, {}, driver.CUstreamCaptureMode
         self._contexts: dict[int, Any] = {}
         self.call("Init", 0)
 
     def count(self) -> int:
         return int(self.call("DeviceGetCount"))
 
+    def current(self) -> int:
+        return int(self.call("CtxGetDevice")) if int(self.call("CtxGetCurrent")) else 0
+
     def describe(self, index: int) -> Card:
+        if (major := self.call("DriverGetVersion") // 1000) < (release := toolchain.cuda_release()):
+            remedy = "pip install 'dnnjit[cuda12]'" if major == 12 else "install a driver for CUDA 12 or later"
+            raise DeviceError(f"NVIDIA's driver is for CUDA {major}, but cuda-bindings is for {release}: {remedy}")
         device, attributes = self.call("DeviceGet", index), self.module.CUdevice_attribute
         major, minor = (
             self.call("DeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
@@ -51,6 +59,9 @@ class _Cuda(Driver):
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         self.call("MemcpyAsync", destination, source, nbytes, stream)
 
+    def exchange_capture_mode(self, mode: int) -> int:
+        return int(self.call("ThreadExchangeStreamCaptureMode", self.capture_mode(mode)))
+
     def allow_scratch(self, function: object, nbytes: int) -> None:
         attribute = self.module.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("FuncSetAttribute", function, attribute, nbytes)
@@ -62,6 +73,10 @@ _driver = functools.cache(_Cuda)
 def device_count() -> int:
     """0 without a GPU, its driver or cuda-bindings. `CudaDevice(0)` says which is missing."""
     return count_devices(_driver)
+
+
+def current_device() -> int:
+    return _driver().current()
 
 
 class CudaDevice(GpuDevice):

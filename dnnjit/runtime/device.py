@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from dnnjit._errors import NotSupportedError
+
 if TYPE_CHECKING:
     from dnnjit.codegen import Target
 
@@ -52,10 +54,21 @@ class Call:
 
 
 class Memory(Protocol):
-    """An allocation, aligned to 256 bytes, that is freed with its last reference."""
+    """An allocation, aligned to 256 bytes, that is freed after its last reference goes."""
 
     @property
     def address(self) -> int: ...
+
+
+class Stream(Protocol):
+    """A stream that is destroyed after its last reference goes."""
+
+    @property
+    def handle(self) -> int: ...
+
+
+class _OnlyStream:
+    handle = 0
 
 
 class Device(abc.ABC):
@@ -65,6 +78,7 @@ class Device(abc.ABC):
     model: str  # the product's name, which tuning records are kept under
     dlpack: tuple[int, int] = (1, 0)  # DLPack's device type and number; (1, 0) for one that works in host memory
     can_execute: bool = True
+    can_capture: bool = False
 
     @property
     @abc.abstractmethod
@@ -94,12 +108,37 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
 
+    def allocate_for(self, nbytes: int, stream: int) -> Memory:
+        """Memory whose first use is on this stream. It leaves a capture of the stream intact."""
+        return self.allocate(nbytes)
+
+    def borrow(self, nbytes: int, stream: int) -> Memory | None:
+        """Memory from torch's allocator, if this is torch's stream. Let it go once the work that uses it is queued.
+
+        That allocator holds most of a card, hands the memory on in stream order, and knows about captures.
+        """
+        return None
+
     @abc.abstractmethod
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         """In stream order, between any two of host and device memory. Synchronise before the host touches either."""
 
     @abc.abstractmethod
     def synchronize(self, stream: int) -> None: ...
+
+    def wait(self, stream: int, other: int) -> None:
+        """Makes later work on `stream` wait for what `other` holds now."""
+        self.synchronize(other)
+
+    def create_stream(self) -> Stream:
+        return _OnlyStream()
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def capture(self, work: Callable[[], None], stream: int) -> Run:
+        """Records what `work` launches on a stream other than 0, without running it. The result replays it."""
+        raise NotSupportedError(f"{self.name} has no graph capture")
 
     @abc.abstractmethod
     def time(self, work: Callable[[], None], stream: int) -> float:

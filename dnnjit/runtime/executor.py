@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,9 @@ from dnnjit.runtime.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle, checked
 from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.program import Frame, Prepared, Program, split_constant_work
+from dnnjit.runtime.preparation import Shared, prepare, split_constant_work
+from dnnjit.runtime.program import Frame, Program
+from dnnjit.runtime.recipe import Step
 from dnnjit.runtime.workspace import Arenas, rounded_up
 
 Pack: TypeAlias = Mapping[Any, Any]
@@ -37,8 +39,15 @@ class Executor:
     """What `Graph.bind` gives. Call it, from any thread, with the rest of the variant pack."""
 
     def __init__(
-        self, plan: Plan, names: Names, handle: Handle, constants: Pack | None = None, like: Executor | None = None
+        self,
+        plan: Plan,
+        names: Names,
+        handle: Handle,
+        constants: Pack | None = None,
+        shared: Shared | None = None,
+        replays: bool = False,
     ) -> None:
+        """With `replays`, launches whose arguments recur are captured as one graph."""
         device = plan.device
         if not device.can_execute:
             raise DeviceError(f"{device.name} can be built for, but not run on: use hip, cuda or sim:{device.name}")
@@ -53,8 +62,8 @@ class Executor:
         self._bound_outputs: dict[object, object] = {}
         self._bound_spans: list[Span] = []
         self._kept: list[object] = []
-        self._prepared: Prepared | None = None
-        self._program = Program(plan, plan.steps, {}) if constants is None else self._bind(constants, like)
+        steps, placed = (plan.steps, {}) if constants is None else self._bind(constants, shared)
+        self._program = Program(plan, steps, placed, replays)
 
         slots = self._program.tensor_slots
         self._wanted = [self._ports[at] for at in sorted(slots) if at not in self._fixed]
@@ -101,6 +110,7 @@ class Executor:
                 contents[at] = array.address
         base = self._workspace(workspace, stream) if workspace is not None and self._program.workspace_bytes else 0
         staged = located and {at: x for at, x in located.items() if self._must_stage(self._wanted[at], x)}
+        others = self._wait_for(located.values(), stream) if located else ()
 
         try:
             frame = self._frames.pop()
@@ -123,6 +133,15 @@ class Executor:
         for at, array in located.items() if located else ():
             if isinstance(array.owner, Buffer) and self._wanted[at].is_output:
                 array.owner._mark_written(stream)
+        for other in others:
+            self._device.wait(other, stream)
+
+    def _wait_for(self, given: Iterable[Array], stream: int) -> set[int]:
+        """Gives the other streams that the arrays' libraries work on, which in their turn must wait for this one."""
+        others = {array.stream for array in given if array.stream is not None and array.stream != stream}
+        for other in others:
+            self._device.wait(stream, other)
+        return others
 
     def _stream(self, pack: Pack, handle: Handle | None) -> int:
         handle = self._handle if handle is None else checked(handle)
@@ -211,6 +230,8 @@ class Executor:
             if frame.workspace != base:
                 self._program.set_workspace(frame, base)
             frame.run(stream)
+        elif not self._is_host and (lent := self._device.borrow(self._program.workspace_bytes, stream)):
+            self._run(frame, lent.address, stream)
         else:
             arena = self._arenas.get(stream)
             with arena.lock:
@@ -235,8 +256,8 @@ class Executor:
             if any(array.device == HOST for array in staged.values()):
                 device.synchronize(stream)
 
-    def _bind(self, constants: Pack, like: Executor | None) -> Program:
-        """Run the steps that depend only on the constants, and give the program of the rest."""
+    def _bind(self, constants: Pack, shared: Shared | None) -> tuple[list[Step], dict[int, int]]:
+        """Run the steps that depend only on the constants. Gives the rest, and where their prepared temporaries are."""
         plan, device, stream = self._plan, self._device, self._stream(constants, None)
         owners: dict[int, list[object]] = {}
         origins: dict[int, int] = {}  # as `_fixed`, before any staging
@@ -252,25 +273,20 @@ class Executor:
             if port.is_output:
                 self._bound_outputs[key] = given
                 continue
+            self._wait_for([array], stream)
             self._fixed[port.position] = origins[port.position] = array.address
             owners[port.position] = [array.owner]
             if self._must_stage(port, array):
-                memory = device.allocate(port.spec.nbytes)
+                memory = device.allocate_for(port.spec.nbytes, stream)
                 staging.copy_in(device, port, array, memory.address, stream)
                 self._fixed[port.position], owners[port.position] = memory.address, [memory, array.owner]
 
         once, always = split_constant_work(plan.steps, set(self._fixed))
-        self._prepared = Prepared(plan, once, always, origins)
-        if like and like._prepared and like._prepared.origin == self._prepared.origin:
-            self._prepared = like._prepared
-        else:
-            self._prepared.run(plan, once, self._fixed, stream)
-        device.synchronize(stream)  # so that the results and copies serve any stream
-
-        program = Program(plan, always, self._prepared.addresses)
-        still_read = [at for at in owners if at in program.tensor_slots]
-        self._kept = [owners[at][0] for at in still_read]
+        prepared = prepare(plan, once, always, self._fixed, origins, {} if shared is None else shared, stream)
+        read = {x.of for step in always for x in step.arguments if x.kind == "tensor"}
+        still_read = [at for at in owners if at in read]
+        self._kept = [*prepared.values(), *(owners[at][0] for at in still_read)]
         self._bound_spans = [
             (self._fixed[at], self._fixed[at] + plan.tensors[at].nbytes, self._ports[at]) for at in still_read
         ]
-        return program
+        return always, {at: memory.address for at, memory in prepared.items()}

@@ -1,76 +1,31 @@
-"""A real GPU. HIP's module API follows CUDA's driver API, so a vendor supplies little but the calls' names."""
+"""A real GPU.
+
+Synchronising, freeing or unloading would break a graph capture. So kernels stay loaded, and what has been dropped is
+released only when a caller next allocates or waits.
+"""
 
 from __future__ import annotations
 
-import abc
+import collections
 import contextlib
 import ctypes
 import dataclasses
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from dnnjit._errors import DeviceError
-from dnnjit.runtime.device import Call, Compiler, Device, Memory, Run, Slots
+from dnnjit.runtime.arrays import ROCM
+from dnnjit.runtime.device import Call, Compiler, Device, Memory, Run, Slots, Stream
+from dnnjit.runtime.driver import Driver
 from dnnjit.runtime.rtc import compiler_for
 from dnnjit.schedule.targets import GpuTarget, gpu_target
 
-
-class Card(NamedTuple):
-    model: str
-    architecture: str
-
-
-class Driver(abc.ABC):
-    """A vendor's bindings. Their calls give a tuple with the status first, and raise only if a library is missing."""
-
-    kind: str  # the device's name
-    dlpack_type: int
-    module: Any
-    prefix: str
-    names: dict[str, str]  # where this vendor's name for a call is not CUDA's
-
-    def function(self, name: str) -> Any:
-        return getattr(self.module, self.prefix + self.names.get(name, name))
-
-    def call(self, name: str, *arguments: object) -> Any:
-        try:
-            status, *results = self.function(name)(*arguments)
-        except RuntimeError as error:
-            raise DeviceError(f"the {self.kind} driver cannot be used: {error}") from error
-        if status:
-            raise self.failure(self.prefix + self.names.get(name, name), status)
-        return results[0] if results else None
-
-    def failure(self, what: str, status: Any) -> DeviceError:
-        return DeviceError(f"{what} failed on the {self.kind} device: {status.name}")
-
-    @abc.abstractmethod
-    def count(self) -> int: ...
-
-    @abc.abstractmethod
-    def describe(self, index: int) -> Card: ...
-
-    @abc.abstractmethod
-    def enter(self, index: int) -> object:
-        """Makes a card this thread's current one. Gives what `leave` needs to undo that, or None if nothing changed."""
-
-    @abc.abstractmethod
-    def leave(self, previous: Any) -> None: ...
-
-    @abc.abstractmethod
-    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None: ...
-
-    def allow_scratch(self, function: object, nbytes: int) -> None:  # noqa: B027 (most vendors need nothing)
-        """Lets a function take this much dynamic shared memory."""
-
-
-def count_devices(open_driver: Callable[[], Driver]) -> int:
-    try:
-        return open_driver().count()
-    except DeviceError:
-        return 0
+# The vendors agree on these.
+_NON_BLOCKING, _NO_TIMING = 1, 2
+_THREAD_LOCAL, _RELAXED = 1, 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,9 +38,17 @@ class _Function:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Memory:
     address: int
+    tensor: object = None  # if torch lent it
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stream:
+    handle: int
 
 
 class GpuDevice(Device):
+    can_capture = True
+
     def __init__(self, driver: Driver, index: int) -> None:
         self.name = f"{driver.kind}:{index}"
         if not 0 <= index < (count := driver.count()):
@@ -95,6 +58,11 @@ class GpuDevice(Device):
         self._driver, self._index = driver, index
         self._target = gpu_target(card.architecture)
         self._compiler = compiler_for(self._target)
+        self._functions: dict[tuple[bytes, str], _Function] = {}  # never unloaded: a captured graph may launch them
+        # What has lost its last reference. Finalisers run at any moment, so they only add to this.
+        self._dropped: collections.deque[tuple[str | None, object]] = collections.deque()
+        self._streams: set[int] = set()  # that have been launched on
+        self._process = os.getpid()
 
     @property
     def architecture(self) -> str:
@@ -119,16 +87,29 @@ class GpuDevice(Device):
                 self._driver.leave(previous)
 
     def _release_with(self, owner: object, release: str, handle: object) -> None:
-        weakref.finalize(owner, self._release, release, handle, os.getpid()).atexit = False
+        weakref.finalize(owner, self._dropped.append, (release, handle)).atexit = False
 
-    def _release(self, release: str, handle: object, process: int) -> None:
-        # A forked child may not touch its parent's GPU, and after a fault every call fails.
-        if process == os.getpid():
-            with contextlib.suppress(DeviceError), self._current() as call:
-                call("CtxSynchronize")  # A launch may still be using it.
-                call(release, handle)
+    def _give_back(self, lent: Memory, stream: int) -> None:
+        """torch hands memory on in the order of one stream. If another may be using it, it is held a while longer."""
+        if self._streams - {stream}:
+            self._dropped.append((None, lent))
+
+    def _release_dropped(self) -> None:
+        if not self._dropped or self._process != os.getpid():  # A forked child may not touch its parent's GPU.
+            return
+        due = []
+        with contextlib.suppress(IndexError):
+            while True:
+                due.append(self._dropped.popleft())
+        with contextlib.suppress(DeviceError), self._current() as call:  # After a fault every call fails.
+            call("CtxSynchronize")
+            for release, handle in due:
+                if release:
+                    call(release, handle)
 
     def load(self, binary: bytes, name: str) -> object:
+        if function := self._functions.get((binary, name)):
+            return function
         with self._current() as call:
             module = call("ModuleLoadData", binary)
             try:
@@ -136,8 +117,7 @@ class GpuDevice(Device):
             except DeviceError:
                 call("ModuleUnload", module)
                 raise
-        self._release_with(function, "ModuleUnload", module)
-        return function
+        return self._functions.setdefault((binary, name), function)
 
     def prepare(self, calls: Sequence[Call], slots: Slots) -> Run:
         # The driver copies each argument from its slot, at the size that the kernel's metadata gives.
@@ -154,6 +134,7 @@ class GpuDevice(Device):
         driver, index, launch = self._driver, self._index, self._driver.function("LaunchKernel")
 
         def run(stream: int, _kept: object = (slots, pointers)) -> None:
+            self._streams.add(stream)
             previous = driver.enter(index)
             try:
                 for function, shape, arguments in launches:
@@ -165,14 +146,39 @@ class GpuDevice(Device):
 
         return run
 
-    def allocate(self, nbytes: int) -> Memory:
+    def _allocate(self, nbytes: int) -> Memory:
         with self._current() as call:
+            before = self._driver.exchange_capture_mode(_RELAXED)
             try:
                 memory = _Memory(int(call("MemAlloc", max(nbytes, 1))))
             except DeviceError as error:
                 raise DeviceError(f"{nbytes} bytes could not be allocated on {self.name}: {error}") from error
+            finally:
+                self._driver.exchange_capture_mode(before)
         self._release_with(memory, "MemFree", memory.address)
         return memory
+
+    def allocate(self, nbytes: int) -> Memory:
+        self._release_dropped()
+        return self._allocate(nbytes)
+
+    def allocate_for(self, nbytes: int, stream: int) -> Memory:
+        if self.is_capturing(stream):
+            return self._allocate(nbytes)
+        self._release_dropped()
+        if (lent := self.borrow(nbytes, stream)) is None:
+            return self._allocate(nbytes)
+        weakref.finalize(memory := _Memory(lent.address), self._give_back, lent, stream).atexit = False
+        return memory
+
+    def borrow(self, nbytes: int, stream: int) -> Memory | None:
+        torch = sys.modules.get("torch")
+        if not (torch and torch.cuda.is_initialized() and bool(torch.version.hip) == (self.dlpack[0] == ROCM)):
+            return None
+        if torch.cuda.current_stream(self._index).cuda_stream != stream:
+            return None
+        tensor = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=f"cuda:{self._index}")
+        return _Memory(tensor.data_ptr(), tensor)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         with self._current():
@@ -181,6 +187,48 @@ class GpuDevice(Device):
     def synchronize(self, stream: int) -> None:
         with self._current() as call:
             call("StreamSynchronize", stream)
+        self._release_dropped()
+
+    def wait(self, stream: int, other: int) -> None:
+        with self._current() as call:
+            event = call("EventCreate", _NO_TIMING)
+            try:
+                call("EventRecord", event, other)
+                call("StreamWaitEvent", stream, event, 0)
+            finally:
+                call("EventDestroy", event)  # The driver keeps it for as long as it is waited for.
+
+    def create_stream(self) -> Stream:
+        with self._current() as call:
+            stream = _Stream(int(call("StreamCreate", _NON_BLOCKING)))
+        self._release_with(stream, "StreamDestroy", stream.handle)
+        return stream
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._current() as call:
+            return bool(stream and call("StreamIsCapturing", stream))  # The default stream cannot be captured.
+
+    def capture(self, work: Callable[[], None], stream: int) -> Run:
+        with self._current() as call:
+            call("StreamBeginCapture", stream, self._driver.capture_mode(_THREAD_LOCAL))
+            try:
+                work()
+            except BaseException:
+                with contextlib.suppress(DeviceError):
+                    call("GraphDestroy", call("StreamEndCapture", stream))
+                raise
+            graph = call("StreamEndCapture", stream)
+            try:
+                executable = call("GraphInstantiate", graph, 0)
+            finally:
+                call("GraphDestroy", graph)
+
+        def replay(stream: int) -> None:
+            with self._current() as call:
+                call("GraphLaunch", executable, stream)
+
+        self._release_with(replay, "GraphExecDestroy", executable)
+        return replay
 
     def time(self, work: Callable[[], None], stream: int) -> float:
         with self._current() as call, contextlib.ExitStack() as events:

@@ -64,15 +64,22 @@ def _best_device() -> str:
     return "hip" if hip.device_count() else "cuda" if cuda.device_count() else "cpu"
 
 
+def _current_card(kind: str) -> int:
+    """Each rank of a job chooses its own, through torch or the vendor's runtime."""
+    from dnnjit.runtime import cuda, hip
+
+    return hip.current_device() if kind == "hip" else cuda.current_device()
+
+
 def open_device(name: str | None = None) -> Device:
-    """One name gives one object."""
+    """One device is one object."""
     if name is None:
         name = os.environ.get("DNNJIT_DEVICE", "").strip() or _best_device()
     if name == "cpu":
         return _cpu(_settings.threads(), os.environ.get("DNNJIT_CPU_ISA"))
     if isinstance(name, str):
         if numbered := re.fullmatch(r"(hip|cuda)(?::([0-9]{1,4}))?", name):
-            return _gpu(numbered[1], str(int(numbered[2] or 0)))
+            return _gpu(numbered[1], str(int(numbered[2] or _current_card(numbered[1]))))
         if name.startswith("sim:"):
             return _gpu("sim", name.removeprefix("sim:"))
         if name.startswith(("gfx", "sm_")):
@@ -83,7 +90,7 @@ def open_device(name: str | None = None) -> Device:
 
 
 def create_handle(device: str | None = None) -> Handle:
-    """The default device is DNNJIT_DEVICE, else the first GPU, else the CPU."""
+    """The default device is DNNJIT_DEVICE, else the current GPU, else the CPU."""
     return Handle(open_device(device))
 
 

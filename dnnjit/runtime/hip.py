@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from typing import Any
 
 from dnnjit._errors import DeviceError
 from dnnjit.runtime import toolchain
-from dnnjit.runtime.gpu import Card, Driver, GpuDevice, count_devices
+from dnnjit.runtime.driver import Card, Driver, count_devices
+from dnnjit.runtime.gpu import GpuDevice
 
 
 class _Hip(Driver):
@@ -25,13 +27,15 @@ class _Hip(Driver):
             from rocm.bindings import hip
         except ImportError as error:
             raise DeviceError(f"the hip device needs hip-python, which exists for x86-64 Linux: {error}") from error
-        self.module = hip
+        self.module, self.capture_mode, self._library = hip, hip.hipStreamCaptureMode, library
         self.names = {
             "CtxSynchronize": "DeviceSynchronize",
             "EventCreate": "EventCreateWithFlags",
+            "GraphInstantiate": "GraphInstantiateWithFlags",
             "LaunchKernel": "ModuleLaunchKernel",
             "MemAlloc": "Malloc",
             "MemFree": "Free",
+            "StreamCreate": "StreamCreateWithFlags",
         }
         try:
             self._count: int = self.call("GetDeviceCount")
@@ -47,6 +51,9 @@ class _Hip(Driver):
 
     def count(self) -> int:
         return self._count
+
+    def current(self) -> int:
+        return int(self.call("GetDevice")) if self._count > 1 else 0
 
     def describe(self, index: int) -> Card:
         properties = self.call("GetDeviceProperties", index)
@@ -67,6 +74,11 @@ class _Hip(Driver):
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         self.call("MemcpyAsync", destination, source, nbytes, self.module.hipMemcpyKind.hipMemcpyDefault, stream)
 
+    def exchange_capture_mode(self, mode: int) -> int:
+        # hip-python takes this call's argument for a result alone, and so cannot set it.
+        ctypes.CDLL(str(self._library)).hipThreadExchangeStreamCaptureMode(ctypes.byref(held := ctypes.c_int(mode)))
+        return held.value
+
 
 _driver = functools.cache(_Hip)
 
@@ -74,6 +86,10 @@ _driver = functools.cache(_Hip)
 def device_count() -> int:
     """0 without a GPU, ROCm or hip-python. `HipDevice(0)` says which is missing."""
     return count_devices(_driver)
+
+
+def current_device() -> int:
+    return _driver().current()
 
 
 class HipDevice(GpuDevice):

@@ -7,9 +7,10 @@ import ctypes
 from collections.abc import Mapping, Sequence
 
 from dnnjit.runtime import workspace
-from dnnjit.runtime.device import Call, Extent, Memory, Run, Slots
+from dnnjit.runtime.device import Call, Extent, Run, Slots
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.recipe import Argument, Step
+from dnnjit.runtime.recipe import Step
+from dnnjit.runtime.replay import replaying
 
 
 class Frame:
@@ -26,13 +27,13 @@ class Frame:
 class Program:
     """Some of a plan's steps. The temporaries in `placed` have addresses of their own; the rest share a workspace."""
 
-    def __init__(self, plan: Plan, steps: Sequence[Step], placed: Mapping[int, int]) -> None:
+    def __init__(self, plan: Plan, steps: Sequence[Step], placed: Mapping[int, int], replays: bool = False) -> None:
         shared = {at: nbytes for at, nbytes in plan.temporaries.items() if at not in placed}
         offsets, self.workspace_bytes = plan.offsets, plan.workspace_bytes
         # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
         if len(steps) < len(plan.steps) and (own := workspace.lay_out(steps, shared))[1] < self.workspace_bytes:
             offsets, self.workspace_bytes = own
-        self._device = plan.device
+        self._device, self._replays = plan.device, replays and plan.device.can_capture and len(steps) > 1
         self._calls: list[Call] = []
         self._initial: list[int] = []
         self._workspace_slots: list[tuple[int, int]] = []
@@ -62,58 +63,10 @@ class Program:
         for position, content in fixed.items():
             for slot in self.tensor_slots.get(position, ()):
                 slots[slot] = content
-        return Frame(slots, self._device.prepare(self._calls, slots))
+        run = self._device.prepare(self._calls, slots)
+        return Frame(slots, replaying(self._device, run, slots) if self._replays else run)
 
     def set_workspace(self, frame: Frame, address: int) -> None:
         for slot, offset in self._workspace_slots:
             frame.slots[slot] = address + offset
         frame.workspace = address
-
-
-def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[list[Step], list[Step]]:
-    """The steps that only make temporaries from the constant tensors, and the others."""
-    varies = [
-        any(x.kind in ("tensor", "value") and (x.is_written or x.of not in constants) for x in step.arguments)
-        for step in steps
-    ]
-    users: dict[int, list[int]] = collections.defaultdict(list)
-    for at, step in enumerate(steps):
-        for x in step.arguments:
-            if x.kind == "workspace":
-                users[x.of].append(at)
-    # What a varying step writes lives in the workspace, so even its other writers must run every time.
-    pending = [at for at, does_vary in enumerate(varies) if does_vary]
-    while pending:
-        written = [x.of for x in steps[pending.pop()].arguments if x.kind == "workspace" and x.is_written]
-        for user in (user for temporary in written for user in users.pop(temporary, ())):
-            if not varies[user]:
-                varies[user] = True
-                pending.append(user)
-    return [s for s, v in zip(steps, varies) if not v], [s for s, v in zip(steps, varies) if v]
-
-
-class Prepared:
-    """The temporaries that the steps `once` make and the steps `always` read, kept outside the workspace."""
-
-    def __init__(self, plan: Plan, once: Sequence[Step], always: Sequence[Step], constants: Mapping[int, int]) -> None:
-        def described(x: Argument) -> object:
-            if x.kind == "workspace":
-                return x.of, plan.temporaries[x.of]
-            return plan.number(x) if x.kind == "number" else constants[x.of]
-
-        made, needed = ({x.of for s in steps for x in s.arguments if x.kind == "workspace"} for steps in (once, always))
-        self._wanted = made & needed
-        launches = [(plan.recipe.sources[s.source], plan.grid(s), list(map(described, s.arguments))) for s in once]
-        self.origin = (plan.device, self._wanted, launches)  # with unchanged constants, equal origins give equal bytes
-        self.addresses: dict[int, int] = {}
-        self._memory: dict[int, Memory] = {}
-
-    def run(self, plan: Plan, once: Sequence[Step], constants: Mapping[int, int], stream: int) -> None:
-        device = plan.device
-        self._memory = {at: device.allocate(max(plan.temporaries[at], 1)) for at in self._wanted}
-        self.addresses = {at: memory.address for at, memory in self._memory.items()}
-        program = Program(plan, once, self.addresses)
-        frame, scratch = program.new_frame(constants), device.allocate(max(program.workspace_bytes, 1))
-        program.set_workspace(frame, scratch.address)
-        frame.run(stream)
-        device.synchronize(stream)  # before the scratch is freed

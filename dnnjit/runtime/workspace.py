@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 from dnnjit.runtime.arrays import HOST
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.device import Device, Memory
 from dnnjit.runtime.recipe import Step
 
 ALIGNMENT = 256
@@ -44,8 +44,8 @@ def lay_out(steps: Sequence[Step], nbytes: Mapping[int, int]) -> tuple[dict[int,
 class Arena:
     """A workspace. Whoever holds the lock may queue work that uses it."""
 
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self.nbytes, self._memory = nbytes, device.allocate(nbytes)
+    def __init__(self, memory: Memory, nbytes: int) -> None:
+        self.nbytes, self._memory = nbytes, memory
         self.address, self.lock = self._memory.address, threading.Lock()
 
 
@@ -66,17 +66,17 @@ class Arenas:
 
     def get(self, stream: int) -> Arena:
         if self._by_thread is None:
-            return self._by_stream.get(stream) or self._by_stream.setdefault(stream, self._shared(stream))
+            return self._by_stream.get(stream) or self._by_stream.setdefault(stream, self._shared(stream, stream))
         held = vars(self._by_thread)
-        arena: Arena = held.get("arena") or held.setdefault("arena", self._shared(threading.get_ident()))
+        arena: Arena = held.get("arena") or held.setdefault("arena", self._shared(threading.get_ident(), stream))
         return arena
 
-    def _shared(self, lane: int) -> Arena:
+    def _shared(self, lane: int, stream: int) -> Arena:
         if not self._is_shared:
-            return Arena(self._device, self._nbytes)
+            return Arena(self._device.allocate_for(self._nbytes, stream), self._nbytes)
         arena = _largest.get((self._device, lane))
         if arena is None or arena.nbytes < self._nbytes:
             # Growing by half bounds the total that plans of rising sizes keep.
             nbytes = max(self._nbytes, min(arena.nbytes * 3 // 2, self._nbytes + 2**26) if arena else 0)
-            arena = _largest[self._device, lane] = Arena(self._device, nbytes)
+            arena = _largest[self._device, lane] = Arena(self._device.allocate_for(nbytes, stream), nbytes)
         return arena

@@ -3,19 +3,24 @@
 import ctypes
 import gc
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import dnnjit
 from dnnjit.cache import binary_for
+from dnnjit.graph.jit_arrays import shared_handle
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime import cuda, hip
 from dnnjit.runtime.device import Call, Extent
+from dnnjit.runtime.plan import Plan
 
+from ..runtime.helpers import integers, nans, two_products, two_products_of
 from ..support import output, tensor
-from .stand_in import CAPACITY, StandIn, build
+from .stand_in import CAPACITY, CONTEXT, StandIn, build
 
 ARCHITECTURE = os.environ["STAND_IN_ARCHITECTURE"]
 KIND, MODULE, DEVICE = ("hip", hip, hip.HipDevice) if "gfx" in ARCHITECTURE else ("cuda", cuda, cuda.CudaDevice)
@@ -33,7 +38,14 @@ def loaded(tmp_path_factory):
 
 
 @pytest.fixture
-def driver(loaded):
+def driver(loaded, monkeypatch):
+    load = Plan.load
+
+    def remember_sources(plan, binaries):
+        loaded.sources.update(zip(binaries, plan.recipe.sources))
+        load(plan, binaries)
+
+    monkeypatch.setattr(Plan, "load", remember_sources)
     loaded.launches.clear()
     yield loaded
     problems, loaded.problems = loaded.problems, []
@@ -78,16 +90,20 @@ def test_a_launch_on_any_card_and_stream(driver, index, stream):
     assert device.time(lambda: [axpy.run(stream) for _ in range(3)], stream) == 0.75
 
 
-def test_memory_and_modules_go_with_their_last_reference_after_pending_work(driver):
-    gc.collect()
-    allocations = len(driver.memory)
-    axpy = Axpy(driver, DEVICE(0))
+def test_memory_goes_at_the_next_wait_after_its_last_reference_and_modules_stay(driver):
+    device = DEVICE(0)
+    axpy = Axpy(driver, device)
     module, _ = driver.objects[max(driver.objects)]
+    addresses = {axpy.x.address, axpy.y.address}
     axpy.run(5)
+    driver.calls.clear()
     del axpy
+    gc.collect()
+    assert not driver.calls
+    device.synchronize(6)
     assert not driver.pending
-    assert len(driver.memory) == allocations
-    assert module not in driver.objects
+    assert not addresses & driver.memory.keys()
+    assert module in driver.objects
 
 
 @pytest.mark.parametrize(
@@ -133,9 +149,157 @@ def test_a_graph_gives_the_references_result(driver, model, index, stream):
     graph = dnnjit.Graph(io_data_type=dnnjit.data_type.HALF, handle=handle)
     output(model(graph))
     graph.build()
-    driver.sources.update({kernel.binary: kernel.source for kernel in graph.kernels})
     trial = Trial(graph)
     graph.execute(trial.pack)
     verdict = trial.check()
     assert verdict.ok, verdict
     assert driver.launches == [(kernel.name, stream) for kernel in graph.kernels]
+
+
+def test_the_default_card_is_the_current_one(driver, monkeypatch):
+    monkeypatch.setenv("DNNJIT_DEVICE", KIND)
+    for card in (1, 0):
+        driver.current = card + CONTEXT * (KIND == "cuda")
+        assert dnnjit.create_handle().device.name == shared_handle(KIND).device.name == f"{KIND}:{card}"
+
+
+@pytest.mark.skipif(KIND != "cuda", reason="it is about NVIDIA's releases")
+def test_a_driver_older_than_the_bindings_is_named(driver, monkeypatch):
+    monkeypatch.setattr(driver, "release", 12)
+    monkeypatch.setattr(cuda.toolchain, "cuda_release", lambda: 13)
+    with pytest.raises(dnnjit.DeviceError, match=r"driver is for CUDA 12.*dnnjit\[cuda12\]"):
+        DEVICE(0)
+
+
+class Products:
+    """A graph with a workspace and work on weights, and its arrays on the card."""
+
+    def __init__(self):
+        self.handle = dnnjit.create_handle(f"{KIND}:0")
+        self.graph, self.device = two_products(self.handle), self.handle.device
+        self.buffers = {name: dnnjit.Buffer.like(self.graph.find_tensor(name)) for name in "xwy"}
+        self.fill(0)
+        self.pack = {name: buffer.device() for name, buffer in self.buffers.items()}
+
+    def fill(self, seed):
+        self.x, self.w = integers(6, 16, seed=seed), integers(16, 16, seed=100)
+        for buffer, contents in zip(self.buffers.values(), (self.x, self.w, nans(6, 16))):
+            buffer.host()[...] = contents
+            buffer.mark_host_modified()
+            buffer.device()
+
+    def check(self, stream):
+        self.device.synchronize(stream)
+        self.buffers["y"].mark_device_modified()
+        np.testing.assert_array_equal(self.buffers["y"].host(), two_products_of(self.x, self.w))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+@pytest.mark.parametrize("is_first_stream", [False, True])
+def test_a_second_call_can_be_captured_whatever_is_collected_meanwhile(driver, is_bound, is_first_stream):
+    products, garbage = Products(), [Products()]
+    garbage[0].graph.execute(garbage[0].pack)
+    stream = products.device.create_stream().handle if is_first_stream else 0
+    dnnjit.set_stream(products.handle, stream)
+    run = products.graph.bind({"w": products.pack.pop("w")}) if is_bound else products.graph.execute
+    run(products.pack)
+    products.check(stream)
+    dnnjit.set_stream(products.handle, stream := stream or 0x7000 + is_bound)
+
+    def work():
+        garbage.clear()
+        gc.collect()
+        driver.calls.clear()
+        run(products.pack)
+        assert not is_first_stream or set(driver.calls) <= {"launch", "get_current", "set_current"}
+
+    replay = products.device.capture(work, stream)
+    assert not driver.pending
+    for seed in (1, 2):
+        products.fill(seed)
+        replay(0)
+        products.check(0)
+
+
+def test_a_failed_capture_ends(driver):
+    with pytest.raises(ZeroDivisionError):
+        DEVICE(0).capture(lambda: 1 / 0, 9)
+    assert not driver.captures
+
+
+def test_recurring_arguments_are_replayed_but_not_into_a_callers_capture(driver):
+    products = Products()
+    run, replays = products.graph._bind_sharing(None, None, replays=True), []
+    for seed in range(3):
+        products.fill(seed)
+        driver.calls.clear()
+        run(products.pack)
+        replays.append((driver.calls.count("replay"), "launch" in driver.calls))
+        products.check(0)
+    assert replays == [(0, True), (1, True), (1, False)]
+    other = Products()
+    other.fill(7)
+    run(other.pack)
+    other.check(0)
+    dnnjit.set_stream(products.handle, 8)
+    replay = products.device.capture(lambda: [run(products.pack) for _ in range(3)], 8)
+    products.fill(4)
+    replay(0)
+    products.check(0)
+
+
+@pytest.mark.parametrize(("named", "stream"), [(77, 77), (1, 0)])
+def test_an_array_interfaces_stream_is_waited_for_and_waits_in_turn(driver, named, stream):
+    products, x = Products(), integers(6, 16, seed=5)
+    interface = {"typestr": "<f4", "shape": (6, 16), "version": 3, "stream": named}
+    pack = products.pack | {
+        name: SimpleNamespace(__cuda_array_interface__=interface | {"data": (products.pack[name], False)})
+        for name in "xy"
+    }
+    dnnjit.set_stream(products.handle, 5)
+    products.graph.execute(products.pack)
+    products.check(5)
+    products.device.copy(products.pack["x"], x.ctypes.data, x.nbytes, stream)
+    products.graph.execute(pack)
+    driver.synchronize(stream)
+    y = np.ctypeslib.as_array((ctypes.c_float * x.size).from_address(products.pack["y"])).reshape(x.shape)
+    np.testing.assert_array_equal(y, two_products_of(x, products.w))
+
+
+def test_on_torchs_stream_memory_comes_from_torch(driver, monkeypatch):
+    products, lent = Products(), []
+
+    def empty(nbytes, dtype, device):
+        assert device == "cuda:0"
+        lent.append(memory := products.device.allocate(nbytes))
+        return SimpleNamespace(data_ptr=lambda: memory.address)
+
+    state = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda card: SimpleNamespace(cuda_stream=31))
+    version = SimpleNamespace(hip="7.0" if KIND == "hip" else None)
+    torch = SimpleNamespace(Tensor=(), uint8=None, empty=empty, cuda=state, version=version)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    for stream, is_torchs in ((31, True), (32, False)):
+        dnnjit.set_stream(products.handle, stream)
+        products.fill(stream)
+        lent.clear()
+        driver.calls.clear()
+        products.graph.execute(products.pack)
+        products.graph.bind({"w": products.pack["w"]})
+        assert driver.calls.count("allocate") == (len(lent) if is_torchs else 3) and bool(lent) == is_torchs
+        products.check(stream)
+
+
+@pytest.mark.skipif(KIND != "hip", reason="one vendor is enough")
+def test_torch_compile_replays_and_gives_each_call_its_own_results(driver):
+    torch = pytest.importorskip("torch", reason="the torch.compile backend needs PyTorch")
+    w = torch.from_numpy(integers(16, 16))
+    fast = torch.compile(two_products_in_torch, backend="dnnjit", options={"device": KIND, "capture": True})
+    inputs = [torch.from_numpy(integers(6, 16, seed=seed)) for seed in range(3)]
+    driver.calls.clear()
+    for x, y in zip(inputs, [fast(x, w) for x in inputs]):
+        assert torch.equal(y, two_products_in_torch(x, w))
+    assert driver.calls.count("replay") == 2
+
+
+def two_products_in_torch(x, w):
+    return (x @ (w * 2)).relu() @ w

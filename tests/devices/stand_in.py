@@ -31,15 +31,28 @@ SYMBOLS = {
     "copy": ("hipMemcpyAsync", "cuMemcpyAsync"),
     "load": ("hipModuleLoadData", "cuModuleLoadData"),
     "get_function": ("hipModuleGetFunction", "cuModuleGetFunction"),
-    "destroy": ("hipModuleUnload hipEventDestroy", "cuModuleUnload cuEventDestroy"),
+    "unload": ("hipModuleUnload hipGraphExecDestroy", "cuModuleUnload cuGraphExecDestroy"),
+    "destroy": ("hipEventDestroy hipStreamDestroy hipGraphDestroy", "cuEventDestroy cuStreamDestroy cuGraphDestroy"),
     "launch": ("hipModuleLaunchKernel", "cuLaunchKernel"),
     "synchronize": ("hipStreamSynchronize", "cuStreamSynchronize"),
     "synchronize_all": ("hipDeviceSynchronize hipEventSynchronize", "cuCtxSynchronize cuEventSynchronize"),
     "create_event": ("hipEventCreateWithFlags", "cuEventCreate"),
     "record": ("hipEventRecord", "cuEventRecord"),
+    "version": (None, "cuDriverGetVersion"),
+    "current_card": (None, "cuCtxGetDevice"),
+    "create_stream": ("hipStreamCreateWithFlags", "cuStreamCreate"),
+    "wait": ("hipStreamWaitEvent", "cuStreamWaitEvent"),
+    "exchange_mode": ("hipThreadExchangeStreamCaptureMode", "cuThreadExchangeStreamCaptureMode"),
+    "begin_capture": ("hipStreamBeginCapture", "cuStreamBeginCapture"),
+    "is_capturing": ("hipStreamIsCapturing", "cuStreamIsCapturing"),
+    "end_capture": ("hipStreamEndCapture", "cuStreamEndCapture"),
+    "instantiate": ("hipGraphInstantiateWithFlags", "cuGraphInstantiateWithFlags"),
+    "replay": ("hipGraphLaunch", "cuGraphLaunch"),
     "elapsed": ("hipEventElapsedTime", "cuEventElapsedTime"),
 }
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE, NOT_FOUND = 1, 2, 200, 500  # The vendors agree on these.
+RELAXED = 2  # the capture mode in which a thread may allocate
+BREAK_A_CAPTURE = {"free", "load", "unload", "synchronize", "synchronize_all"}
 CAPACITY = 1 << 30
 CONTEXT = 0x1000  # plus the card's number
 
@@ -92,6 +105,7 @@ class StandIn:
         self.simulator = SimDevice(architecture)
         self.sources, self.problems, self.launches = {}, [], []
         self.memory, self.objects, self.pending = {}, {}, []
+        self.calls, self.captures, self.mode, self.release = [], {}, 0, 13
         self.current = 0  # HIP's card, or CUDA's context
         self.handles = itertools.count(0x100)
         self.callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_ulong))(self.dispatch)
@@ -100,7 +114,10 @@ class StandIn:
 
     def dispatch(self, name, arguments):
         try:
-            method = getattr(self, name.decode())
+            self.calls.append(name := name.decode())
+            is_unsafe = name in BREAK_A_CAPTURE or (name == "allocate" and self.mode != RELAXED)
+            assert not (self.captures and is_unsafe), f"{name} during a capture"
+            method = getattr(self, name)
             return method(*arguments[: method.__code__.co_argcount - 1]) or 0
         except Exception:
             self.problems.append(traceback.format_exc())
@@ -165,7 +182,10 @@ class StandIn:
     def copy(self, destination, source, nbytes, fourth, fifth):
         assert not self.is_hip or low(fourth) == 4, "the direction is not hipMemcpyDefault"
         assert all((self.room_at(address) or nbytes) >= nbytes for address in (destination, source)), "a copy overruns"
-        self.pending.append((fifth if self.is_hip else fourth, lambda: ctypes.memmove(destination, source, nbytes)))
+        self.queue(fifth if self.is_hip else fourth, lambda: ctypes.memmove(destination, source, nbytes))
+
+    def queue(self, stream, work):
+        self.captures.get(stream, self.pending).append((stream, work))
 
     def load(self, out, image):
         if ctypes.string_at(image, 4) != b"\x7fELF":
@@ -185,8 +205,11 @@ class StandIn:
         assert not self.is_hip or code.architecture == self.architecture
         self.new(out, (module, code))
 
+    def unload(self, handle):
+        assert not self.pending, "something was unloaded while work was pending"
+        del self.objects[handle]
+
     def destroy(self, handle):
-        assert not self.pending, "something was destroyed while work was pending"
         del self.objects[handle]
 
     def launch(self, function, gx, gy, gz, bx, by, bz, scratch, stream, parameters, extra):
@@ -209,7 +232,7 @@ class StandIn:
         simulated = self.simulator.load(binary_for(self.simulator.compiler, source), code.name)
         run = self.simulator.prepare([Call(simulated, grid, block, 0, 0, tuple(extents))], slots)
         self.launches.append((code.name, stream))
-        self.pending.append((stream, lambda: run(0)))
+        self.queue(stream, lambda: run(0))
 
     def synchronize(self, stream):
         due = [work for its_stream, work in self.pending if its_stream == stream]
@@ -221,12 +244,46 @@ class StandIn:
         while self.pending:
             self.synchronize(self.pending[0][0])
 
-    def create_event(self, out):
+    def version(self, out):
+        put(out, "i", 1000 * self.release)
+
+    def current_card(self, out):
+        put(out, "i", self.card)
+
+    def create_stream(self, out):
         self.new(out, None)
 
+    def create_event(self, out):
+        self.new(out, {})
+
     def record(self, event, stream):
-        launches = len(self.launches)
-        self.pending.append((stream, lambda: self.objects.update({event: launches})))
+        self.objects[event].update(stream=stream, launches=len(self.launches))
 
     def elapsed(self, out, start, stop):
-        put(out, "f", 250 * (self.objects[stop] - self.objects[start]))  # A quarter of a second for each launch.
+        # A quarter of a second for each launch.
+        put(out, "f", 250 * (self.objects[stop]["launches"] - self.objects[start]["launches"]))
+
+    def wait(self, stream, event):
+        other = self.objects[event]["stream"]
+        self.queue(stream, lambda: self.synchronize(other))
+
+    def exchange_mode(self, mode):
+        held = ctypes.c_int.from_address(mode)
+        self.mode, held.value = held.value, self.mode
+
+    def begin_capture(self, stream):
+        assert stream and stream not in self.captures
+        self.captures[stream] = []
+
+    def is_capturing(self, stream, out):
+        put(out, "i", stream in self.captures)
+
+    def end_capture(self, stream, out):
+        self.new(out, self.captures.pop(stream))
+
+    def instantiate(self, out, graph):
+        self.new(out, self.objects[graph])
+
+    def replay(self, graph, stream):
+        assert stream not in self.captures, "a graph was launched into a capture"
+        self.pending += [(stream, work) for _, work in self.objects[graph]]

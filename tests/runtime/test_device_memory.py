@@ -137,11 +137,11 @@ def test_bind_does_the_work_on_weights_once(remote):
 
 def test_graphs_of_one_family_share_the_work_on_the_same_weights(remote):
     w, other = integers(16, 16), integers(16, 16, seed=1)
-    first = two_products(remote, is_dynamic_shape_enabled=True).bind({"w": w})
+    two_products(remote, is_dynamic_shape_enabled=True)._bind_sharing({"w": w}, shared := {})
     for weights, is_shared in ((w, True), (other, False)):
         g = two_products(remote, rows=9, is_dynamic_shape_enabled=True)
         remote.device.calls.clear()
-        run = g._bind_like({"w": weights}, first)
+        run = g._bind_sharing({"w": weights}, shared)
         assert ("launch" not in [call[0] for call in remote.device.calls]) == is_shared
         run({"x": (x := integers(9, 16)), "y": (y := nans(9, 16))})
         assert_array_equal(y, two_products_of(x, weights))
