@@ -13,6 +13,8 @@ from dnnjit._dtypes import to_data_type
 from dnnjit.graph.tensor import Tensor
 from dnnjit.interop.torch_translation import Translation, refuse, rule
 
+_VECTOR_LOOP_BYTES = 64
+
 
 def _pointwise(names: str, formula: Callable[..., Any], integers: bool = False) -> None:
     """`formula` takes the graph's operations and then the operator's arguments."""
@@ -46,12 +48,8 @@ def _elu(g: Any, x: Any, alpha: float, scale: float, input_scale: float) -> Any:
     return _scaled(g, g.elu(x, alpha), scale)
 
 
-def _elu_backward(g: Any, dy: Any, alpha: float, scale: float, input_scale: float, is_result: bool, x: Any) -> Any:
-    if input_scale != 1:
-        refuse("its input_scale is not 1")
-    if is_result:
-        return g.mul(dy, g.binary_select(g.add(x, alpha * scale), scale, g.cmp_le(x, 0)))
-    return _scaled(g, g.elu_backward(dy, x, alpha), scale)
+def _leaky_relu(g: Any, x: Any, slope: float) -> Any:
+    return g.leaky_relu(x, slope) if slope else g.binary_select(x, g.mul(x, 0), g.cmp_gt(x, 0))  # 0 times -inf is NaN
 
 
 def _is_linear(g: Any, x: Any, beta: float, threshold: float) -> Any:
@@ -60,32 +58,32 @@ def _is_linear(g: Any, x: Any, beta: float, threshold: float) -> Any:
 
 for _name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "reciprocal", "rsqrt", "sin", "sqrt", "tan"):
     _same(_name, _name)
-for _name in ("relu", "sigmoid", "tanh", "hardsigmoid", "hardswish", "hardsigmoid_backward", "hardswish_backward"):
+for _name in ("relu", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
     _same(_name, _name)
 for _name in ("neg", "logical_and", "logical_or", "logical_not"):
     _same(_name, _name, integers=True)
 for _name, _method in {"eq": "eq", "ne": "neq", "gt": "gt", "ge": "ge", "lt": "lt", "le": "le"}.items():
     _same(f"{_name}.Tensor {_name}.Scalar", f"cmp_{_method}", integers=True)
 _same("mul.Tensor mul.Scalar", "mul", integers=True)
-_same("div.Tensor div.Scalar true_divide.Tensor", "div", integers=True)
+_same("div.Tensor div.Scalar true_divide.Tensor", "div")
 _same("maximum", "max", integers=True)
 _same("minimum", "min", integers=True)
 _same("pow.Tensor_Tensor", "pow")
 _same("silu", "swish")
 _same("silu_backward", "swish_backward")
-_same("leaky_relu", "leaky_relu")
+_pointwise("leaky_relu", _leaky_relu)
 _pointwise("add.Tensor add.Scalar", lambda g, a, b, alpha: g.add(a, _scaled(g, b, alpha)), integers=True)
 _pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, _scaled(g, b, alpha)), integers=True)
 _pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, _scaled(g, a, alpha)), integers=True)
-_pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, _scaled(g, g.mul(a, b), factor)))
+_pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(_scaled(g, a, factor), b)))
 _pointwise("where.self", lambda g, mask, a, b: g.binary_select(a, b, mask), integers=True)
 _pointwise("masked_fill.Scalar", lambda g, x, mask, value: g.binary_select(value, x, mask), integers=True)
-_pointwise("clamp hardtanh", _clamp)
-_pointwise("clamp_min", lambda g, x, least: g.max(x, least))
-_pointwise("clamp_max", lambda g, x, most: g.min(x, most))
+_pointwise("hardtanh", _clamp)
+_pointwise("clamp", _clamp, integers=True)
+_pointwise("clamp_min", lambda g, x, least: g.max(x, least), integers=True)
+_pointwise("clamp_max", lambda g, x, most: g.min(x, most), integers=True)
 _pointwise("pow.Tensor_Scalar", _power)
 _pointwise("elu", _elu)
-_pointwise("elu_backward", _elu_backward)
 _pointwise("gelu", lambda g, x, form: (g.gelu if form == "none" else g.gelu_approx_tanh)(x))
 _pointwise(
     "gelu_backward", lambda g, dy, x, form: (g.gelu_backward if form == "none" else g.gelu_approx_tanh_backward)(dy, x)
@@ -95,15 +93,47 @@ _pointwise(
     "softplus_backward",
     lambda g, dy, x, beta, top: g.binary_select(dy, g.softplus_backward(dy, x, beta), _is_linear(g, x, beta, top)),
 )
+# A flat part stops even an infinite gradient, and NaN fails every comparison: so these choose just as eager code does.
 _pointwise("threshold_backward", lambda g, dy, x, threshold: g.binary_select(0, dy, g.cmp_le(x, threshold)))
-_pointwise("leaky_relu_backward", lambda g, dy, x, slope, _: g.leaky_relu_backward(dy, x, slope))
-_pointwise(
-    "hardtanh_backward",
-    lambda g, dy, x, least, most: g.binary_select(0, dy, g.logical_or(g.cmp_le(x, least), g.cmp_ge(x, most))),
-)
+_pointwise("leaky_relu_backward", lambda g, dy, x, slope, _: g.binary_select(dy, g.mul(dy, slope), g.cmp_gt(x, 0)))
+_pointwise("hardsigmoid_backward", lambda g, dy, x: g.binary_select(g.mul(dy, 1 / 6), 0, g.cmp_lt(g.abs(x), 3)))
 # These two are given the forward result, where dnnjit's own take the forward input.
 _pointwise("sigmoid_backward", lambda g, dy, y: g.mul(dy, g.mul(y, g.sub(1, y))))
 _pointwise("tanh_backward", lambda g, dy, y: g.mul(dy, g.sub(1, g.mul(y, y))))
+
+
+def _either(t: Translation, x: Tensor, edge: float, below: Any, above: Any, *, is_open: bool = False) -> Any:
+    """`below` where x is under the edge, or on it unless `is_open`, and else `above`.
+
+    Eager's kernels for these gradients disagree about NaN. It counts as above on GPUs and in the CPU's scalar loop, and
+    as below in the vector loop, which takes all but the last few elements of a tensor that is large enough.
+    """
+    g = t.ops
+    if t.is_gpu or math.prod(t.result.dims) * t.result.dtype.itemsize < _VECTOR_LOOP_BYTES:
+        return g.binary_select(below, above, (g.cmp_lt if is_open else g.cmp_le)(x, edge))
+    return g.binary_select(above, below, (g.cmp_ge if is_open else g.cmp_gt)(x, edge))
+
+
+@rule("hardtanh_backward")
+def _hardtanh_backward(t: Translation, dy: Tensor, x: Tensor, least: float, most: float) -> Tensor:
+    inner = t.ops.binary_select(0, dy, t.ops.cmp_ge(x, t.operand(most)))
+    return t.like(_either(t, x, t.operand(least), 0, inner), dy, x)
+
+
+@rule("hardswish_backward")
+def _hardswish_backward(t: Translation, dy: Tensor, x: Tensor) -> Tensor:
+    g = t.ops
+    ramp = g.binary_select(0, g.mul(dy, g.add(g.mul(x, 1 / 3), 0.5)), g.cmp_le(x, -3))
+    return t.like(_either(t, x, 3, ramp, dy, is_open=True), dy, x)
+
+
+@rule("elu_backward")
+def _elu_backward(t: Translation, dy: Tensor, alpha: float, scale: float, input_scale: float, *rest: Any) -> Tensor:
+    g, (is_result, x) = t.ops, rest
+    if input_scale != 1:
+        refuse("its input_scale is not 1")
+    slope = g.add(x, alpha * scale) if is_result else _scaled(g, g.exp(x), alpha * scale)
+    return t.like(g.mul(dy, _either(t, x, 0, slope, scale)), dy, x)
 
 
 def _bitwise(name: str, method: str) -> None:
@@ -119,7 +149,7 @@ _bitwise("bitwise_or.Tensor", "logical_or")
 _bitwise("bitwise_not", "logical_not")
 
 
-@rule("clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True)
+@rule("clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True, promotes=False)
 def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
     if t.result.dtype is torch.int64 and x.get_data_type().is_float:
         refuse("it truncates floats to integers")
@@ -129,12 +159,9 @@ def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
 
 
 def _constant(names: str, value: Callable[..., Any]) -> None:
-    @rule(*names.split(), integers=True)
+    @rule(*names.split(), integers=True, promotes=False)
     def translate(t: Translation, *arguments: Any) -> Tensor:
-        number = value(*arguments)
-        if isinstance(number, float) and not t.result.dtype.is_floating_point:
-            refuse("it truncates a float to an integer")
-        return t.filled(number, t.result.dims)
+        return t.filled(value(*arguments), t.result.dims)
 
 
 _constant("zeros zeros_like new_zeros", lambda *_: 0)
@@ -200,7 +227,7 @@ def _cat(t: Translation, parts: Sequence[Tensor], axis: int) -> Tensor:
     return t.like(t.ops.concatenate(list(parts), axis), *parts)
 
 
-@rule("constant_pad_nd")
+@rule("constant_pad_nd", integers=True)
 def _pad(t: Translation, x: Tensor, padding: Sequence[int], value: float) -> Tensor:
     original, dtype = x, to_data_type(t.result.dtype)
     for back, (before, after) in enumerate(zip(padding[::2], padding[1::2])):

@@ -73,6 +73,9 @@ def _matrix_product(t: Translation, a: Tensor, b: Tensor) -> Any:
 
 @rule("addmm", "baddbmm")
 def _matmul_and_add(t: Translation, c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Any:
+    """A term whose factor is 0 is left out, with whatever NaN it holds."""
+    if not alpha:
+        return t.ops.mul(c, beta).set_dim(t.result.dims) if beta else t.filled(0, t.result.dims)
     product = _matmul(t, a, b) if alpha == 1 else t.ops.mul(_matmul(t, a, b), alpha)
     return t.ops.add(product, c if beta == 1 else t.ops.mul(c, beta)) if beta else product
 
@@ -230,8 +233,3 @@ def _max_pool_backward(
     t: Translation, dy: Tensor, x: Tensor, window: Ints, stride: Ints, padding: Ints, _: bool
 ) -> Any:
     return _pool(t, x, dy, "MAXPOOL", window, stride, padding)
-
-
-@rule("dnnjit::upsample")
-def _upsample(t: Translation, x: Tensor, factors: Ints) -> Tensor:
-    return t.image(t.ops.upsample(x, [1, 1, *factors]), t.result.dims)

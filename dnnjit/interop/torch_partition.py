@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 
 import dnnjit.interop.torch_elementwise
-import dnnjit.interop.torch_layers  # noqa: F401  (both fill RULES)
+import dnnjit.interop.torch_layers
+import dnnjit.interop.torch_resizing  # noqa: F401  (these three fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.graph.graph import Graph
 from dnnjit.interop.torch_sizes import Formulas, Shaped
@@ -61,15 +62,17 @@ class Partition:
         self._nodes, self._formulas = [node for node in nodes if node.target not in _CHECKS], formulas
         self._output, self._saved = nodes[-1], saved
         self._calls = [node for node in self._nodes if node.op == "call_function" and not formulas.is_number(node)]
-        devices = [x.device for node in nodes if isinstance(x := formulas.example[node], Shaped)]
-        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self.device = formulas.device
         self._refusals: dict[Node, str] = {}
         for node in self._calls:
             if reason := self._refusals.get(producer(node)) or self._refusal(node):
                 self._refusals[node] = reason
         self._views = {node for node in self._calls if is_view(node) and node not in self._refusals}
         self._kernels = set(self._calls) - self._refusals.keys() - self._views
-        self.weights = set(weights).difference(*map(_written, self._calls))
+        addressed = {
+            node for node in weights if not (formulas.example.is_host_scalar(node) or node.meta["val"].is_neg())
+        }
+        self.weights = addressed.difference(*map(_written, self._calls))
         self._stages = self._assign_stages()
         self.written_in_place = {node: node.args[0] for node in self._calls if self._is_update(node)}
 
@@ -94,7 +97,7 @@ class Partition:
                 refuse("dnnjit has no such operation")
             if not all(map(self._formulas.is_known, [node, *node.all_input_nodes])):
                 refuse("its sizes depend on a tensor's contents")
-            for shaped in (sizes[x] for x in [node, *self._operands(node)]):
+            for shaped in (sizes[x] for x in [node, *self._operands(node)] if x is node or not sizes.is_host_scalar(x)):
                 if isinstance(shaped, Shaped) and (shaped.device != self.device or shaped.device.type not in _PLACES):
                     refuse(f"it has a tensor on {shaped.device}")
             for operand in self._operands(node):
@@ -108,8 +111,12 @@ class Partition:
             return str(error)
         return ""
 
-    def _is_returned(self, node: Node) -> bool:
-        return any(user is self._output or (is_view(user) and self._is_returned(user)) for user in node.users)
+    def _reaches_torch(self, node: Node) -> bool:
+        """torch may return an alias of whatever it is given, so it is never given memory that is kept."""
+        return any(
+            user is self._output or user in self._refusals or (user in self._views and self._reaches_torch(user))
+            for user in node.users
+        )
 
     def _assign_stages(self) -> dict[Node, int]:
         """In each stage torch runs its nodes, in their original order, and then dnnjit runs one graph."""
@@ -121,7 +128,7 @@ class Partition:
             operands = self._operands(node)
             stage = max((for_dnnjit[x] for x in operands), default=0)
             torch_stage = max((for_torch[x] for x in operands), default=0)
-            is_constant = operands and constant.issuperset(node.all_input_nodes) and not self._is_returned(node)
+            is_constant = operands and constant.issuperset(node.all_input_nodes) and not self._reaches_torch(node)
             if node in self._refusals:
                 if _written(node):  # after everything that reads the old contents
                     earliest = torch_stage = max(for_torch.values())
@@ -130,7 +137,7 @@ class Partition:
                 stages[node], for_dnnjit[node], for_torch[node] = torch_stage, stage, torch_stage
             elif node.target is operator.getitem:
                 stages[node], for_dnnjit[node], for_torch[node] = stages[producer(node)], stage, torch_stage
-            elif is_constant and not any(map(self._is_returned, (x for x in node.users if producer(x) is node))):
+            elif is_constant and not any(map(self._reaches_torch, (x for x in node.users if producer(x) is node))):
                 stages[node] = _PREPARATION
             else:
                 stages[node] = for_dnnjit[node] = max(stage, earliest)
@@ -193,11 +200,16 @@ class Partition:
         return [node for node in self._nodes if node in self._for_torch]
 
     def left_to_torch(self) -> list[tuple[Node, str]]:
-        """The computation that dnnjit cannot take. Views, checks of sizes and write-backs to inputs compute nothing."""
+        """The computation that dnnjit cannot take.
+
+        Views, allocations, checks of sizes, write-backs to inputs and the host's own scalars give a kernel no work.
+        """
+        sizes = self._formulas.example
         return [
             (node, reason)
             for node, reason in self._refusals.items()
-            if node.target not in (operator.getitem, aten.copy_.default)
+            if node.target not in (operator.getitem, aten.copy_.default, aten.empty_strided.default)
             and not is_view(node)
+            and not all(map(sizes.is_host_scalar, [node, *self._operands(node)]))
             and any(isinstance(x.meta.get("val"), torch.Tensor | tuple | list) for x in [node, *node.all_input_nodes])
         ]

@@ -11,10 +11,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from dnnjit.interop.torch_options import Options
 from dnnjit.interop.torch_partition import Partition, Piece
-from dnnjit.interop.torch_region import KEPT_SHAPES, Options, Region, Values, in_eager_layout, run_in_torch
+from dnnjit.interop.torch_region import KEPT_SHAPES, Region, Values, in_eager_layout, run_in_torch
 from dnnjit.interop.torch_sizes import Formulas, Sizes
-from dnnjit.interop.torch_weights import Preparations
+from dnnjit.interop.torch_weights import Prepared, prepared_for
 
 
 class Program:
@@ -43,10 +44,8 @@ class Program:
 
         region = functools.partial(Region, formulas=formulas, device=partition.device, options=options)
         self._weights = [node for node in fixed if node in partition.weights and node.users]
-        self._preparations = Preparations()
-        self._derived = partition.preparation.outputs if partition.preparation else []
         self._preparation = region(partition.preparation, name="weights") if partition.preparation else None
-        constants = {*self._weights, *self._derived}
+        constants = {*self._weights, *(partition.preparation.outputs if partition.preparation else ())}
         recycled = set(nodes[-1].all_input_nodes) if name == "backward" else saved
         steps = partition.steps()
         self._steps = [
@@ -67,10 +66,9 @@ class Program:
         for node in self._relaid:
             if self._formulas.is_known(node):
                 values[node] = in_eager_layout(values[node], sizes[node])
-        prepared = None
-        if self._weights:
-            prepared = self._preparations.get([values[x] for x in self._weights], lambda: self._derive(values, sizes))
-            values.update(prepared.derived)
+        prepared = prepared_for([values[node] for node in self._weights]) if self._weights else None
+        if self._preparation:
+            values.update(self._derive(self._preparation, values, sizes, prepared))
         for step, finished in self._steps:
             if isinstance(step, Region):
                 step(values, sizes, prepared)
@@ -80,10 +78,12 @@ class Program:
                 del values[node]
         return list(map_arg(self._results, values.__getitem__))
 
-    def _derive(self, values: Values, sizes: Sizes) -> Values:
-        if self._preparation:
-            self._preparation(values, sizes, None)
-        return {node: values[node] for node in self._derived}
+    def _derive(self, preparation: Region, values: Values, sizes: Sizes, prepared: Prepared | None) -> Values:
+        """The values that depend on weights alone."""
+        if prepared and (known := prepared.users.get(self)):
+            return known
+        derived = preparation.derive(values, sizes, prepared.derived if prepared else {})
+        return prepared.users.setdefault(self, derived) if prepared else derived
 
 
 def _last_uses(steps: list[Node | Piece], output: Node) -> list[list[Node]]:

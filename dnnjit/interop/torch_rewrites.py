@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.nn import functional
 
+from dnnjit._errors import NotSupportedError
+from dnnjit.interop.torch_sizes import AS_ON_GPU
+
+if torch.__version__.split("+")[0] < torch.torch_version.TorchVersion("2.8.0.dev0"):
+    raise NotSupportedError(f"the dnnjit backend needs torch 2.8 or later, and this is torch {torch.__version__}")
+
 aten = torch.ops.aten
+# For each normalisation, the position of its weight among its arguments.
+_NORMALISATIONS = {
+    aten._native_batch_norm_legit_functional.default: 1,
+    aten._native_batch_norm_legit.no_stats: 1,
+    aten.native_group_norm.default: 1,
+    aten.native_layer_norm.default: 2,
+}
 _library = torch.library.Library("dnnjit", "DEF")
 
 
@@ -23,32 +34,11 @@ def _operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     return getattr(torch.ops.dnnjit, name).default
 
 
-def _upsampled_like(x: Any, factors: Sequence[int]) -> Any:
-    dims = [*x.shape[:2], *(size * factor for size, factor in zip(x.shape[2:], factors))]
-    return torch.empty(dims, dtype=x.dtype, device=x.device, memory_format=torch._prims_common.suggest_memory_format(x))
-
-
-def _upsample_backward(context: Any, dy: Any) -> tuple[Any, None]:
-    pool = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)[len(context.factors) - 1]
-    return pool(dy, context.factors) * math.prod(context.factors), None
-
-
 def _max_pool_backward(dy: Any, x: Any, window: Sequence[int], stride: Any, padding: Any, ceil_mode: bool) -> Any:
     name, geometry = f"max_pool{len(window)}d_with_indices", (window, stride, padding, [1] * len(window), ceil_mode)
     return getattr(aten, f"{name}_backward")(dy, x, *geometry, getattr(aten, name)(x, *geometry)[1])
 
 
-_upsample = _operator(
-    "upsample(Tensor x, int[] factors) -> Tensor",
-    lambda x, factors: functional.interpolate(x, scale_factor=[float(factor) for factor in factors]),
-    _upsampled_like,
-)
-torch.library.register_autograd(
-    _upsample,
-    _upsample_backward,
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "factors", inputs[1]),
-    lib=_library,
-)
 _max_pool_backward_from_input = _operator(
     "max_pool_backward(Tensor dy, Tensor x, int[] window, int[] stride, int[] padding, bool ceil_mode) -> Tensor",
     _max_pool_backward,
@@ -57,36 +47,34 @@ _max_pool_backward_from_input = _operator(
 
 
 def keep_layers_whole(module: GraphModule) -> None:
-    _keep_upsampling(module)
-    _keep_global_pooling(module)
-    module.recompile()
-
-
-def _keep_global_pooling(module: GraphModule) -> None:
-    """Channels last, torch follows its mean with as_strided, which would cut the graph in two."""
+    """Channels last, torch follows global pooling's mean with as_strided, which would cut the graph in two."""
     for rank, pooling in ((2, functional.adaptive_avg_pool2d), (3, functional.adaptive_avg_pool3d)):
         for node in module.graph.find_nodes(op="call_function", target=pooling):
             if len(node.args) == 2 and node.args[1] in (1, (1,) * rank, [1] * rank):
                 node.target, node.args = torch.mean, (node.args[0], list(range(-rank, 0)), True)
+    module.recompile()
 
 
-def _keep_upsampling(module: GraphModule) -> None:
-    """AOTAutograd would turn nearest-neighbour upsampling into index arithmetic and a gather."""
-    for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
-        given = dict(zip(("input", "size", "scale_factor", "mode"), node.args)) | dict(node.kwargs)
-        x, y = given["input"].meta.get("example_value"), node.meta.get("example_value")
-        if given.get("mode", "nearest") not in ("nearest", "nearest-exact") or x is None or y is None:
+def settle_types(module: GraphModule, *, as_on_gpu: bool) -> None:
+    """On the CPU, tracing rounds a normalisation's statistics to the input's 16 bits.
+
+    Eager code keeps them in float32 beside a float32 weight, and a GPU does so always, except in group norm.
+    """
+    for node in module.graph.nodes:
+        if as_on_gpu:
+            node.meta[AS_ON_GPU] = True
+        if node.target not in _NORMALISATIONS:
             continue
-        scales = given.get("scale_factor") or ()
-        if not all(
-            isinstance(s, int | float) and s % 1 == 0 for s in (scales if isinstance(scales, Sequence) else [scales])
-        ):
-            continue
-        sizes = list(zip(x.shape[2:], y.shape[2:]))
-        factors = [optimization_hint(after) // max(optimization_hint(before), 1) for before, after in sizes]
-        # Comparing symbolic sizes makes torch trace again if they stop agreeing.
-        if x.dtype is y.dtype and all(after == before * factor for (before, after), factor in zip(sizes, factors)):
-            node.target, node.args, node.kwargs = _upsample, (given["input"], factors), {}
+        y, mean, inverse, *rest = node.meta["val"]
+        weight = node.args[_NORMALISATIONS[node.target]]
+        is_mixed = weight is not None and weight.meta["val"].dtype is torch.float32
+        readers = [user for user in node.users if user.args[1] in (1, 2)]
+        is_inner = all("backward" in str(user.target) for reader in readers for user in reader.users)
+        is_wide = is_mixed or (as_on_gpu and node.target is not aten.native_group_norm.default)
+        if mean.dtype.itemsize == 2 and is_inner and is_wide:
+            node.meta["val"] = (y, mean.float(), inverse.float(), *rest)
+            for reader in readers:
+                reader.meta["val"] = node.meta["val"][reader.args[1]]
 
 
 def save_less(joint: GraphModule) -> None:
@@ -123,8 +111,40 @@ def _inference_batchnorm(x: Any, weight: Any, bias: Any, mean: Any, variance: An
     return y.to(x.dtype), x.new_zeros(0), x.new_zeros(0)
 
 
+def _dropout(x: Any, probability: float, is_training: bool | None) -> Any:
+    """torch draws eager's mask for a blank of x's layout. That needs nothing from dnnjit, so the graph stays whole."""
+    if getattr(x, "is_dnnjit_blank", False):
+        return NotImplemented
+    if is_training is False or probability == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if probability == 1:
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
+    blank = torch.empty_strided(x.shape, torch.empty_like(x).stride(), dtype=x.dtype, device=x.device)
+    blank.is_dnnjit_blank = True
+    _, mask = aten.native_dropout(blank, probability, True)
+    return x * mask * (1 / (1 - probability)), mask
+
+
+def _widening_first(softmax: Callable[..., Any]) -> Callable[..., Any]:
+    """GPUs fold a conversion from float16 into softmax. Apart, it gives the graph that the CPU traces."""
+    return lambda x, axis, widens: softmax(x.float() if widens else x, axis, False)
+
+
+def _narrowing_last(backward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda dy, y, axis, dtype: backward(dy, y, axis, dy.dtype).to(dtype)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     composed = [aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten._log_softmax_backward_data]
     composed += [aten._prelu_kernel, aten._prelu_kernel_backward, aten.mse_loss, aten.mse_loss_backward]
     composed += [aten.native_dropout_backward, aten.stack]
-    return {**get_decompositions(composed), aten._native_batch_norm_legit_no_training.default: _inference_batchnorm}
+    composed += [aten.miopen_batch_norm_backward, aten.cudnn_batch_norm_backward]
+    composed += [getattr(aten, name) for name in ("_fused_rms_norm", "_fused_rms_norm_backward") if hasattr(aten, name)]
+    table: dict[Any, Callable[..., Any]] = get_decompositions(composed)
+    for softmax in (aten._softmax.default, aten._log_softmax.default):
+        table[softmax] = _widening_first(table[softmax])
+    for backward in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
+        table[backward] = _narrowing_last(table[backward])
+    table[aten._native_batch_norm_legit_no_training.default] = _inference_batchnorm
+    table[aten.native_dropout.default] = _dropout
+    return table

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+AS_ON_GPU = "dnnjit_as_on_gpu"  # in a node's meta: its CPU tensors stand for a GPU's
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Formulas:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._described = {node: _described(node.meta.get("val")) for node in nodes}
         self._numbers = {node for node in nodes if isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))}
+        devices = [x.device for x in self._described.values() if isinstance(x, Shaped)]
+        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._readers: dict[Any, tuple[Node, Callable[[Any], Any]]] = {}
         hints = {}
         for node in (node for node in nodes if node.op == "placeholder"):
@@ -68,7 +71,7 @@ class Formulas:
         return tuple([read(values[node]) for node, read in self._readers.values()])
 
     def sizes(self, symbols: tuple[Any, ...]) -> Sizes:
-        return Sizes(self._described, dict(zip(self._readers, symbols)))
+        return Sizes(self._described, dict(zip(self._readers, symbols)), self.device)
 
     def is_known(self, node: Node) -> bool:
         """False if a size depends on a tensor's contents."""
@@ -84,13 +87,18 @@ class Formulas:
 class Sizes:
     """What each node gives for one set of input sizes."""
 
-    def __init__(self, described: Mapping[Node, Any], symbols: dict[Any, Any]) -> None:
-        self._described, self._symbols = described, symbols
+    def __init__(self, described: Mapping[Node, Any], symbols: dict[Any, Any], device: torch.device) -> None:
+        self._described, self._symbols, self._device = described, symbols, device
         self._evaluated: dict[Any, Any] = {}
         self.key = tuple(symbols.values())
 
     def __getitem__(self, node: Node) -> Any:
         return self._concrete(self._described[node])
+
+    def is_host_scalar(self, node: Node) -> bool:
+        """Whether it is a 0-d CPU tensor in a GPU's graph. torch passes those to kernels by value."""
+        shaped = self._described[node]
+        return isinstance(shaped, Shaped) and not shaped.dims and shaped.device.type == "cpu" != self._device.type
 
     def varies(self, node: Node, axis: int) -> bool:
         return next(_free_symbols(self._described[node].dims[axis]), None) is not None

@@ -1,4 +1,4 @@
-"""Building a dnnjit graph from ATen nodes. The rules are in torch_elementwise.py and torch_layers.py."""
+"""Building a dnnjit graph from ATen nodes. The rules are in torch_{elementwise,layers,resizing}.py."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from dnnjit._dtypes import to_data_type
 from dnnjit._errors import NotSupportedError
 from dnnjit.graph import layouts
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
-from dnnjit.interop.torch_sizes import Shaped, Sizes
+from dnnjit.interop.torch_promotion import argument_types, arithmetic_type, common_type, converted_number
+from dnnjit.interop.torch_sizes import AS_ON_GPU, Shaped, Sizes
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # Narrower integers wrap in torch and saturate in dnnjit.
@@ -24,10 +26,14 @@ _EXACT = (torch.int64, torch.bool)
 Rule: TypeAlias = Callable[..., Any]  # takes the translation and then the operator's arguments, by position
 RULES: dict[object, Rule] = {}
 _TAKES_INTEGERS: set[object] = set()
+_UNPROMOTED: set[object] = set()
 
 
-def rule(*names: str, integers: bool = False) -> Callable[[Rule], Rule]:
-    """Translate the operators named "op", "op.overload" or "namespace::op" by the decorated function."""
+def rule(*names: str, integers: bool = False, promotes: bool = True) -> Callable[[Rule], Rule]:
+    """Translate the operators named "op", "op.overload" or "namespace::op" by the decorated function.
+
+    A rule with one result gets its arguments converted as eager code converts them: without `promotes`, only numbers.
+    """
 
     def register(function: Rule) -> Rule:
         for name in names:
@@ -36,6 +42,8 @@ def rule(*names: str, integers: bool = False) -> Callable[[Rule], Rule]:
             RULES[target] = function
             if integers:
                 _TAKES_INTEGERS.add(target)
+            if not promotes:
+                _UNPROMOTED.add(target)
         return function
 
     return register
@@ -60,7 +68,11 @@ class _Operations:
         self._graph, self.compute = graph, compute
 
     def __getattr__(self, name: str) -> Any:
-        return functools.partial(getattr(self._graph, name), compute_data_type=self.compute)
+        operation = functools.partial(getattr(self._graph, name), compute_data_type=self.compute)
+        if self.compute.is_floating_point:
+            return operation
+        # The graph would give float32 to a result with no type of its own.
+        return lambda *arguments: operation(*arguments).set_data_type(self.compute)
 
 
 class Translation:
@@ -68,6 +80,7 @@ class Translation:
 
     ops: _Operations
     result: Any  # what the node being translated gives in torch
+    is_gpu: bool  # whether it follows torch's GPU kernel, where that and the CPU's differ
 
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         self.graph, self._sizes = graph, sizes
@@ -80,7 +93,13 @@ class Translation:
         shaped = self._sizes[node]
         if not isinstance(shaped, Shaped):
             refuse("its operand is not a dense tensor")
-        tensor = self.values[node] = self.graph.tensor(shaped.dims, strides or None, shaped.dtype, name=node.name)
+        tensor = self.values[node] = self.graph.tensor(
+            shaped.dims,
+            strides or None,
+            shaped.dtype,
+            is_pass_by_value=self._sizes.is_host_scalar(node),
+            name=node.name,
+        )
         if len(strides) > 3 and strides[1] == 1:
             self._images.add(tensor)
         self._finished.add(tensor)
@@ -106,18 +125,25 @@ class Translation:
         results = self.result if isinstance(self.result, tuple) else (self.result,)
         operands = [self._sizes[given] for given in node.all_input_nodes]
         types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
-        allowed = FLOATS + (_EXACT if node.target in _TAKES_INTEGERS else ())
+        gives_floats = isinstance(self.result, Shaped) and self.result.dtype in FLOATS
+        allowed = FLOATS + (_EXACT if gives_floats or node.target in _TAKES_INTEGERS else ())
         unused = {torch.int64} if "with_indices" in str(node.target) else set()
         if others := types.difference(allowed, unused):
             refuse(f"it works on {min(map(str, others))}")
-        is_float = any(dtype.is_floating_point for dtype in types) or any(isinstance(x, float) for x in node.args)
-        compute = torch.float64 if torch.float64 in types else torch.float32 if is_float else torch.int64
-        self.ops = _Operations(self.graph, compute)
-
-        made = RULES[node.target](self, *map_arg(_positional(node), self._argument))
-        if isinstance(self.result, tuple):
+        on_gpu = any(isinstance(x, Shaped) and x.device.type != "cpu" for x in results)
+        self.is_gpu = on_gpu or AS_ON_GPU in node.meta
+        given = _positional(node)
+        arguments = map_arg(given, self._argument)
+        if isinstance(self.result, tuple):  # a split, or a layer whose statistics and parameters have their own types
+            common = functools.reduce(torch.promote_types, types - unused or types)
+            self.ops = _Operations(self.graph, arithmetic_type(common))
+            made = RULES[node.target](self, *arguments)
             self.values[node] = [x and shaped and self._finish(x, shaped) for x, shaped in zip(made, results)]
         else:
+            traced = map_arg(given, self._sizes.__getitem__)
+            self.ops = _Operations(self.graph, arithmetic_type(common_type(node.target, traced, self.result)))
+            dtypes = argument_types(node.target, traced, self.result, is_gpu=self.is_gpu)
+            made = RULES[node.target](self, *map(self._converted, arguments, dtypes))
             self.values[node] = self._finish(made, self.result)
 
     def _argument(self, node: Node) -> Any:
@@ -126,9 +152,23 @@ class Translation:
         number = self._sizes[node]
         return _Varying(number) if type(number) is int else number
 
+    def _converted(self, given: Any, dtype: torch.dtype | None) -> Any:
+        if given is None or dtype is None:
+            return given
+        if isinstance(given, Sequence):
+            return [self._converted(part, dtype) for part in given]
+        if not isinstance(given, Tensor | _Varying):
+            return converted_number(given, dtype)
+        if dtype is self.ops.compute or (isinstance(given, Tensor) and self._node.target in _UNPROMOTED):
+            return given  # each operation converts what it reads to the type in which it computes
+        tensor: Tensor = self.operand(given)
+        if tensor.get_data_type() is to_data_type(dtype):
+            return tensor
+        copy = self._copy(tensor, dtype).set_dim(dims := tensor.get_dim())
+        return self.image(copy, dims) if self.is_image(tensor) else copy
+
     def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        compute = torch.int64 if dtype in _EXACT else torch.promote_types(dtype, torch.float32)
-        return self.graph.identity(tensor, compute_data_type=compute).set_data_type(dtype)
+        return self.graph.identity(tensor, compute_data_type=arithmetic_type(dtype)).set_data_type(dtype)
 
     def _finish(self, tensor: Tensor, shaped: Shaped) -> Tensor:
         if tensor not in self._finished:

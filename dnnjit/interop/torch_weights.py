@@ -1,75 +1,60 @@
-"""What inference has made of a model's weights, kept for as long as they stay the same."""
+"""What `prepare_weights=True` has made of a model's weights, kept until torch shows that they have changed."""
 
 from __future__ import annotations
 
+import functools
+import types
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
-from torch.fx import Node
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dnnjit._dtypes import DataType
-from dnnjit.runtime import arrays
-
-_SAMPLES = 8  # of each weight
+from dnnjit.runtime.preparation import Shared
 
 
-@dataclass
 class Prepared:
-    derived: dict[Node, Any]  # the values that depend on weights alone
-    bound: dict[object, Any] = field(default_factory=dict)  # for each region, its graphs with these weights bound
+    """It belongs to the weights, so the graphs that torch traces for different shapes share it."""
+
+    def __init__(self, addresses: list[int], versions: list[int]) -> None:
+        self.addresses, self.versions = addresses, versions
+        self.derived: dict[object, list[Any]] = {}  # the results of graphs that read weights alone
+        self.packed: Shared = weakref.WeakValueDictionary()  # bound graphs keep these alive
+        self.users: MutableMapping[object, dict[Any, Any]] = weakref.WeakKeyDictionary()  # what each keeps here
+        self.watchers: list[object] = []
 
 
-class _Watch:
-    """Notices that tensors have changed.
-
-    Writes through `.data`, and batchnorm's to its running statistics, leave the version counter as it was.
-    They change nearly every element, so on the CPU a few are compared too. On a GPU that would stall the stream.
-    """
-
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self._kept = [tensor.detach() for tensor in tensors]  # so that no other tensor gets the same address
-        self._stamp = _stamp(tensors)
-        sampled = [_sampled_bytes(tensor) for tensor in tensors if tensor.is_cpu and tensor.numel()]
-        addresses = np.concatenate([np.zeros(0, np.int64), *sampled])
-        first, last = (int(addresses.min()), int(addresses.max())) if sampled else (0, 0)
-        self._memory = arrays.view(first, DataType.UINT8, [last - first + 1], [1]) if sampled else np.zeros(0)
-        self._offsets = addresses - first
-        self._samples = self._memory[self._offsets].tobytes()
-
-    def is_current(self, tensors: Sequence[Any]) -> bool:
-        # In this order, because only unchanged addresses are safe to read.
-        return _stamp(tensors) == self._stamp and self._memory[self._offsets].tobytes() == self._samples
+_entries: dict[tuple[int, ...], Prepared] = {}
+_optimizers = types.SimpleNamespace(have_stepped=False)
 
 
-def _sampled_bytes(tensor: Any) -> Any:
-    """The addresses of the bytes of some elements, spread over the tensor."""
-    chosen = np.linspace(0, tensor.numel() - 1, _SAMPLES).astype(np.int64)
-    offsets = np.dot(tensor.stride() or [0], np.unravel_index(chosen, tensor.shape or [1]))
-    return (tensor.data_ptr() + offsets[:, None] * tensor.element_size() + np.arange(tensor.element_size())).ravel()
+def _note_step(*_: object) -> None:
+    # A count would make torch trace a compiled optimiser again at every step.
+    _optimizers.have_stepped = True
 
 
-def _stamp(tensors: Sequence[Any]) -> object:
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused step leaves the version counters as they were, and some optimisers write through `.data`."""
+    register_optimizer_step_post_hook(_note_step)
+
+
+def prepared_for(weights: Sequence[Any]) -> Prepared | None:
+    """Empty if the weights are new or have changed. None if there is no telling."""
     try:
-        return [tensor.data_ptr() for tensor in tensors], [tensor._version for tensor in tensors]
-    except RuntimeError:  # a tensor made under inference_mode counts no versions, so it may always have changed
-        return object()
-
-
-class Preparations:
-    """One for each model that runs through a compiled graph: torch shares the graph among a class's instances."""
-
-    def __init__(self) -> None:
-        self._entries: dict[tuple[int, ...], tuple[_Watch, Prepared, list[Any]]] = {}
-
-    def get(self, weights: Sequence[Any], derive: Callable[[], dict[Node, Any]]) -> Prepared:
-        key, entries = tuple(map(id, weights)), self._entries
-        entry = entries.get(key)
-        if entry is None or not entry[0].is_current(weights):
-            entries.pop(key, None)
-            entry = None  # free the old copies before making new ones
-            forget = [weakref.ref(weight, lambda _: entries.pop(key, None)) for weight in weights]
-            entry = entries[key] = (_Watch(weights), Prepared(derive()), forget)
-        return entry[1]
+        addresses, versions = [weight.data_ptr() for weight in weights], [weight._version for weight in weights]
+    except RuntimeError:  # A tensor made under inference_mode counts no versions.
+        return None
+    if _optimizers.have_stepped:
+        _optimizers.have_stepped = False
+        _entries.clear()
+    entry = _entries.get(key := tuple(map(id, weights)))
+    if entry is None or entry.addresses != addresses or entry.versions != versions:
+        _watch_optimizers()
+        for other_key, other in _entries.copy().items():
+            if other.addresses == addresses:  # the same weights, through tensors that may be gone
+                _entries.pop(other_key, None)
+        entry = _entries[key] = Prepared(addresses, versions)
+        # While a storage lives, no other gets its address. A reference to the tensor itself would stop swap_tensors.
+        entry.watchers = [weakref.ref(x.untyped_storage(), lambda _: _entries.pop(key, None)) for x in weights]
+    return entry

@@ -1,6 +1,7 @@
 """What the tests of the torch.compile backend share."""
 
 import copy
+from unittest import mock
 
 import pytest
 
@@ -26,6 +27,11 @@ def assert_close(actual, exact, rounding=2e-5):
     torch.testing.assert_close(actual.double(), exact.double(), rtol=rounding, atol=rounding * scale)
 
 
+def assert_same(actual, expected, label=""):
+    """The same type and values, with NaN in the same places."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{label}: {text}")
+
+
 def in_double(model):
     return copy.deepcopy(model).double()
 
@@ -33,6 +39,35 @@ def in_double(model):
 def recorded(folder, name, device="cpu"):
     handle = dnnjit.create_handle(device)
     return [dnnjit.Graph.from_json(path.read_text(), handle) for path in sorted(folder.glob(f"{name}-*.json"))]
+
+
+def batchnorm_by(operator):
+    """A GPU build of torch hands batchnorm to MIOpen's operator or cuDNN's. In this context, any build does."""
+
+    def batch_norm(x, mean, variance, weight, bias, training, momentum, epsilon):
+        return operator(x, weight, bias, mean, variance, training, momentum, epsilon)[0]
+
+    return mock.patch.object(torch.nn.functional, "batch_norm", batch_norm)
+
+
+def translated(module):
+    """An ATen graph's partition and each piece's translation, which need no real tensor."""
+    from dnnjit.interop.torch_partition import Partition, Piece
+    from dnnjit.interop.torch_sizes import Formulas
+    from dnnjit.interop.torch_translation import Translation
+
+    nodes = list(module.graph.nodes)
+    formulas, translations = Formulas(nodes), []
+    partition = Partition(nodes, formulas, (), ())
+    for piece in (step for step in partition.steps() if isinstance(step, Piece)):
+        translations.append(translation := Translation(dnnjit.Graph("", torch.float32), formulas.example))
+        for node in piece.inputs:
+            translation.add_input(node, formulas.example[node].strides)
+        for node in piece.nodes:
+            translation.add_node(node)
+        for node in piece.outputs:
+            translation.add_output(node, any_layout=node in piece.any_layout)
+    return partition, translations
 
 
 def compiles():

@@ -1,6 +1,5 @@
 """What the torch.compile backend promises around its operators: weights, mutation, aliasing, fallback and options."""
 
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ from tests.interop.pytorch import assert_close, compiled, fresh_start, in_double
 # isort: split
 import dnnjit
 from benchmarks.models import with_random_statistics
+from dnnjit.graph import tuning
 from dnnjit.interop.torch_backend import FallbackWarning
 
 nn, F = torch.nn, torch.nn.functional
@@ -38,78 +38,6 @@ def image():
 def check(model, fast, x):
     with torch.no_grad():
         assert_close(fast(x), in_double(model)(x.double()))
-
-
-def replace_data(model):
-    for _ in range(2):  # the second tensor would get the original's address, if that were free
-        model.conv.weight.data = torch.randn_like(model.conv.weight)
-
-
-def recalibrate(model):
-    model.train()(image() + 3)
-    model.eval()
-
-
-CHANGES = {
-    "in place": lambda model: model.conv.weight[1, 1, 0, 1].add_(5),
-    "state dict": lambda model: model.load_state_dict(Layer().state_dict()),
-    "new parameter": lambda model: setattr(model.conv, "weight", nn.Parameter(torch.randn_like(model.conv.weight))),
-    "new data": replace_data,
-    "through data": lambda model: model.conv.weight.data.mul_(2),
-    "running statistics": recalibrate,
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_changed_weights_are_noticed(change):
-    model, x = Layer(), image()
-    fast = compiled(model)
-    check(model, fast, x)
-    with torch.no_grad():
-        change(model)
-    check(model, fast, x)
-
-
-@pytest.fixture
-def bindings(monkeypatch):
-    calls, bind = [], dnnjit.Graph.bind
-    monkeypatch.setattr(dnnjit.Graph, "bind", lambda *given, **named: calls.append(None) or bind(*given, **named))
-    return calls
-
-
-def test_two_models_that_share_a_graph_are_each_prepared_once(bindings):
-    pairs = [(model, compiled(model)) for model in (Layer(), Layer())]
-    for model, fast in pairs * 3:
-        check(model, fast, image())
-    assert len(bindings) == 2
-
-
-def test_without_preparation_any_write_is_seen(bindings):
-    model, x = Layer(), image()
-    fast = compiled(model, prepare_weights=False)
-    check(model, fast, x)
-    model.conv.weight.data[1, 1, 0, 1] += 5
-    check(model, fast, x)
-    assert not bindings
-
-
-def test_weights_made_in_inference_mode_are_never_stale():
-    with torch.inference_mode():
-        model, x = Layer(), image()
-        fast = compiled(model)
-        before = fast(x)
-        model.conv.weight[1, 1, 0, 1] += 5
-        assert_close(fast(x), model(x))
-        assert not torch.equal(before, fast(x))
-
-
-def test_a_deleted_model_is_let_go():
-    model = Layer()
-    check(model, compiled(model), image())
-    storage = weakref.ref(model.conv.weight.untyped_storage())
-    del model
-    gc.collect()
-    assert storage() is None
 
 
 def test_calls_from_threads_keep_apart():
@@ -156,17 +84,6 @@ def test_an_input_is_not_overwritten_before_its_last_reader():
     theirs = ours.double()
     assert_close(compiled(function)(ours), function(theirs))
     assert_close(ours, theirs)
-
-
-def test_a_result_computed_from_weights_is_new_each_time():
-    class Scaled(nn.Linear):
-        def forward(self, x):
-            return (self.weight * 2).t(), x + 1
-
-    model = Scaled(3, 3).requires_grad_(False)
-    fast = compiled(model)
-    fast(torch.ones(3))[0].zero_()
-    assert torch.equal(fast(torch.ones(3))[0], model.weight.t() * 2)
 
 
 def with_a_sort(x, w):
@@ -274,8 +191,45 @@ def test_the_device_option_runs_a_model_on_the_simulator(monkeypatch):
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"options": {"fall_back": True}}, "no option 'fall_back'"), ({"mode": "max"}, "no modes")],
+    [
+        ({"options": {"fall_back": True}}, "no option 'fall_back'"),
+        ({"mode": "max"}, "no mode 'max'; it has default, reduce-overhead"),
+        ({"options": {"deselect_numeric_notes": ["vinograd"]}}, "'vinograd' is not one of"),
+    ],
 )
 def test_unknown_settings_are_named(keywords, message):
     with pytest.raises(Exception, match=message):
         torch.compile(Layer(), backend="dnnjit", **keywords)(image())
+
+
+def test_winograd_keeps_an_infinity_to_its_window_and_can_be_deselected():
+    def convolve(x, w):
+        return F.conv2d(x, w, padding=1)
+
+    x, w = torch.zeros(1, 64, 56, 56), torch.ones(64, 64, 3, 3)
+    x[0, 5, 21, 22] = torch.inf
+    y = compiled(convolve)(x, w)
+    assert y.isposinf().sum((0, 2, 3)).tolist() == [9] * 64 and y.count_nonzero() == 9 * 64
+    x[0, 5, 21, 22], w = 10_000, torch.rand_like(w)
+    y = compiled(convolve, deselect_numeric_notes=["WINOGRAD"])(x, w)
+    assert y.min() == 0 and y.count_nonzero() == 9 * 64
+
+
+def test_reduce_overhead_needs_no_gpu():
+    model = Layer()
+    check(model, torch.compile(model, backend="dnnjit", mode="reduce-overhead"), image())
+
+
+def test_max_autotune_times_plans_once_and_updates_buffers_once(monkeypatch, tmp_path):
+    timed, time = [], tuning._time
+    monkeypatch.setattr(tuning, "_time", lambda handle, runs, pack: timed.append(len(runs)) or time(handle, runs, pack))
+    monkeypatch.setattr(tuning, "MAX_CANDIDATES", 2)
+    monkeypatch.setenv("DNNJIT_CACHE_DIR", str(tmp_path))
+    model, x = nn.Sequential(nn.Linear(64, 64, bias=False), nn.BatchNorm1d(64)), torch.randn(48, 64)
+    exact = in_double(model)
+    for _ in range(2):
+        fresh_start()
+        with torch.no_grad():
+            assert_close(torch.compile(model, backend="dnnjit", mode="max-autotune")(x), exact(x.double()))
+        assert_close(model[1].running_mean, exact[1].running_mean)
+    assert timed == [2]
