@@ -155,6 +155,13 @@ def layernorm(g, new):
 
 
 @graph
+def adalayernorm(g, new):
+    x, scale = new(3, 5, 37), new(3, 1, 37)
+    y, mean, inverse = g.adalayernorm("training", x, scale)
+    return [y, *g.adalayernorm_backward(new(3, 5, 37), x, scale, mean, inverse)]
+
+
+@graph
 def instancenorm(g, new):
     x, scale = new(2, 6, 5, 3), new(1, 6, 1, 1)
     y, mean, inverse = g.instancenorm("training", x, scale, new(1, 6, 1, 1))
@@ -192,6 +199,17 @@ def long_reduction(g, new):
 
 
 @graph
+def genstats(g, new):
+    return [x.set_data_type(FLOAT) for x in g.genstats(new(3, 9, 5, 7))]
+
+
+@graph
+def max_pooling_with_index(g, new):
+    y, index = g.resample(new(2, 9, 9, 8), "maxpool", 3, 2, 1, padding_mode="zero_pad", generate_index=True)
+    return y, index, g.resample_bwd(new(2, 9, 5, 4), "maxpool", 3, 2, 1, index=index).set_dim([2, 9, 9, 8])
+
+
+@graph
 def max_pooling(g, new):
     x, geometry = new(2, 9, 9, 8), ("maxpool", 3, 2, 1)
     return g.resample(x, *geometry), g.resample_backward(new(2, 9, 5, 4), x, *geometry)
@@ -208,6 +226,7 @@ def average_pooling(g, new):
 def views(g, new):
     x = g.upsample(g.slice(new(2, 6, 7), [slice(None), slice(5, 0, -2), slice(1, 5)]), [1, 1, 2])
     joined = g.concatenate([x, g.neg(new(2, 2, 8))], 1)
+    yield g.view(new(2, 5, 8)).set_dim([2, 10, 4]).set_stride([1, 8, 2])
     yield g.transpose(g.reshape(joined).set_dim([2, 10, 4]), [2, 0, 1])
 
 

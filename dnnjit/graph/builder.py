@@ -21,6 +21,8 @@ MAX_NODES = 10_000
 
 
 class Builder:
+    _new_inference: type[Inference] = Inference
+
     def __init__(self, name: str, types: GraphTypes) -> None:
         self._name, self._types = name, types
         self._nodes: list[Node] = []
@@ -28,7 +30,7 @@ class Builder:
         self._automatic_uids: set[int] = set()
         self._uids = itertools.count(1)
         self._resolution: Resolved | None = None
-        self._inference = Inference(types)
+        self._inference = self._new_inference(types)
 
     def _changed(self) -> None:
         self._resolution = None
@@ -38,7 +40,7 @@ class Builder:
 
     def _resolved(self) -> Resolved:
         if self._resolution is None:
-            self._resolution = Resolved(self._nodes, self._types)
+            self._resolution = Resolved(self._nodes, self._new_inference(self._types, self._nodes))
         return self._resolution
 
     def _redeclared(self, tensor: Tensor) -> None:
@@ -66,7 +68,7 @@ class Builder:
 
     def _set_types(self, **given: object) -> Self:
         self._types = replace(self._types, **{key: to_data_type(dtype) for key, dtype in given.items()})
-        self._inference = Inference(self._types, self._nodes)
+        self._inference = self._new_inference(self._types, self._nodes)
         self._changed()
         return self
 

@@ -13,6 +13,7 @@ class HeurMode(_Named):
     A = enum.auto()
     B = enum.auto()
     FALLBACK = enum.auto()
+    OPENSOURCE = enum.auto()
 
 
 class BuildPlanPolicy(_Named):
@@ -36,6 +37,13 @@ class ResampleMode(_Named):
     AVGPOOL_INCLUDE_PADDING = enum.auto()
 
 
+class PaddingMode(_Named):
+    NOT_SET = enum.auto()
+    NEG_INF_PAD = enum.auto()
+    ZERO_PAD = enum.auto()
+    EDGE_VAL_PAD = enum.auto()
+
+
 class NumericalNote(_Named):
     TENSOR_CORE = enum.auto()
     FLUSHES_SUBNORMALS = enum.auto()
@@ -45,10 +53,19 @@ class NumericalNote(_Named):
     REDUCED_PRECISION_REDUCTION = enum.auto()
     FFT = enum.auto()
     NONDETERMINISTIC = enum.auto()
+    WINOGRAD_TILE_4x4 = enum.auto()
+    WINOGRAD_TILE_6x6 = enum.auto()
+    WINOGRAD_TILE_13x13 = enum.auto()
+    STRICT_NAN_PROP = enum.auto()
 
 
 class BehaviorNote(_Named):
     RUNTIME_COMPILATION = enum.auto()
+    # No dnnjit plan has these.
+    REQUIRES_FILTER_INT8x32_REORDER = enum.auto()
+    REQUIRES_BIAS_INT8x32_REORDER = enum.auto()
+    SUPPORTS_CUDA_GRAPH_NATIVE_API = enum.auto()
+    CUBLASLT_DEPENDENCY = enum.auto()
 
 
 class KnobType(_Named):

@@ -16,7 +16,7 @@ from dnnjit.graph.tensor import Node, Tensor
 NOT_SET = DataType.NOT_SET
 MAX_BYTES = 2**48
 _COMPUTE_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
-_VIEWS = ("reshape", "transpose", "slice", "upsample", "concatenate")
+VIEWS = ("reshape", "view", "transpose", "slice", "upsample", "concatenate")
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class GraphTypes:
 class Resolved:
     """Every tensor's full description, and the frozen graph."""
 
-    def __init__(self, nodes: Sequence[Node], types: GraphTypes) -> None:
-        self._inference = Inference(types, nodes)
+    def __init__(self, nodes: Sequence[Node], inference: Inference) -> None:
+        self._inference = inference
         finished = self._inference.through(len(nodes))
         self.tensors = tuple(self._inference.found)
         position = {tensor: at for at, tensor in enumerate(self.tensors)}
@@ -102,7 +102,8 @@ class Inference:
     def _suggested_io(self) -> DataType:
         """The type of the first array of numbers that has one."""
         while self._searched < len(self._nodes):
-            for declared in (x._declared for x in self._nodes[self._searched].inputs if x):
+            node = self._nodes[self._searched]
+            for declared in (x._declared for x in node.inputs if x and x is not _index_of(node)):
                 is_array = declared.value is None and not declared.is_by_value
                 if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
                     return declared.dtype
@@ -118,8 +119,9 @@ class Inference:
         role = Role.CONSTANT if declared.value is not None else Role.BY_VALUE if declared.is_by_value else Role.INPUT
         if role is not Role.INPUT and max(declared.dims) > 1:
             raise GraphError(f"{tensor} is passed by value, so it must have one element, not {list(declared.dims)}")
-        dtype = self._types.io if declared.dtype is NOT_SET else declared.dtype
-        return _described(tensor, role, dtype, declared.dims, range(len(declared.dims)))
+        is_index = tensor in self._first_node and tensor is _index_of(self._nodes[self._first_node[tensor]])
+        dtype = declared.dtype if declared.dtype is not NOT_SET else DataType.INT32 if is_index else self._types.io
+        return _described(tensor, role, dtype, declared.dims, layouts.packed(declared.dims, range(len(declared.dims))))
 
     def _resolve(self, node: Node) -> NodeSpec:
         operation = OPERATIONS[node.op]
@@ -147,12 +149,18 @@ class Inference:
             if tensor._declared.is_by_value:
                 shapes.fail(f"{tensor} is a result, so it cannot be passed by value")
             role = Role.VIRTUAL if tensor._declared.is_virtual else Role.OUTPUT
-            order = _order(node, present, operation.layout_from, dims)
-            spec = _described(tensor, role, self._result_type(tensor, node, present, compute), dims, order)
+            dtype = self._result_type(tensor, node, present, compute)
+            spec = _described(tensor, role, dtype, dims, self._result_strides(tensor, node, present, dims))
             if role is Role.OUTPUT and layouts.may_overlap(dims, spec.strides):
                 shapes.fail(f"the output {tensor} {list(dims)} overlaps itself with the strides {list(spec.strides)}")
             self.found[tensor] = spec
+        if operation.settle:
+            operation.settle(shapes, [self.found[x] for x in node.inputs + node.outputs if x])
         return NodeSpec(node.op, (), (), shapes.attrs, compute)
+
+    def _result_strides(self, tensor: Tensor, node: Node, inputs: Sequence[TensorSpec], dims: Dims) -> Dims:
+        """Those of a result that has none of its own."""
+        return layouts.packed(dims, _order(node, inputs, OPERATIONS[node.op].layout_from, dims))
 
     def _compute_type(self, node: Node, inputs: Sequence[TensorSpec], is_exact_on_integers: bool) -> DataType:
         chosen = self._types.compute if node.compute is NOT_SET else node.compute
@@ -170,15 +178,22 @@ class Inference:
         io, intermediate = self._types.io, self._types.intermediate
         if tensor._declared.dtype is not NOT_SET:
             return tensor._declared.dtype
+        if tensor is _index_of(node):
+            return DataType.INT32
         if not tensor._declared.is_virtual or (io.itemsize == 2 and tensor in self._multiplied):
             return io
         if intermediate is not NOT_SET:
             return intermediate
-        if node.op in _VIEWS and len({x.dtype for x in inputs}) == 1:
+        if node.op in VIEWS and len({x.dtype for x in inputs}) == 1:
             return inputs[0].dtype  # the same numbers, in the least room
         if DataType.DOUBLE in (io, compute):
             return DataType.DOUBLE
         return DataType.FLOAT if io.is_float else compute
+
+
+def _index_of(node: Node) -> Tensor | None:
+    ports, at = node.inputs + node.outputs, OPERATIONS[node.op].index_port
+    return ports[at] if at is not None and at < len(ports) else None
 
 
 def _order(node: Node, inputs: Sequence[TensorSpec], layout_from: int | None, dims: Dims) -> Sequence[int]:
@@ -191,9 +206,9 @@ def _order(node: Node, inputs: Sequence[TensorSpec], layout_from: int | None, di
     return order
 
 
-def _described(tensor: Tensor, role: Role, dtype: DataType, dims: Dims, order: Sequence[int]) -> TensorSpec:
+def _described(tensor: Tensor, role: Role, dtype: DataType, dims: Dims, usual_strides: Dims) -> TensorSpec:
     declared = tensor._declared
-    strides = declared.strides or layouts.packed(dims, order)
+    strides = declared.strides or usual_strides
     if len(strides) != len(dims):
         raise GraphError(f"{tensor} has the dimensions {list(dims)} but {len(strides)} strides, {list(strides)}")
     spec = TensorSpec(role, dtype, dims, strides, max(declared.alignment, dtype.itemsize), declared.value)

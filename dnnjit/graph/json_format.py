@@ -48,7 +48,8 @@ def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequen
             return dict.fromkeys(port_keys(names), given)
         named = dict(zip(port_keys(names), [*given, None, None]))
         # An absent port is null, except where hipDNN leaves it out or does not know it.
-        return {k: uid for k, uid in named.items() if uid is not None or not (node.op == "rmsnorm" or PREFIX in k)}
+        has_nulls = node.op != "rmsnorm" and not form.is_flat
+        return {k: uid for k, uid in named.items() if uid is not None or (has_nulls and PREFIX not in k)}
 
     is_native = form.hipdnn_type and form.hipdnn_can_say(node, tensors)
     kind = form.hipdnn_type if is_native else PREFIX + node.op

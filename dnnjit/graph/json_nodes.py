@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from dnnjit._spec import NodeSpec, TensorSpec
-from dnnjit.graph.enums import ConvolutionMode, NormForwardPhase, PointwiseMode, ReductionMode, ResampleMode
+from dnnjit.graph.enums import (
+    ConvolutionMode,
+    NormForwardPhase,
+    PaddingMode,
+    PointwiseMode,
+    ReductionMode,
+    ResampleMode,
+)
 from dnnjit.graph.json_fields import Fields
 
 Json: TypeAlias = dict[str, Any]
@@ -100,17 +107,20 @@ def _hipdnn_has_pointwise(node: NodeSpec, tensors: Tensors) -> bool:
 
 def _write_pooling(node: NodeSpec, tensors: Tensors) -> Json:
     mode = node.attrs["mode"].lower()
-    padding_mode = "neg_inf_pad" if mode == "maxpool" else "zero_pad"
-    return {**_lists(node, *_GEOMETRY, "window"), "resample_mode": mode, "padding_mode": padding_mode}
+    padding_mode = "neg_inf_pad" if mode == "maxpool" and not node.attrs.get("pads_with_zeros") else "zero_pad"
+    written = {**_lists(node, *_GEOMETRY, "window"), "resample_mode": mode, "padding_mode": padding_mode}
+    return written | ({"generate_index": True} if node.attrs.get("generate_index") else {})
 
 
 def _read_pooling(fields: Fields, dims: list[int]) -> Json:
     mode, geometry = fields.choice("resample_mode", _names(ResampleMode)), _geometry(fields, dims)
-    padding_mode = fields.get("padding_mode", str, "").lower()
-    is_padded = any(geometry["pre_padding"] + geometry["post_padding"])
-    if is_padded and (mode, padding_mode) in (("MAXPOOL", "zero_pad"), ("AVGPOOL_INCLUDE_PADDING", "neg_inf_pad")):
-        fields.refuse(f"dnnjit has no {mode.lower()} with the padding_mode {padding_mode}")
-    return {"mode": mode, "window": fields.integers("window"), **geometry}
+    fills = {**_names(PaddingMode), **dict.fromkeys(("padding_not_set", "unset"), "NOT_SET"), "": None}
+    fill = fields.choice("padding_mode", fills, "")
+    return {"mode": mode, "window": fields.integers("window"), "padding_mode": fill, **geometry}
+
+
+def _read_resample(fields: Fields, dims: list[int]) -> Json:
+    return _read_pooling(fields, dims) | {"generate_index": "index" + SUFFIX in fields.present}
 
 
 def normalized_dim_count(node: NodeSpec, dims: Sequence[int]) -> int:
@@ -201,7 +211,11 @@ FORMS: dict[str, Form] = {
     "instancenorm": Form(
         "", "x scale bias epsilon", "y mean? inv_variance?", lambda n, _: {"forward_phase": _phase(n)}, _read_phase
     ),
+    "adalayernorm": Form(
+        "", "x scale bias? epsilon", "y mean? inv_variance?", lambda n, _: {"forward_phase": _phase(n)}, _read_phase
+    ),
     "layernorm_backward": Form("", "dy x scale mean inv_variance", _GRADIENTS),
+    "adalayernorm_backward": Form("", "dy x scale mean inv_variance", _GRADIENTS),
     "instancenorm_backward": Form("", "dy x scale mean inv_variance", _GRADIENTS),
     "rmsnorm_backward": Form(
         "", "dy x scale inv_rms", _GRADIENTS + "?", read=lambda f, _: {"has_dbias": "dbias" + SUFFIX in f.present}
@@ -214,11 +228,14 @@ FORMS: dict[str, Form] = {
         lambda fields, _: {"mode": fields.choice("mode", _names(ReductionMode))},
         is_flat=True,
     ),
-    "resample": Form("ResampleFwdAttributes", "x", "y", _write_pooling, _read_pooling, is_flat=True),
+    "genstats": Form("", "x", "sum sq_sum"),
+    "resample": Form("ResampleFwdAttributes", "x", "y index?", _write_pooling, _read_resample, is_flat=True),
+    "resample_bwd": Form("ResampleBwdAttributes", "dy index?", "dx", _write_pooling, _read_pooling, is_flat=True),
     "resample_backward": Form("", "dy x", "dx", _write_pooling, _read_pooling),
     "prelu": Form("", "x weight", "y"),
     "prelu_backward": Form("", "dy x weight", "dx dweight"),
     "reshape": Form("", "x", "y"),
+    "view": Form("", "x", "y"),
     "transpose": _view("permutation"),
     "upsample": _view("factor"),
     "slice": Form("", "x", "y", lambda node, _: _lists(node, "start", "step"), _read_slice),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import Error
+from dnnjit.graph.hipdnn_ranks import ROW_NORMS, fit_parameters
 from dnnjit.graph.json_fields import Fields
 from dnnjit.graph.json_nodes import AXIS, FORMS, OPERATION_OF_TYPE, PREFIX, SUFFIX, port_keys
 from dnnjit.graph.methods import Methods
@@ -25,7 +25,6 @@ VALUE_TYPES = {
     DataType.INT64: "Int64Value",
     DataType.BOOLEAN: "BoolValue",
 }
-_ROW_NORMS = ("layernorm", "rmsnorm", "layernorm_backward", "rmsnorm_backward")
 
 
 @dataclass
@@ -48,7 +47,7 @@ def _parse_node(number: int, given: object) -> _Node:
     fields.flatten("inputs", "outputs", "parameters", "attributes")
     inputs, outputs = port_keys(FORMS[op].inputs), port_keys(FORMS[op].outputs)
     # Saved statistics already hold the epsilon that a backward node may name.
-    known = {*inputs, *outputs, AXIS, *(["epsilon" + SUFFIX] if op in _ROW_NORMS else [])}
+    known = {*inputs, *outputs, AXIS, *(["epsilon" + SUFFIX] if op in ROW_NORMS else [])}
     for key, value in fields.present.items():
         if key.endswith(SUFFIX) and key not in known and value != []:
             fields.refuse(f"dnnjit's {op} has no {key.removesuffix(SUFFIX)!r} tensor")
@@ -107,40 +106,18 @@ class Reader:
             for uid in (*node.inputs, *node.outputs):
                 if uid is not None and uid not in self._described:
                     node.fields.fail(f"no tensor has the uid {uid}")
-            if node.op in _ROW_NORMS:
-                self._fit_row_norm(node)
         computed = {uid for node in self._nodes for uid in node.outputs}
         for uid in self._described:
             if uid not in computed:
                 self._describe(uid, self._graph.tensor([1]))
+        counts = []
         for node in _in_order(self._nodes):
             self._add(node)
+            counts.append(node.fields.get("normalized_dim_count", int, 0))
+        fit_parameters(self._graph._nodes, counts)
 
     def _dims(self, uid: int | None) -> list[int]:
         return [] if uid is None else self._described[uid].integers("dims", [])
-
-    def _fit_row_norm(self, node: _Node) -> None:
-        """hipDNN lets parameters and statistics leave out their axes of size 1. dnnjit wants the data's rank."""
-        form = FORMS[node.op]
-        uids = dict(zip((*port_keys(form.inputs), *port_keys(form.outputs)), (*node.inputs, *node.outputs)))
-        x = self._dims(uids["x" + SUFFIX])
-        for key, uid in uids.items():
-            dims = self._dims(uid)
-            is_parameter = key.removesuffix(SUFFIX).endswith(("scale", "bias"))
-            if (
-                uid is None
-                or math.prod(dims) == 1
-                or len(dims) >= len(x)
-                or not (is_parameter or dims == x[: len(dims)])
-            ):
-                continue
-            fields, ones = self._described[uid], [1] * (len(x) - len(dims))
-            for name in ("dims", "strides"):
-                if given := fields.integers(name, []):
-                    fields.present[name] = ones + given if is_parameter else given + ones
-        count, scale = node.fields.get("normalized_dim_count", int, 0), self._dims(uids["scale" + SUFFIX])
-        if count > 0 and x and [1] * (len(x) - len(scale)) + scale != [1] * (len(x) - count) + x[-count:]:
-            node.fields.refuse(f"the scale {scale} must span exactly the last {count} dimensions of {x}")
 
     def _describe(self, uid: int, tensor: Tensor) -> None:
         fields = self._described[uid]
@@ -170,10 +147,12 @@ class Reader:
             operands.insert(0, phase)
         if node.op == "concatenate":
             operands = [operands]
+        if node.op == "resample_bwd":
+            keywords["index"] = operands.pop()
         while operands[-1] is None:  # the method has a default for it
             operands.pop()
         try:
-            made = getattr(self._graph, node.op)(*operands, **keywords)
+            made = getattr(Methods, node.op)(self._graph, *operands, **keywords)  # a subclass may have other defaults
         except Error as error:
             raise type(error)(f"{fields.place}: {str(error).removeprefix(fields.place + ': ')}") from None
         results = made if isinstance(made, tuple) else (made,)

@@ -28,6 +28,17 @@ def is_packed(dims: Sequence[int], strides: Sequence[int]) -> bool:
     return all(d == 1 or a == b for d, a, b in zip(dims, strides, packed(dims, order_of(dims, strides))))
 
 
+def footprint(dims: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The memory that a tensor covers, as nested runs of (stride, count). Any view of that memory has the same."""
+    runs: list[tuple[int, int]] = []
+    for stride, dim in sorted((stride, dim) for stride, dim in zip(strides, dims) if dim > 1):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0], runs[-1][1] * dim
+        else:
+            runs.append((stride, dim))
+    return runs
+
+
 def may_overlap(dims: Sequence[int], strides: Sequence[int]) -> bool:
     """False only if each axis steps past everything inside it."""
     span = 1

@@ -7,11 +7,18 @@ import enum
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.graph.builder import Builder
-from dnnjit.graph.enums import ConvolutionMode, NormForwardPhase, PointwiseMode, ReductionMode, ResampleMode
+from dnnjit.graph.enums import (
+    ConvolutionMode,
+    NormForwardPhase,
+    PaddingMode,
+    PointwiseMode,
+    ReductionMode,
+    ResampleMode,
+)
 from dnnjit.graph.operations.pointwise import FORMULAS
 from dnnjit.graph.tensor import Tensor, integers
 
@@ -46,6 +53,14 @@ def _padding(padding: PerAxis | None, pre: PerAxis | None, post: PerAxis | None)
         raise GraphError("give either padding, or pre_padding and post_padding")
     both = 0 if padding is None else padding
     return _per_axis(pre_padding=both if pre is None else pre, post_padding=both if post is None else post)
+
+
+def _pads_with_zeros(mode: ResampleMode, fill: PaddingMode | None) -> bool:
+    """Whether padding competes for a maximum. As in hipDNN's reference, NOT_SET stands for zeros."""
+    is_infinite_average = (mode, fill) == (ResampleMode.AVGPOOL_INCLUDE_PADDING, PaddingMode.NEG_INF_PAD)
+    if fill and (fill is PaddingMode.EDGE_VAL_PAD or is_infinite_average):
+        raise NotSupportedError(f"dnnjit has no {mode.name} with the padding_mode {fill.name}")
+    return mode is ResampleMode.MAXPOOL and fill in (PaddingMode.ZERO_PAD, PaddingMode.NOT_SET)
 
 
 def _unary(mode: str) -> Callable[..., Tensor]:
@@ -217,7 +232,7 @@ class Methods(Builder):
     ) -> Any:
         is_training = choice(NormForwardPhase, phase) is NormForwardPhase.TRAINING
         ports = ["Y", *(port if is_training else None for port in saved)]
-        return self._apply(op, inputs, ports, options, optional=[2] if op == "rmsnorm" else [])
+        return self._apply(op, inputs, ports, options, optional=[2] if op in ("rmsnorm", "adalayernorm") else [])
 
     def layernorm(
         self,
@@ -231,6 +246,21 @@ class Methods(Builder):
         """Gives y, mean and inv_variance, over the axes on which the scale's size is not 1."""
         results: Normalized = self._normalized(
             "layernorm", norm_forward_phase, [input, scale, bias, epsilon], ["MEAN", "INV_VARIANCE"], options
+        )
+        return results
+
+    def adalayernorm(
+        self,
+        norm_forward_phase: NormForwardPhase | str,
+        input: Tensor,
+        scale: Tensor,
+        bias: Operand | None = None,
+        epsilon: Operand = 1e-5,
+        **options: Unpack[Options],
+    ) -> Normalized:
+        """As layernorm, but never over axis 0, so each sample may have its own scale and bias."""
+        results: Normalized = self._normalized(
+            "adalayernorm", norm_forward_phase, [input, scale, bias, epsilon], ["MEAN", "INV_VARIANCE"], options
         )
         return results
 
@@ -268,6 +298,11 @@ class Methods(Builder):
     ) -> Gradients:
         return self._gradients("layernorm_backward", [grad, input, scale, mean, inv_variance], options)
 
+    def adalayernorm_backward(
+        self, grad: Tensor, input: Tensor, scale: Tensor, mean: Tensor, inv_variance: Tensor, **options: Unpack[Options]
+    ) -> Gradients:
+        return self._gradients("adalayernorm_backward", [grad, input, scale, mean, inv_variance], options)
+
     def instancenorm_backward(
         self,
         grad: Tensor,
@@ -298,10 +333,16 @@ class Methods(Builder):
         """Reduces the axes on which the result's set_dim gives a size of 1."""
         return self._single("reduction", [input], "Y", options, mode=choice(ReductionMode, mode).name)
 
+    def genstats(self, input: Tensor, **options: Unpack[Options]) -> tuple[Tensor, Tensor]:
+        """Gives each channel's sum and sum of squares."""
+        sums, squares = self._apply("genstats", [input], ["SUM", "SQ_SUM"], options)
+        return sums, squares
+
     def _pooling(
         self,
         op: str,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | None],
+        ports: Sequence[str],
         mode: ResampleMode | str,
         window: PerAxis,
         stride: PerAxis | None = None,
@@ -309,19 +350,47 @@ class Methods(Builder):
         *,
         pre_padding: PerAxis | None = None,
         post_padding: PerAxis | None = None,
+        padding_mode: PaddingMode | str | None = None,
         **options: Unpack[Options],
-    ) -> Tensor:
-        geometry = _padding(padding, pre_padding, post_padding)
-        geometry |= _per_axis(window=window, stride=window if stride is None else stride)
-        port = "Y" if op == "resample" else "DX"
-        return self._single(op, inputs, port, options, mode=choice(ResampleMode, mode).name, **geometry)
+    ) -> Any:
+        attrs = _padding(padding, pre_padding, post_padding)
+        is_padded = any(any(side) if isinstance(side, tuple) else side for side in attrs.values())
+        attrs |= _per_axis(window=window, stride=window if stride is None else stride)
+        attrs["mode"] = (kind := choice(ResampleMode, mode)).name
+        fill = None if padding_mode is None else choice(PaddingMode, padding_mode)
+        if is_padded and _pads_with_zeros(kind, fill) and op != "resample_bwd":  # there the index has settled it
+            attrs["pads_with_zeros"] = True
+        if "INDEX" in ports:
+            if kind is not ResampleMode.MAXPOOL:
+                raise GraphError(f"only MAXPOOL gives an index, not {kind.name}")
+            attrs["generate_index"] = True
+        if op == "resample_bwd" and (inputs[1] is None) == (kind is ResampleMode.MAXPOOL):
+            raise GraphError("resample_bwd takes an index for MAXPOOL, and for no other mode")
+        return self._apply(op, inputs, ports, options, attrs, optional=[1] if op == "resample_bwd" else [])
 
-    def resample(self, input: Tensor, *geometry: Any, **keywords: Any) -> Tensor:
-        """Pooling. Takes mode, window, stride (the window) and padding (or pre_padding and post_padding)."""
-        return self._pooling("resample", [input], *geometry, **keywords)
+    @overload
+    def resample(
+        self, input: Tensor, *geometry: Any, generate_index: Literal[False] = False, **keywords: Any
+    ) -> Tensor: ...
+    @overload
+    def resample(
+        self, input: Tensor, *geometry: Any, generate_index: Literal[True], **keywords: Any
+    ) -> tuple[Tensor, Tensor]: ...
+    def resample(self, input: Tensor, *geometry: Any, generate_index: bool = False, **keywords: Any) -> Any:
+        """Pooling. Takes mode, window, stride (the window), padding (or pre_padding and post_padding) and padding_mode.
+
+        With `generate_index`, gives y and the place of each maximum among the input's pixels.
+        """
+        return self._pooling("resample", [input], ["Y", "INDEX"] if generate_index else ["Y"], *geometry, **keywords)
 
     def resample_backward(self, loss: Tensor, input: Tensor, *geometry: Any, **keywords: Any) -> Tensor:
-        return self._pooling("resample_backward", [loss, input], *geometry, **keywords)
+        dx: Tensor = self._pooling("resample_backward", [loss, input], ["DX"], *geometry, **keywords)
+        return dx
+
+    def resample_bwd(self, loss: Tensor, *geometry: Any, index: Tensor | None = None, **keywords: Any) -> Tensor:
+        """Pooling's gradient without its input: MAXPOOL takes the index instead. Its set_dim chooses the size."""
+        dx: Tensor = self._pooling("resample_bwd", [loss, index], ["DX"], *geometry, **keywords)
+        return dx
 
     # Pointwise
 
@@ -449,6 +518,10 @@ class Methods(Builder):
     def reshape(self, input: Tensor, **options: Unpack[Options]) -> Tensor:
         """The same elements in row-major order, with the dimensions that the result's set_dim gives."""
         return self._single("reshape", [input], "Y", options)
+
+    def view(self, input: Tensor, **options: Unpack[Options]) -> Tensor:
+        """The input's memory, read with the dimensions and strides that the result's set_dim and set_stride give."""
+        return self._single("view", [input], "Y", options)
 
     def transpose(self, input: Tensor, permutation: Sequence[int], **options: Unpack[Options]) -> Tensor:
         return self._single("transpose", [input], "Y", options, permutation=integers(permutation, "a permutation"))

@@ -26,7 +26,9 @@ OPERATIONS: dict[str, Callable[..., Interval | tuple[Interval | None, ...]]] = {
     "conv_wgrad": _contraction.conv_wgrad,
     "matmul": _contraction.matmul,
     "reduction": _reduction.reduction,
+    "genstats": _reduction.genstats,
     "resample": _pooling.resample,
+    "resample_bwd": _pooling.resample_bwd,
     "resample_backward": _pooling.resample_backward,
     "batchnorm": _normalization.batchnorm,
     "batchnorm_inference": _normalization.batchnorm_inference,
@@ -34,16 +36,21 @@ OPERATIONS: dict[str, Callable[..., Interval | tuple[Interval | None, ...]]] = {
     "batchnorm_backward": _normalization.batchnorm_backward,
     "layernorm": _normalization.layernorm,
     "layernorm_backward": _normalization.layernorm_backward,
+    "adalayernorm": _normalization.layernorm,
+    "adalayernorm_backward": _normalization.layernorm_backward,
     "instancenorm": _normalization.layernorm,
     "instancenorm_backward": _normalization.layernorm_backward,
     "rmsnorm": _normalization.rmsnorm,
     "rmsnorm_backward": _normalization.rmsnorm_backward,
     "reshape": _movement.reshape,
+    "view": _movement.view,
     "transpose": _movement.transpose,
     "slice": _movement.slice_,
     "upsample": _movement.upsample,
     "concatenate": _movement.concatenate,
 }
+# Among the inputs and then the outputs, the port that holds positions, which no compute type may round.
+_INDEX_PORTS = {"resample": 2, "resample_bwd": 1}
 
 
 def _fit(x: Interval, dims: tuple[int, ...]) -> Interval:
@@ -76,11 +83,16 @@ def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Int
         tuple(tensors[i].dtype for i in node.inputs if i is not None),
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
     )
-    operands = (None if i is None else _cast(values[i], tensors[i].dtype, compute) for i in node.inputs)
+    held = [
+        DataType.INT64 if at == _INDEX_PORTS.get(node.op) else compute for at in range(len(node.inputs + node.outputs))
+    ]
+    operands = (None if i is None else _cast(values[i], tensors[i].dtype, dtype) for i, dtype in zip(node.inputs, held))
     results = OPERATIONS[node.op](call, *operands)
     return {
-        i: _fit(_cast(settle(y, compute), compute, tensors[i].dtype), tensors[i].dims)
-        for i, y in zip(node.outputs, results if isinstance(results, tuple) else (results,))
+        i: _fit(_cast(settle(y, dtype), dtype, tensors[i].dtype), tensors[i].dims)
+        for i, y, dtype in zip(
+            node.outputs, results if isinstance(results, tuple) else (results,), held[len(node.inputs) :]
+        )
         if i is not None and y is not None
     }
 

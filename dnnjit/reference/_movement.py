@@ -12,6 +12,12 @@ def reshape(call: Call, x: Interval) -> Interval:
     return x.map(lambda end: end.reshape(call.dims))
 
 
+def view(call: Call, x: Interval) -> Interval:
+    before, after = call.attrs["orders"]  # the axes of each, from the outermost in memory
+    stored = [call.dims[axis] for axis in after]
+    return x.map(lambda end: end.transpose(before).reshape(stored).transpose(np.argsort(after)))
+
+
 def transpose(call: Call, x: Interval) -> Interval:
     return x.map(lambda end: end.transpose(call.attrs["permutation"]))
 

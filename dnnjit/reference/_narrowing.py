@@ -41,7 +41,7 @@ def _rehearse(
     """A result's narrowed range and its value in each rehearsal, from the range that each rehearsal's inputs give."""
     # The first two err all one way, as a biased implementation would.
     upwards: list[Array] = [True, False, *(rng.random(np.shape(whole.value), np.float32) < 0.5 for _ in own[2:])]
-    rehearsed = [np.where(up, x.hi, x.lo) for up, x in zip(upwards, own)]
+    rehearsed: list[Array] = [np.where(up, x.hi, x.lo) for up, x in zip(upwards, own)]
     if dtype.is_float:  # a rounding that happens to agree in every rehearsal may still go the other way
         ulp = np.where(whole.in_doubt & np.isfinite(whole.value), _HALF_ULP[dtype] * np.abs(whole.value), 0.0)
         rehearsed = [x + np.where(up, ulp, -ulp) for up, x in zip(upwards, rehearsed)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,7 +32,47 @@ def _divisor(call: Call, window: Sequence[Tap], x_dims: Sequence[int], y_dims: S
     return Interval.exactly(_pool(np.ones((1, 1, *x_dims[2:])), window, (1, 1, *y_dims[2:]), np.add, 0))
 
 
-def resample(call: Call, x: Interval) -> Interval:
+def _with_zeros(call: Call, x: Interval) -> tuple[Call, Interval, tuple[slice, ...]]:
+    """Where padding competes for the maximum, it becomes part of x. Also gives where the real elements then lie."""
+    if not call.attrs.get("pads_with_zeros"):
+        return call, x, ()
+    widths = [(0, 0), (0, 0), *zip(call.attrs["pre_padding"], call.attrs["post_padding"])]
+    real = tuple(slice(pre, pre + size) for (pre, _), size in zip(widths, x.value.shape))
+    unpadded = replace(call, attrs={**call.attrs, "pre_padding": [0] * (len(widths) - 2)})
+    return unpadded, x.map(lambda end: np.pad(end, widths)), real
+
+
+def resample(call: Call, x: Interval) -> Interval | tuple[Interval, Interval]:
+    call, padded, real = _with_zeros(call, x)
+    if not call.attrs.get("generate_index"):
+        return _pooled(call, padded)
+    places = np.full(padded.value.shape, -1)
+    places[real] = _places(x.value.shape)
+    return _pooled(call, padded), _index(call, padded, places)
+
+
+def _places(dims: Sequence[int]) -> Array:
+    return np.broadcast_to(np.arange(math.prod(dims[2:])).reshape(dims[2:]), dims)
+
+
+def _index(call: Call, x: Interval, places: Array) -> Interval:
+    """The place of each window's first maximum, between the least and the greatest of those that may hold it."""
+    window, ranks = taps(x.value.shape, call.dims, call.attrs["window"], call.attrs), _ranks(x)
+
+    def among(masks: Sequence[Array], combine: np.ufunc, start: int) -> Array:
+        result = np.full(call.dims, start)
+        for tap, mask in zip(window, masks):
+            combine(result[tap.target], places[tap.source], out=result[tap.target], where=mask)
+        return result
+
+    value = among(_contenders(ranks.value, ranks.value, window, call.dims), np.maximum, -1)
+    if x.is_exact:
+        return Interval.exactly(value)
+    may_win = _contenders(ranks.lo, ranks.hi, window, call.dims)
+    return Interval(value, among(may_win, np.minimum, places.size), among(may_win, np.maximum, -1))
+
+
+def _pooled(call: Call, x: Interval) -> Interval:
     window = taps(x.value.shape, call.dims, call.attrs["window"], call.attrs)
     if call.attrs["mode"] == "MAXPOOL":
         y = x.map(lambda end: _maximum(end, window, call.dims))
@@ -68,6 +109,22 @@ def _contenders(lo: Array, hi: Array, window: Sequence[Tap], dims: Sequence[int]
     return masks
 
 
+def _all_or_nothing(dy: Interval, contested: Array) -> Interval:
+    """What each contender for a window's maximum may get."""
+    if not np.any(contested):
+        return dy
+    return Interval(
+        dy.value, np.where(contested, np.minimum(dy.lo, 0), dy.lo), np.where(contested, np.maximum(dy.hi, 0), dy.hi)
+    ).forget(contested & np.isnan(dy.value))
+
+
+def _won(shared: Interval, target: tuple[slice, ...], wins: Array, may_win: Array) -> Interval:
+    value = np.where(wins, shared.value[target], 0)
+    if shared.is_exact:
+        return Interval.exactly(value)
+    return Interval(value, *(np.where(may_win, end[target], 0) for end in (shared.lo, shared.hi)))
+
+
 def _max_pool_terms(dy: Interval, x: Interval, window: Sequence[Tap]) -> Callable[[int], Interval]:
     dims, ranks = dy.value.shape, _ranks(x)
     wins = _contenders(ranks.value, ranks.value, window, dims)
@@ -75,30 +132,40 @@ def _max_pool_terms(dy: Interval, x: Interval, window: Sequence[Tap]) -> Callabl
     rivals = np.zeros(dims, np.int64)
     for tap, mask in zip(window, may_win):
         rivals[tap.target] += mask
-    shared = dy
-    if np.any(contested := rivals > 1):  # each contender gets all of the gradient or none
-        shared = Interval(
-            dy.value, np.where(contested, np.minimum(dy.lo, 0), dy.lo), np.where(contested, np.maximum(dy.hi, 0), dy.hi)
-        ).forget(contested & np.isnan(dy.value))
-
-    def term(index: int) -> Interval:
-        target = window[index].target
-        value = np.where(wins[index], dy.value[target], 0)
-        if shared.is_exact:
-            return Interval.exactly(value)
-        return Interval(value, *(np.where(may_win[index], end[target], 0) for end in (shared.lo, shared.hi)))
-
-    return term
+    shared = _all_or_nothing(dy, rivals > 1)
+    return lambda at: _won(shared, window[at].target, wins[at], may_win[at])
 
 
 def resample_backward(call: Call, dy: Interval, x: Interval | None) -> Interval:
+    if call.attrs["mode"] != "MAXPOOL":
+        return resample_bwd(call, dy, None)
+    assert x is not None
+    call, x, real = _with_zeros(call, x)
+    call = replace(call, output_dims=(x.value.shape,))
     window = taps(call.dims, dy.value.shape, call.attrs["window"], call.attrs)
-    if call.attrs["mode"] == "MAXPOOL":
-        assert x is not None
-        term, exact = _max_pool_terms(dy, x, window), dy.is_exact and x.is_exact
-    else:
+    dx = _gathered(call, dy, window, _max_pool_terms(dy, x, window), dy.is_exact and x.is_exact)
+    return dx.map(lambda end: end[real])
+
+
+def resample_bwd(call: Call, dy: Interval, index: Interval | None) -> Interval:
+    window = taps(call.dims, dy.value.shape, call.attrs["window"], call.attrs)
+    if index is None:
         share = apply(call, "DIV", dy, _divisor(call, window, call.dims, dy.value.shape))
-        term, exact = lambda index: share.map(lambda end: end[window[index].target]), False
+        return _gathered(call, dy, window, lambda at: share.map(lambda end: end[window[at].target]), False)
+    shared = _all_or_nothing(dy, index.in_doubt)
+
+    def term(at: int) -> Interval:
+        place, target = _places(call.dims)[window[at].source], window[at].target
+        may_win = (index.lo[target] <= place) & (place <= index.hi[target])
+        return _won(shared, target, index.value[target] == place, may_win)
+
+    return _gathered(call, dy, window, term, dy.is_exact and index.is_exact)
+
+
+def _gathered(
+    call: Call, dy: Interval, window: Sequence[Tap], term: Callable[[int], Interval], exact: bool
+) -> Interval:
+    """The sum, at each pixel, of what each tap gives it."""
 
     def fold(pick: Callable[[Interval], Array]) -> Array:
         dx = np.zeros(call.dims, pick(dy.map(lambda end: end[:0])).dtype)

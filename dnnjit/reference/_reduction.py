@@ -51,6 +51,13 @@ def _product(x: Interval, axes: tuple[int, ...], compute: DataType) -> Interval:
     return y.widen(lambda end: lost).forget(np.where(overflows, underflows, climb > limit) & ~anywhere(np.isnan(size)))
 
 
+def genstats(call: Call, x: Interval) -> tuple[Interval, Interval]:
+    axes = reduced_axes(x.value.shape, call.dims)
+    return total(x, axes, call.compute), total(
+        apply(call, "SQUARE", x) if call.compute.is_float else apply(call, "MUL", x, x), axes, call.compute
+    )
+
+
 def reduction(call: Call, x: Interval) -> Interval:
     mode, axes = call.attrs["mode"], reduced_axes(x.value.shape, call.dims)
     if mode in ("AMAX", "NORM1"):

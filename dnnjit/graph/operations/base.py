@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
-from dnnjit._spec import GraphSpec, Role
+from dnnjit._spec import GraphSpec, Role, TensorSpec
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Anchor, Define, Part, Reduce, Stage
 from dnnjit.ir.combiners import Combiner
@@ -172,3 +172,5 @@ class Operation:
     is_exact_on_integers: Callable[[Mapping[str, Any]], bool] = always
     is_matrix_product: bool = False
     only_picks: Callable[[Mapping[str, Any]], bool] = never  # of its inputs' elements, so rounding may come first
+    settle: Callable[[Shapes, Sequence[TensorSpec]], None] | None = None  # given the ports' types and strides
+    index_port: int | None = None  # among the inputs and then the outputs: it holds positions, not data

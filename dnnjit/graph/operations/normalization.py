@@ -23,6 +23,10 @@ def _where_scale_varies(scale: Dims) -> Dims:
     return tuple(axis for axis, size in enumerate(scale) if size != 1)
 
 
+def _within_a_sample(scale: Dims) -> Dims:
+    return tuple(axis for axis in _where_scale_varies(scale) if axis)
+
+
 def _spatial(scale: Dims) -> Dims:
     return tuple(range(2, len(scale)))
 
@@ -110,7 +114,9 @@ def _centred(node: Lowering, x: Value, mean: Value | None, at: Coords) -> Expr:
     return node.read(x, at) - node.read(mean, at) if mean else node.read(x, at)
 
 
-def _lower_statistics(node: Lowering, x: Value, scale: Value, bias: Value, epsilon: Value) -> tuple[Value, Value]:
+def _lower_statistics(
+    node: Lowering, x: Value, scale: Value, bias: Value | None, epsilon: Value
+) -> tuple[Value, Value]:
     state = combiners.observation(node.read(x, x.coords))
     _, mean, squares = node.reduce(x, node.attrs["axes"], combiners.moments(node.compute), state)
     squares = _undefined_with(node, mean, squares)
@@ -227,6 +233,8 @@ OPERATIONS = {
     "instancenorm_backward": _operation(_backward_shape(_spatial), _lower_backward, data=1),
     "layernorm": _operation(_forward_shape(_where_scale_varies), _lower_forward, _link_rows),
     "layernorm_backward": _operation(_backward_shape(_where_scale_varies), _lower_backward, _link_rows, 1),
+    "adalayernorm": _operation(_forward_shape(_within_a_sample), _lower_forward, _link_rows),
+    "adalayernorm_backward": _operation(_backward_shape(_within_a_sample), _lower_backward, _link_rows, 1),
     "rmsnorm": _operation(_forward_shape(_where_scale_varies), _lower_rmsnorm, _link_rows),
     "rmsnorm_backward": _operation(
         _backward_shape(_where_scale_varies), lambda node: _lower_gradients(node, None, node.inputs[3]), _link_rows, 1

@@ -49,6 +49,22 @@ def _lower(node: Lowering) -> None:
         node.copy(y, merged)
 
 
+def _genstats_shape(node: Shapes) -> list[Dims]:
+    if len(x := node.inputs[0]) < 2:
+        node.fail(f"{node.show(0)} has no axis of channels")
+    return [tuple(size if axis == 1 else 1 for axis, size in enumerate(x))] * 2
+
+
+def _lower_genstats(node: Lowering) -> None:
+    (x,) = node.inputs
+    element, axes = node.read(x, x.coords), [axis for axis in range(len(x.dims)) if axis != 1]
+    for y, sums in zip(
+        node.outputs, node.reduce(x, axes, combiners.sums(node.compute, 2), [element, element * element])
+    ):
+        node.copy(y, sums)
+
+
 OPERATIONS = {
-    "reduction": Operation(_shape, _lower, is_exact_on_integers=lambda attrs: attrs["mode"] not in ("AVG", "NORM2"))
+    "reduction": Operation(_shape, _lower, is_exact_on_integers=lambda attrs: attrs["mode"] not in ("AVG", "NORM2")),
+    "genstats": Operation(_genstats_shape, _lower_genstats),
 }

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from dnnjit._errors import NotSupportedError
+from dnnjit._spec import TensorSpec
+from dnnjit.graph import layouts
 from dnnjit.graph.operations.base import Dims, Links, Lowering, Operation, Shapes, always
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Map, Part
@@ -34,9 +38,21 @@ def _reshape_shape(node: Shapes) -> list[Dims]:
     return [node.given]
 
 
-def _blocks(before: Sequence[int], after: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+def _settle_view(node: Shapes, ports: Sequence[TensorSpec]) -> None:
+    """Two layouts of the same memory list the same elements when each runs through its axes by falling stride."""
+    x, y = ports
+    if layouts.may_overlap(x.dims, x.strides) or len({tuple(layouts.footprint(t.dims, t.strides)) for t in ports}) > 1:
+        raise NotSupportedError(
+            f"{node.label}: a view must cover each element of its input once, but {node.show(0)} has the strides "
+            f"{list(x.strides)} and the view {list(y.dims)} has {list(y.strides)}. A logical reshape takes any strides"
+        )
+    node.attrs["orders"] = tuple(tuple(layouts.order_of(t.dims, t.strides)) for t in ports)
+
+
+def _blocks(before: Sequence[int], after: Sequence[int], attrs: Mapping[str, Any]) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements before and after a reshape, without those of size 1."""
-    left, right = ([axis for axis, size in enumerate(dims) if size != 1] for dims in (before, after))
+    orders = attrs.get("orders") or (range(len(before)), range(len(after)))
+    left, right = ([axis for axis in order if dims[axis] != 1] for dims, order in zip((before, after), orders))
     blocks = []
     while left:
         ours, theirs = [left.pop(0)], [right.pop(0)]
@@ -53,8 +69,9 @@ def _reshaped(node: Lowering, at: Coords) -> Coords:
     (x,), (y,) = node.inputs, node.outputs
     coords = [ZERO] * len(x.dims)
     # A run-time size is always a block of its own, so any stand-in for it finds the same blocks.
-    for ours, theirs in _blocks(*([dim.value or 2 for dim in value.dims] for value in (x, y))):
-        flat = total(at[axis] * product(y.dims[a] for a in theirs if a > axis) for axis in theirs)
+    before, after = ([dim.value or 2 for dim in value.dims] for value in (x, y))
+    for ours, theirs in _blocks(before, after, node.attrs):
+        flat = total(at[axis] * product(y.dims[a] for a in theirs[n + 1 :]) for n, axis in enumerate(theirs))
         for axis in reversed(ours[1:]):
             coords[axis], flat = flat % x.dims[axis], flat // x.dims[axis]
         coords[ours[0]] = flat
@@ -63,7 +80,7 @@ def _reshaped(node: Lowering, at: Coords) -> Coords:
 
 def _link_reshape(links: Links) -> None:
     (x,), (y,) = links.inputs, links.outputs
-    for ours, theirs in _blocks(links.dims(x), links.dims(y)):
+    for ours, theirs in _blocks(links.dims(x), links.dims(y), links.attrs):
         if len(ours) == len(theirs) == 1:
             links.same((x, ours[0]), (y, theirs[0]))
         else:
@@ -162,6 +179,7 @@ def _link_concatenate(links: Links) -> None:
 
 OPERATIONS = {
     "reshape": Operation(_reshape_shape, _view(_reshaped), _link_reshape, only_picks=always),
+    "view": Operation(_reshape_shape, _view(_reshaped), _link_reshape, only_picks=always, settle=_settle_view),
     "transpose": Operation(_transpose_shape, _view(_transposed), _link_transpose, only_picks=always),
     "slice": Operation(_slice_shape, _view(_sliced), _link_kept_axes, only_picks=always),
     "upsample": Operation(_upsample_shape, _view(_upsampled), _link_kept_axes, only_picks=always),
