@@ -17,6 +17,7 @@ from dnnjit.schedule.targets import GpuTarget
 THREADS = 256
 _RESIDENT_THREADS = 1024  # in a compute unit: enough to hide the latency of memory
 _MOST_OPERATIONS = 2048  # in an unrolled body, which bounds compile time
+_MOST_LOADED = 128  # elements in an unrolled body, since the compiler starts all their loads at once
 _MOST_STATE_BYTES = 128  # in a thread, and so THREADS times that in LDS
 _WINDOW = 16  # up to this many points, a thread does a whole reduction
 _FILTER = 1024  # and up to this many where it shares loads between results
@@ -117,6 +118,8 @@ def schedule_reduce(kernel: Kernel, target: GpuTarget, splits: int = 0, reused: 
     kept = access.in_memory_order(anchor.axes, *_streams(inputs + outputs))
     over = access.in_memory_order(anchor.over, *streams)
     room = max(1, _MOST_OPERATIONS // (len(scalar.walk(visited)) + 4 * len(anchor.operands)))
+    if streams and not reused:
+        room = min(room, max(1, _MOST_LOADED // len(streams)))
     wanted = target.compute_units * _RESIDENT_THREADS
     length = extent(over)
 

@@ -172,7 +172,7 @@ def altered_copy(hiprtc, folder, *replacements):
     code = hiprtc.read_bytes()
     for old, new in replacements:
         code = re.sub(old, lambda found, new=new: new.ljust(len(found[0]), b"\0"), code)
-    plant(folder, "libhiprtc.so", code)
+    plant(folder, "libhiprtc.so", code + repr(replacements).encode())  # Another build has another fingerprint.
     shutil.copy(hiprtc.with_name("libamd_comgr.so"), folder / "lib")
     for other in hiprtc.parent.glob("*.so*"):
         if not other.name.startswith(("libhiprtc.", "libamd_comgr.")):
