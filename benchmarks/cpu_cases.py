@@ -134,20 +134,24 @@ def _require_close(name, actual, expected):
         raise SystemExit(f"{name} differs from eager by {(actual - expected).abs().max()}")
 
 
-def inference():
+def inference(is_frozen):
+    """Frozen, every side prepares its weights once. Otherwise each has its defaults, and sees any change to them."""
     torch.manual_seed(0)
     for batch in (1, 8):
         torch.compiler.reset()
         model, x = cpu_peers.channels_last(
             models.with_random_statistics(models.resnet50()).eval(), torch.randn(batch, 3, 224, 224)
         )
-        ours = torch.no_grad()(torch.compile(copy.deepcopy(model), backend="dnnjit", options={"fallback": False}))
+        options = {"fallback": False, "prepare_weights": is_frozen}
+        ours = torch.no_grad()(torch.compile(copy.deepcopy(model), backend="dnnjit", options=options))
         _require_close("ResNet-50", ours(x), model(x))
-        with torch._inductor.config.patch(freezing=True):
+        with torch._inductor.config.patch(freezing=is_frozen):
             inductor = torch.no_grad()(torch.compile(copy.deepcopy(model)))
             inductor(x)
         runners = {"dnnjit": lambda f=ours, x=x: f(x), "TorchInductor": lambda f=inductor, x=x: f(x)}
-        yield Case(f"ResNet-50, batch {batch}", runners | {"ONNX Runtime": cpu_peers.onnxruntime_model(model, x)})
+        if is_frozen:
+            runners["ONNX Runtime"] = cpu_peers.onnxruntime_model(model, x)
+        yield Case(f"ResNet-50, batch {batch}", runners)
 
 
 def training():
@@ -175,7 +179,8 @@ def training():
 SETS = {
     "forward": ("ResNet-50's fused float32 layers, channels last, batch 1 and 8", forward),
     "3x3": ("of those, 3x3 at stride 1, batch 8", None),
-    "inference": ("ResNet-50 through torch.compile", inference),
+    "inference": ("ResNet-50 through torch.compile, with prepared weights", lambda: inference(True)),
+    "defaults": ("ResNet-50 through torch.compile, with default options", lambda: inference(False)),
     "training": ("A ResNet-18 training step", training),
     "first": ("ResNet-50's layers, channels first", lambda: map(fused, layers.resnet50(8, channels_last=False))),
     "bfloat16": ("ResNet-50's layers in bfloat16", lambda: map(fused, layers.resnet50(8, dtype="bfloat16"))),

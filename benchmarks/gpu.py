@@ -13,13 +13,10 @@ import math
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dnnjit
-from benchmarks.gpu_checks import checks
-from dnnjit._settings import cores
-from dnnjit.graph.verification import verify
+from dnnjit.selftest import Session, check_names
 
 ROUNDS = 5
 COLUMNS = ("Problem", "dnnjit, us", "Peer, us", "Peer", "Speed ratio", "TFLOP/s", "Share of copy bandwidth")
@@ -41,27 +38,20 @@ class Report:
 
 
 def run_checks(device, is_small, report, deadline):
-    def build(make):
-        graph = make(device)
-        graph.build()
-        return graph
-
-    with ThreadPoolExecutor(cores()) as pool:
-        for name, built in [(name, pool.submit(build, make)) for name, make in checks(is_small)]:
+    """The self-test. Unless this is a rehearsal, its samples come in every type and layout."""
+    with Session(device, every_variant=not is_small) as session:
+        names = [name for name in check_names() if name not in session.not_applicable]
+        for name in names[:1] if is_small else names:
             if time.monotonic() > deadline:
-                built.cancel()
                 report.data["not_reached"].append(name)
                 continue
-            try:
-                verdict = verify(built.result())
-                failure = None if verdict.ok else str(verdict)
-            except dnnjit.Error as error:
-                failure = str(error)
-            report.data["checks"].append({"name": name, "failure": failure})
-            if failure:
-                report.say(f"- FAILED {name}: {failure}")
+            for case in session.run(name).cases:
+                failure = None if case.passed else case.detail
+                report.data["checks"].append({"name": f"{name}: {case.name}", "failure": failure})
+                if failure:
+                    report.say(f"- FAILED {name}: {case.name}: {failure}")
     done = report.data["checks"]
-    report.say(f"{sum(not check['failure'] for check in done)} of {len(done)} graphs match the float64 reference.\n")
+    report.say(f"{sum(not check['failure'] for check in done)} of {len(done)} cases of the self-test passed.\n")
 
 
 class Timer:

@@ -17,6 +17,7 @@ from dnnjit.graph.verification import Trial
 from dnnjit.runtime import cuda, hip
 from dnnjit.runtime.device import Call, Extent
 from dnnjit.runtime.plan import Plan
+from dnnjit.selftest import checks as selftest
 
 from ..runtime.helpers import integers, nans, two_products, two_products_of
 from ..support import output, tensor
@@ -219,6 +220,13 @@ def test_a_second_call_can_be_captured_whatever_is_collected_meanwhile(driver, i
         products.fill(seed)
         replay(0)
         products.check(0)
+
+
+@pytest.mark.parametrize("check", selftest.NEED_STREAMS)
+def test_the_self_tests_checks_of_streams(driver, check):
+    for case in selftest.cases(every_variant=False)[check]:
+        case.run(dnnjit.create_handle(f"{KIND}:0").device)
+    assert len({stream for _, stream in driver.launches}) > 1
 
 
 def test_a_failed_capture_ends(driver):

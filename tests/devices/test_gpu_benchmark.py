@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import gpu
+from dnnjit.selftest import families
 
 torch = pytest.importorskip("torch", reason="the benchmark's peer is PyTorch")
 
@@ -23,7 +24,7 @@ def rehearse(folder, *options):
 def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
     status, data, table = rehearse(tmp_path)
     assert status == 0, table
-    assert len(data["checks"]) > 15 and not data["not_reached"]
+    assert len(data["checks"]) == len(families()["maps"]) and not data["not_reached"]
     assert set(data["summary"]) == {"ResNet-50", "batchnorm+ReLU", "awkward", "data gradient", "weight gradient"}
     assert all(f"| {result['name']} |" in table for result in data["timings"])
 
@@ -32,7 +33,7 @@ def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
     from benchmarks import gpu_problems
 
     problem = next(each for each in gpu_problems.problems(torch.float32, True) if each.set == "batchnorm+ReLU")
-    monkeypatch.setattr(gpu, "checks", lambda is_small: [])
+    monkeypatch.setattr(gpu, "check_names", list)
     monkeypatch.setattr(gpu_problems, "problems", lambda *_: [problem])
     monkeypatch.setattr(type(problem), "graph", lambda self, g, x, *_: g.relu(x))
     status, data, table = rehearse(tmp_path)
@@ -41,7 +42,7 @@ def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
 
 
 def test_what_time_leaves_undone_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "checks", lambda is_small: [])
+    monkeypatch.setattr(gpu, "check_names", list)
     _, data, table = rehearse(tmp_path, "--minutes", "0")
     assert not data["timings"]
     assert "video 3-D" in table.partition("Not reached")[2]
