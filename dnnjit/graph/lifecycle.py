@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from dnnjit import cache
 from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit._forking import Lock
 from dnnjit.graph.engines import ENGINES, Candidate, Candidates, Filters, Knob, within
 from dnnjit.graph.enums import BehaviorNote, BuildPlanPolicy, HeurMode, NumericalNote
 from dnnjit.graph.inference import GraphTypes
@@ -31,7 +31,7 @@ class Lifecycle(Methods):
         self._is_dynamic = bool(is_dynamic)
         self._carried: list[cache.Bundle] = []  # what `deserialize` brought
         self._filters = Filters()
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._forget_plans()
 
     def _forget_plans(self) -> None:
