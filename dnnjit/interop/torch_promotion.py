@@ -74,9 +74,9 @@ def converted_number(number: float, dtype: torch.dtype) -> float:
         raise NotSupportedError(f"int64 cannot hold its argument {number}")
     if not dtype.is_floating_point:
         return int(number)
-    if dtype.itemsize > 2 and isinstance(number, float):
-        return number  # the graph rounds it in the same way
     with np.errstate(over="ignore"):
         steps = [to_data_type(step).numpy for step in (arithmetic_type(dtype), dtype)]
         rounded = float(np.array(number).astype(steps[0]).astype(steps[1]))
-    return number if rounded == number else rounded
+    # The graph rounds a float to 32 bits in the same way, but a rule must see that a factor has become 0.
+    is_left = dtype.itemsize > 2 and isinstance(number, float) and rounded != 0
+    return number if is_left or rounded == number else rounded

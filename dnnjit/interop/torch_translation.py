@@ -127,7 +127,7 @@ class Translation:
         types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
         gives_floats = isinstance(self.result, Shaped) and self.result.dtype in FLOATS
         allowed = FLOATS + (_EXACT if gives_floats or node.target in _TAKES_INTEGERS else ())
-        unused = {torch.int64} if "with_indices" in str(node.target) else set()
+        unused = {torch.int64} if "with_indices" in str(node.target) and results[0].dtype in FLOATS else set()
         if others := types.difference(allowed, unused):
             refuse(f"it works on {min(map(str, others))}")
         on_gpu = any(isinstance(x, Shaped) and x.device.type != "cpu" for x in results)
@@ -135,7 +135,7 @@ class Translation:
         given = _positional(node)
         arguments = map_arg(given, self._argument)
         if isinstance(self.result, tuple):  # a split, or a layer whose statistics and parameters have their own types
-            common = functools.reduce(torch.promote_types, types - unused or types)
+            common = functools.reduce(torch.promote_types, types - unused)
             self.ops = _Operations(self.graph, arithmetic_type(common))
             made = RULES[node.target](self, *arguments)
             self.values[node] = [x and shaped and self._finish(x, shaped) for x, shaped in zip(made, results)]

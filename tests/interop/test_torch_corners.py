@@ -70,6 +70,7 @@ def test_a_term_whose_factor_is_zero_is_left_out():
             torch.addmm(ones[0], ones, nans, alpha=0, beta=2),
             torch.addmm(nans, nans, ones, alpha=0, beta=0),
             torch.addmm(nans, ones, ones, beta=0),
+            torch.addmm(nans, ones, ones, beta=1e-60),  # which float32 cannot tell from 0
             torch.baddbmm(ones, nans[None], ones[None], alpha=0),
             torch.addcmul(ones, huge, huge, value=0),
             torch.add(ones, nans, alpha=0),  # which eager code does not leave out
@@ -106,8 +107,9 @@ def slow(*values):
         slow(PIECEWISE + OTHERS, torch.bfloat16, 32),
     ],
 )
-def test_activations_and_their_gradients_where_nothing_is_finite(functions, dtype, copies):
+def test_activations_and_their_gradients_where_nothing_is_finite(functions, dtype, copies, monkeypatch):
     """Eager's vector loop and its scalar one disagree at NaN, so the sizes give each of them a whole tensor."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its GELU of infinity is NaN, unlike torch's own
 
     def function(inputs):
         return [f(x) for f, x in zip(functions, inputs)]

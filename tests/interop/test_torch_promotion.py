@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 
 from tests.interop.pytorch import assert_same, compiled, fresh_start, torch
 
+# isort: split
+from dnnjit.interop.torch_backend import FallbackWarning
+
 F = torch.nn.functional
 DTYPES = (torch.bfloat16, torch.int64, torch.float16, torch.float32, torch.float64, torch.bool)
 # Each is changed by some type's rounding, or is what another becomes.
@@ -109,3 +112,15 @@ def test_numbers_that_change_between_calls_are_rounded_too():
         arguments = x, torch.full([size], 2**53 + 1), number
         for at, (actual, expected) in enumerate(zip(fast(*arguments), function(*arguments), strict=True)):
             assert_same(actual, expected, f"result {at} with {number}")
+
+
+def test_integers_that_no_kernel_keeps_exact_stay_with_torch():
+    def function(large, x):
+        return F.max_pool2d(large, 2), large.sum(), large.abs(), x.long(), large.int() * 2
+
+    fresh_start()
+    arguments = torch.tensor([[[[2**53 + 1, -5], [2**31 - 1, 2**53]]]]), torch.tensor([2.7, -2.7])
+    with pytest.warns(FallbackWarning, match=r"max_pool2d_with_indices.default \(it works on torch.int64"):
+        results = compiled(function, fallback=True)(*arguments)
+    for actual, expected in zip(results, function(*arguments), strict=True):
+        assert_same(actual, expected)
