@@ -20,6 +20,7 @@ from dnnjit.graph.enums import HeurMode as heur_mode
 from dnnjit.graph.enums import KnobType as knob_type
 from dnnjit.graph.enums import NormForwardPhase as norm_forward_phase
 from dnnjit.graph.enums import NumericalNote as numerical_note
+from dnnjit.graph.enums import PaddingMode as padding_mode
 from dnnjit.graph.enums import PointwiseMode as pointwise_mode
 from dnnjit.graph.enums import ReductionMode as reduction_mode
 from dnnjit.graph.enums import ResampleMode as resample_mode
@@ -58,6 +59,7 @@ __all__ = [
     "norm_forward_phase",
     "numerical_note",
     "ops",
+    "padding_mode",
     "pointwise_mode",
     "reduction_mode",
     "resample_mode",

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import dnnjit
-from dnnjit import Graph as pygraph
 from dnnjit import NotSupportedError as cudnnGraphNotSupportedError
 from dnnjit import Tensor as tensor
 from dnnjit import (
@@ -26,7 +25,15 @@ from dnnjit import (
     reduction_mode,
     set_stream,
 )
+from dnnjit.graph.engines import Knob as knob
+from dnnjit.interop.cudnn_graph import PyGraph as pygraph
+from dnnjit.interop.cudnn_objects import DeviceProperties, KernelCache
+from dnnjit.interop.cudnn_objects import ReshapeMode as reshape_mode
+from dnnjit.interop.cudnn_objects import ScalarType as scalar_type
+from dnnjit.interop.cudnn_objects import TensorReordering as tensor_reordering
 from dnnjit.interop.cudnn_wrapper import Graph
+
+__version__ = "1.23.0"  # the release of cuDNN frontend whose interface this follows
 
 __all__ = [
     "Graph",
@@ -35,7 +42,9 @@ __all__ = [
     "behavior_note",
     "build_plan_policy",
     "convolution_mode",
+    "create_device_properties",
     "create_handle",
+    "create_kernel_cache",
     "cudnnGraphNotSupportedError",
     "data_type",
     "destroy_handle",
@@ -44,14 +53,18 @@ __all__ = [
     "graph_cache",
     "heur_mode",
     "jit",
+    "knob",
     "knob_type",
     "norm_forward_phase",
     "numerical_note",
     "pointwise_mode",
     "pygraph",
     "reduction_mode",
+    "reshape_mode",
+    "scalar_type",
     "set_stream",
     "tensor",
+    "tensor_reordering",
 ]
 
 _Function = Callable[..., Any]
@@ -73,6 +86,15 @@ def backend_version_string() -> str:
     return "9.12.0"
 
 
+def create_kernel_cache() -> KernelCache:
+    return KernelCache()
+
+
+def create_device_properties(device: int | str = -1) -> DeviceProperties:
+    """Of a GPU, by its number, or from the text that `serialize` gave."""
+    return DeviceProperties(device)
+
+
 @contextlib.contextmanager
 def graph(
     handle: dnnjit.Handle | None,
@@ -84,7 +106,7 @@ def graph(
     yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
 
 
-def jit(heur_modes: Any = heur_mode.A) -> Callable[[_Function], _Function]:
+def jit(heur_modes: Any = heur_mode.A, **_: object) -> Callable[[_Function], _Function]:
     """For a function that returns (graph, tensors): build the graph, and return (graph, uids). Not `dnnjit.jit`."""
 
     def decorate(function: _Function) -> _Function:

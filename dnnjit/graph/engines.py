@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dnnjit._errors import GraphError, NotSupportedError
-from dnnjit.graph.enums import KnobType, NumericalNote
+from dnnjit.graph.enums import BehaviorNote, KnobType, NumericalNote
 from dnnjit.graph.methods import choice
 from dnnjit.graph.provider import Provider
 from dnnjit.runtime.executor import Executor
@@ -57,6 +57,8 @@ def within(given: Any, least: int, most: int, what: str) -> int:
 class Filters:
     notes: frozenset[str] = frozenset()
     workspace: float = float("inf")
+    required: frozenset[str] = frozenset()  # notes too
+    names: frozenset[str] = frozenset()  # a plan whose name contains one is deselected
 
 
 class Candidates:
@@ -131,8 +133,13 @@ class Candidates:
 
     def objection(self, candidate: Candidate) -> str:
         plan = self.plan(candidate)
-        if notes := plan.recipe.notes & self._filters.notes:
-            return f"{candidate.name} has the deselected note {min(notes)}"
+        notes = plan.recipe.notes | {BehaviorNote.RUNTIME_COMPILATION.name}
+        if unwanted := notes & self._filters.notes:
+            return f"{candidate.name} has the deselected note {min(unwanted)}"
+        if missing := self._filters.required - notes:
+            return f"{candidate.name} lacks the selected note {min(missing)}"
+        if any(name in candidate.name for name in self._filters.names):
+            return f"{candidate.name} is deselected by name"
         if plan.workspace_size > self._filters.workspace:
             return (
                 f"{candidate.name} needs {plan.workspace_size:,} bytes of workspace, past {self._filters.workspace:,}"

@@ -103,7 +103,7 @@ class Inference:
         """The type of the first array of numbers that has one."""
         while self._searched < len(self._nodes):
             node = self._nodes[self._searched]
-            for declared in (x._declared for x in node.inputs if x and x is not _index_of(node)):
+            for declared in (x._declared for x in node.inputs if x and x is not index_of(node)):
                 is_array = declared.value is None and not declared.is_by_value
                 if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
                     return declared.dtype
@@ -119,7 +119,7 @@ class Inference:
         role = Role.CONSTANT if declared.value is not None else Role.BY_VALUE if declared.is_by_value else Role.INPUT
         if role is not Role.INPUT and max(declared.dims) > 1:
             raise GraphError(f"{tensor} is passed by value, so it must have one element, not {list(declared.dims)}")
-        is_index = tensor in self._first_node and tensor is _index_of(self._nodes[self._first_node[tensor]])
+        is_index = tensor in self._first_node and tensor is index_of(self._nodes[self._first_node[tensor]])
         dtype = declared.dtype if declared.dtype is not NOT_SET else DataType.INT32 if is_index else self._types.io
         return _described(tensor, role, dtype, declared.dims, layouts.packed(declared.dims, range(len(declared.dims))))
 
@@ -178,7 +178,7 @@ class Inference:
         io, intermediate = self._types.io, self._types.intermediate
         if tensor._declared.dtype is not NOT_SET:
             return tensor._declared.dtype
-        if tensor is _index_of(node):
+        if tensor is index_of(node):
             return DataType.INT32
         if not tensor._declared.is_virtual or (io.itemsize == 2 and tensor in self._multiplied):
             return io
@@ -191,7 +191,7 @@ class Inference:
         return DataType.FLOAT if io.is_float else compute
 
 
-def _index_of(node: Node) -> Tensor | None:
+def index_of(node: Node) -> Tensor | None:
     ports, at = node.inputs + node.outputs, OPERATIONS[node.op].index_port
     return ports[at] if at is not None and at < len(ports) else None
 

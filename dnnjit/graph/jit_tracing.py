@@ -13,6 +13,7 @@ import numpy as np
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
 from dnnjit.graph.builder import Builder
+from dnnjit.graph.inference import VIEWS, index_of
 from dnnjit.graph.methods import Methods
 from dnnjit.graph.operations import OPERATIONS
 from dnnjit.graph.tensor import Node, Tensor
@@ -25,7 +26,7 @@ _NEITHER_HOLDS_THE_OTHER = {
     frozenset({DataType.HALF, DataType.BFLOAT16}): DataType.FLOAT,
     frozenset({DataType.UINT8, DataType.INT8}): DataType.INT32,
 }
-_MOVES = ("reshape", "transpose", "slice", "upsample", "concatenate")
+_SUMS = ("reduction", "genstats")
 
 
 def is_array(given: object) -> bool:
@@ -105,7 +106,8 @@ class Trace:
         return mapped(lambda tensor: tensor and Traced(self, tensor), results)
 
     def _settle_types(self, node: Node) -> None:
-        operation, present = OPERATIONS[node.op], [x for x in node.inputs if x]
+        operation, index = OPERATIONS[node.op], index_of(node)
+        present = [x for x in node.inputs if x and x is not index]
         types = [self._eager[x] for x in present if x in self._eager]
         common = _promoted(types)
         weak = [x.get_data_type() for x in present if x not in self._eager]
@@ -122,13 +124,13 @@ class Trace:
             first = DataType.BOOLEAN
         elif "norm" in node.op and types[0].is_float:  # its parameters are often wider than its data
             first = types[0]
-        elif not common.is_float and (operation.is_matrix_product or node.op == "reduction" or mode == "GEN_INDEX"):
+        elif not common.is_float and (operation.is_matrix_product or node.op in _SUMS or mode == "GEN_INDEX"):
             first = compute
-        held = (
-            _promoted(x.get_data_type() for x in present) if node.op in _MOVES else _promoted([compute, node.compute])
-        )
+        held = _promoted(x.get_data_type() for x in present) if node.op in VIEWS else _promoted([compute, node.compute])
         for at, tensor in enumerate(node.outputs):
-            if tensor:
+            if tensor and tensor is index:
+                self._eager[tensor] = DataType.INT32
+            elif tensor:
                 self._eager[tensor] = compute if at else first
                 tensor.set_data_type(held if at or first is not DataType.BOOLEAN else first)
 

@@ -25,6 +25,8 @@ def _several(kind: Any, given: Any) -> list[Any]:
 
 
 class Lifecycle(Methods):
+    _takes_any_shape = False
+
     def __init__(self, name: str, types: GraphTypes, handle: Handle | None, is_dynamic: bool) -> None:
         super().__init__(name, types)
         self._handle = None if handle is None else checked(handle)
@@ -109,7 +111,10 @@ class Lifecycle(Methods):
 
     def _new_executor(self, candidate: Candidate | None, constants: Pack | None = None) -> Executor:
         with self._lock:
-            return Executor(self._built_plan(candidate), self._names(), self._handle_in_use(), constants)
+            executor = Executor(self._built_plan(candidate), self._names(), self._handle_in_use(), constants)
+            for port in executor._ports:
+                port.takes_any_shape = self._takes_any_shape
+            return executor
 
     def _executor_of(self, candidate: Candidate) -> Executor:
         with self._lock:
@@ -239,6 +244,25 @@ class Lifecycle(Methods):
         names = {note.name for note in _several(NumericalNote, notes)}
         return self._filter(replace(self._filters, notes=self._filters.notes | names))
 
+    def deselect_behavior_notes(self, notes: Iterable[BehaviorNote] | BehaviorNote) -> Self:
+        names = {note.name for note in _several(BehaviorNote, notes)}
+        return self._filter(replace(self._filters, notes=self._filters.notes | names))
+
+    def _select(self, notes: Iterable[NumericalNote | BehaviorNote]) -> Self:
+        return self._filter(replace(self._filters, required=self._filters.required | {note.name for note in notes}))
+
+    def select_numeric_notes(self, notes: Iterable[NumericalNote] | NumericalNote) -> Self:
+        """Keep only the plans that have all of these notes."""
+        return self._select(_several(NumericalNote, notes))
+
+    def select_behavior_notes(self, notes: Iterable[BehaviorNote] | BehaviorNote) -> Self:
+        return self._select(_several(BehaviorNote, notes))
+
+    def deselect_engines(self, names: Iterable[str] | str) -> Self:
+        """Leave out the plans whose names contain one of these, such as "eng0"."""
+        given = {names} if isinstance(names, str) else set(map(str, names))
+        return self._filter(replace(self._filters, names=self._filters.names | given))
+
     def get_numerical_notes(self) -> list[NumericalNote]:
         """Of the plan that `execute` runs."""
         notes = self._plan().recipe.notes
@@ -246,3 +270,7 @@ class Lifecycle(Methods):
 
     def get_behavior_notes(self) -> list[BehaviorNote]:
         return [BehaviorNote.RUNTIME_COMPILATION]
+
+    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[BehaviorNote]:
+        self._at(index)
+        return self.get_behavior_notes()

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from dnnjit._errors import GraphError
-from dnnjit.graph import graph as core
 from dnnjit.graph.jit_arrays import allocator, leader
 from dnnjit.graph.jit_tracing import OPERATION_NAMES, is_array, mapped
 from dnnjit.graph.tensor import Tensor
+from dnnjit.interop.cudnn_graph import PyGraph
 
 
 class Graph:
@@ -27,7 +27,7 @@ class Graph:
         workspace_alloc: bool = True,
         **settings: Any,
     ) -> None:
-        self._graph = core.Graph(handle=None if handle == "auto" else handle, **settings)
+        self._graph = PyGraph(handle=None if handle == "auto" else handle, **settings)
         self._heuristics, self._order = heuristics, (inputs or (), outputs or ())
         self._ports: dict[str, Tensor] = {}
         self._arrays: dict[int, tuple[Tensor, object]] = {}  # by id, and kept so that the id is not reused
@@ -68,13 +68,14 @@ class Graph:
         results = getattr(self._graph, operation)(*arguments, **keywords)
         for port, given in (*enumerate(arguments), *keywords.items()):
             if isinstance(given, Tensor):
-                self._ports[f"{node}::{port}"] = given
+                self._ports[f"{node}::{port}"] = self._find(given)
         self._ports.update({tensor.get_name(): tensor for tensor in self._graph._nodes[-1].outputs if tensor})
+        self._ports.update(self._graph._other_names)
         return results
 
     def _find(self, key: Any) -> Tensor:
         if isinstance(key, Tensor):
-            return key
+            return self._graph._adopted.get(key, key)
         if id(key) in self._arrays:
             return self._arrays[id(key)][0]
         if not isinstance(key, str | int):
@@ -99,6 +100,7 @@ class Graph:
             made = self._run(pack, [tensor for tensor in results if tensor not in pack], workspace, handle)
             ports = {tensor: port for port, tensor in reversed(self._ports.items())}
             named.update({ports[tensor]: array for tensor, array in made.items()})
+            named.update({port: made[tensor] for port, tensor in self._graph._other_names.items() if tensor in made})
             return named
         if len(arrays) != len(self._inputs):
             raise GraphError(f"the graph's inputs, from set_io_tuples, are {len(self._inputs)}, not {len(arrays)}")

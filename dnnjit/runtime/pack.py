@@ -27,8 +27,29 @@ def _torch_layout(tensor: Any) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg()
 
 
+def _steps(layout: Array | TensorSpec) -> list[tuple[int, int]]:
+    return [(stride, dim) for stride, dim in zip(layout.strides, layout.dims) if dim != 1]
+
+
+def _is_same_memory(array: Array, spec: TensorSpec) -> bool:
+    """Whether the array differs only by axes of size 1, or is one block of just the tensor's bytes."""
+    count = 1
+    for stride, dim in sorted(_steps(array)):
+        count *= dim if stride == count else 0
+    return count * array.dtype.itemsize == spec.nbytes or _steps(array) == _steps(spec)
+
+
+class StridesError(GraphError):
+    """An array has its tensor's type and dimensions, but other strides."""
+
+    position: int
+    strides: tuple[int, ...]
+
+
 class Port:
     """One of a graph's tensors, as a pack meets it."""
+
+    takes_any_shape = False  # as libraries do that see only an array's address
 
     def __init__(self, position: int, spec: TensorSpec, label: str, device: Device, alignment: int) -> None:
         self.position, self.spec, self.label, self.device = position, spec, label, device
@@ -98,9 +119,13 @@ class Port:
             if (nbytes := count * array.dtype.itemsize) < spec.nbytes:
                 self.fail(f"needs {spec.nbytes:,} bytes, but its flat array has {nbytes:,}")
         elif array.dims != spec.dims:
-            self.fail(f"has the dimensions {list(spec.dims)}, but its array has {list(array.dims)}")
+            if not (self.takes_any_shape and _is_same_memory(array, spec)):
+                self.fail(f"has the dimensions {list(spec.dims)}, but its array has {list(array.dims)}")
         elif any(dim > 1 and ours != theirs for dim, ours, theirs in zip(spec.dims, spec.strides, array.strides)):
-            self.fail(f"has the strides {list(spec.strides)}, but its array has {list(array.strides)}")
+            message = f"{self.label} has the strides {list(spec.strides)}, but its array has {list(array.strides)}"
+            error = StridesError(message)
+            error.position, error.strides = self.position, array.strides
+            raise error
 
     def number(self, given: Any) -> Any:
         if isinstance(given, Buffer):

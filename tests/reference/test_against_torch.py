@@ -179,7 +179,25 @@ def test_pooling(mode, window, stride, padding, new, check):
     dy = new(*y.shape)
     attrs = {"mode": mode, "window": window, "stride": stride, "pre_padding": padding, "post_padding": padding}
     check("resample", [x], [y], **attrs)
-    check("resample_backward", [dy, x], torch.autograd.grad(y, x, dy), **attrs)
+    check("resample_backward", [dy, x], dx := torch.autograd.grad(y, x, dy), **attrs)
+    if mode != "MAXPOOL":
+        check("resample_bwd", [dy, None], dx, **attrs)
+
+
+@pytest.mark.parametrize("pads_with_zeros", [False, True])
+def test_pooling_with_an_index(pads_with_zeros, new, check):
+    x, dy = new(2, 3, 9, 8).round() - 1, new(2, 3, 5, 8)
+    padded = F.pad(x, [1] * 4, value=0 if pads_with_zeros else -np.inf)
+    y, places = F.max_pool2d(padded, 3, (2, 1), return_indices=True)
+    index = F.pad(torch.arange(72).view(9, 8), [1] * 4, value=-1).flatten()[places]
+    attrs = {"mode": "MAXPOOL", "window": (3, 3), "stride": (2, 1), "pre_padding": (1, 1), "post_padding": (1, 1)}
+    check("resample", [x], [y, index], generate_index=True, pads_with_zeros=pads_with_zeros, **attrs)
+    check("resample_bwd", [dy, index.int()], torch.autograd.grad(y, x, dy), **attrs)
+
+
+def test_genstats(new, check):
+    x = new(4, 3, 5, 6)
+    check("genstats", [x], [each.sum((0, 2, 3), keepdim=True) for each in (x, x * x)])
 
 
 def statistics(x, axes):
@@ -223,6 +241,15 @@ def test_layernorm_and_instancenorm(op, new, check):
     check(f"{op}_backward", [dy, x, scale, *saved], torch.autograd.grad(y, [x, scale, bias], dy), axes=axes)
 
 
+def test_adalayernorm(new, check):
+    x, dy, scale, bias = new(3, 5, 8), new(3, 5, 8), new(3, 1, 8), new(3, 1, 8)
+    scaled, saved = F.layer_norm(x, (8,)) * scale, statistics(x, (2,))
+    gradients = torch.autograd.grad(scaled + bias, [x, scale, bias], dy)
+    check("adalayernorm", [x, scale, bias, 1e-5], [scaled + bias, *saved], axes=(2,))
+    check("adalayernorm", [x, scale, None, 1e-5], [scaled, None, None], axes=(2,))
+    check("adalayernorm_backward", [dy, x, scale, *saved], gradients, axes=(2,))
+
+
 def test_rmsnorm(new, check):
     x, dy, scale, bias = new(6, 40), new(6, 40), new(1, 40), new(1, 40)
     y, inverse = F.rms_norm(x, (40,), scale[0], 1e-5), torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-5)
@@ -236,6 +263,8 @@ def test_rmsnorm(new, check):
 def test_movement(new, check):
     x, other = new(2, 3, 6), new(2, 1, 6)
     check("reshape", [x], [x.reshape(9, 4)])
+    stored = x.permute(0, 2, 1).contiguous()  # as x is in memory with its channels last
+    check("view", [x], [stored.as_strided((9, 4), (1, 9))], orders=((0, 2, 1), (1, 0)))
     check("transpose", [x], [x.permute(1, 2, 0)], permutation=(1, 2, 0))
     check("slice", [x], [x[1:, :2, 1::2]], start=(1, 0, 1), step=(1, 1, 2))
     check("slice", [x], [x.flip(2)], start=(0, 0, 5), step=(1, 1, -1))
