@@ -1,17 +1,17 @@
 """hipDNN's Python interface: `import dnnjit.hipdnn as hipdnn`. docs/migration.md lists what differs."""
 
-from dnnjit import Handle, create_handle, destroy_handle, get_stream, set_stream
 from dnnjit import behavior_note as BehaviorNote
 from dnnjit import build_plan_policy as BuildPlanPolicy
 from dnnjit import convolution_mode as ConvolutionMode
 from dnnjit import data_type as DataType
+from dnnjit import destroy_handle, get_stream, set_stream
 from dnnjit import heur_mode as HeuristicMode
 from dnnjit import norm_forward_phase as NormFwdPhase
+from dnnjit import padding_mode as PaddingMode
 from dnnjit import pointwise_mode as PointwiseMode
 from dnnjit import reduction_mode as ReductionMode
 from dnnjit import resample_mode as ResampleMode
-from dnnjit.interop.hipdnn_graph import Graph
-from dnnjit.interop.hipdnn_objects import (
+from dnnjit.interop.hipdnn_attributes import (
     BatchnormAttributes,
     BatchnormBackwardAttributes,
     BatchnormInferenceAttributes,
@@ -19,21 +19,26 @@ from dnnjit.interop.hipdnn_objects import (
     ConvDgradAttributes,
     ConvFpropAttributes,
     ConvWgradAttributes,
-    DeviceBuffer,
-    Error,
-    ErrorCode,
-    Knob,
-    KnobSetting,
     LayernormAttributes,
     LayernormBackwardAttributes,
     MatmulAttributes,
-    PaddingMode,
     PointwiseAttributes,
     ReductionAttributes,
+    ResampleBwdAttributes,
     ResampleFwdAttributes,
     RMSNormAttributes,
     RMSNormBackwardAttributes,
+)
+from dnnjit.interop.hipdnn_graph import Graph
+from dnnjit.interop.hipdnn_objects import (
+    DeviceBuffer,
+    Error,
+    ErrorCode,
+    Handle,
+    Knob,
+    KnobSetting,
     Tensor,
+    create_handle,
 )
 
 ConvolutionFpropAttributes = ConvFpropAttributes
@@ -74,6 +79,7 @@ __all__ = [
     "RMSNormBackwardAttributes",
     "ReductionAttributes",
     "ReductionMode",
+    "ResampleBwdAttributes",
     "ResampleFwdAttributes",
     "ResampleMode",
     "Tensor",

@@ -12,38 +12,36 @@ from dnnjit import _errors
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.graph import graph as core
-from dnnjit.graph.enums import BuildPlanPolicy, KnobType, NormForwardPhase
+from dnnjit.graph.enums import BuildPlanPolicy, KnobType, NormForwardPhase, ResampleMode
+from dnnjit.graph.hipdnn_ranks import fit_parameters
 from dnnjit.graph.jit_tracing import OPERATION_NAMES, leaves, mapped
 from dnnjit.graph.tensor import Tensor as CoreTensor
-from dnnjit.interop.hipdnn_objects import (
-    Attributes,
-    DeviceBuffer,
-    Error,
-    ErrorCode,
-    Knob,
-    KnobSetting,
-    PaddingMode,
-    Tensor,
-)
+from dnnjit.interop.hipdnn_attributes import Attributes
+from dnnjit.interop.hipdnn_objects import DeviceBuffer, Error, ErrorCode, Knob, KnobSetting, Tensor
 from dnnjit.runtime.arrays import describe
 from dnnjit.runtime.handle import Handle
 
-# Where hipDNN gives tensors in another order than dnnjit does, dnnjit's names for them.
+# dnnjit's names for tensors that hipDNN gives in another order, or that its attributes may give too.
 _ORDER = {
     "conv_wgrad": ("loss", "image"),
     "layernorm": ("input", "scale", "bias"),
     "rmsnorm": ("input", "scale"),
+    "resample_bwd": ("loss", "index"),
+    "batchnorm_inference_variance_ext": ("input", "mean", "variance", "scale", "bias", "epsilon"),
 }
 _REQUIRED = {
     "pointwise": ("mode",),
     "reduction": ("mode",),
     "resample": ("mode", "window"),
+    "resample_bwd": ("mode", "window"),
     "layernorm": ("norm_forward_phase",),
     "rmsnorm": ("norm_forward_phase",),
     "layernorm_backward": ("mean", "inv_variance"),
 }
-_RESULTS = {"batchnorm": 5, "layernorm": 3, "instancenorm": 3, "rmsnorm": 2, "prelu_backward": 2}
-_RESULTS |= {f"{kind}norm_backward": 3 for kind in ("batch", "layer", "instance", "rms")}
+_RESULTS = {"batchnorm": 5, "layernorm": 3, "adalayernorm": 3, "instancenorm": 3}
+_RESULTS |= dict.fromkeys(("rmsnorm", "prelu_backward", "genstats", "resample"), 2)
+_RESULTS |= {f"{kind}norm_backward": 3 for kind in ("batch", "layer", "adalayer", "instance", "rms")}
+_AVERAGES = (ResampleMode.AVGPOOL_EXCLUDE_PADDING, ResampleMode.AVGPOOL_INCLUDE_PADDING)
 _KNOBS = {"dnnjit.tile": KnobType.TILE, "dnnjit.split_k": KnobType.SPLIT_K}
 _BENCHMARKING = Knob("global.benchmarking", "time the plans when building, and keep the fastest", 0, 1)
 _WORKSPACE = Knob("global.workspace_size_limit", "the most bytes of workspace", 0, 2**63 - 1, 2**63 - 1)
@@ -81,7 +79,9 @@ class _Call:
     def result_count(self) -> int:
         """How many of the operation's results, from the first, these settings give."""
         phase = self.keywords.get("norm_forward_phase", self.arguments[0] if self.arguments else None)
-        if phase is NormForwardPhase.INFERENCE:
+        if phase is NormForwardPhase.INFERENCE or (
+            self.operation == "resample" and not self.keywords.get("generate_index")
+        ):
             return 1
         if self.operation == "batchnorm" and not (self.keywords.get("in_running_mean") or any(self.arguments[3:4])):
             return 3
@@ -97,14 +97,7 @@ class _Call:
         keywords.pop("is_deterministic", None)  # dnnjit always is
         if self.operation == "layernorm_backward":
             keywords.pop("epsilon", None)  # it is part of inv_variance
-        if keywords.pop("generate_index", False):
-            raise NotSupportedError("pooling gives no index: resample_backward finds the maxima from the input")
-        fill, is_max = keywords.pop("padding_mode", None), getattr(keywords.get("mode"), "name", "") == "MAXPOOL"
-        is_padded = any(any(keywords.get(side, ())) for side in ("pre_padding", "post_padding") if fill)
-        if is_padded and fill not in (PaddingMode.NOT_SET, PaddingMode.NEG_INF_PAD if is_max else PaddingMode.ZERO_PAD):
-            raise NotSupportedError(
-                f"max pooling pads with NEG_INF_PAD and average pooling with ZERO_PAD, not {fill.name}"
-            )
+        keywords.pop("normalized_dim_count", None)  # which the scale must agree with
         results = getattr(graph, self.operation)(*mapped(twin, self.arguments), **mapped(twin, keywords))
         return results if isinstance(results, tuple) else [results]
 
@@ -141,25 +134,31 @@ class Graph:
         self._lowered = None
 
     def _add(self, operation: str, *given: Any, **keywords: Any) -> Any:
-        arguments: Sequence[Any] = given
-        target, has_attributes = None, bool(arguments) and isinstance(arguments[-1], Attributes)
-        if has_attributes:
-            arguments, keywords = arguments[:-1], arguments[-1]._keywords | keywords
+        attributes = keywords.pop("attributes", None) or next((x for x in given if isinstance(x, Attributes)), None)
+        arguments, target = [x for x in given if x is not attributes] if attributes else list(given), None
+        if attributes:
+            keywords = attributes._keywords() | {key: value for key, value in keywords.items() if value is not None}
             if operation == "reduction" and len(arguments) == 2:
-                arguments, target = arguments[:1], arguments[1]
+                target = arguments.pop()
+            if operation == "pointwise":
+                arguments += filter(None, (attributes._values.get(f"input_{at}") for at in range(len(arguments), 3)))
             if operation in _ORDER:
-                arguments, keywords = (), keywords | dict(zip(_ORDER[operation], arguments, strict=True))
+                if len(arguments) > len(names := _ORDER[operation]):
+                    raise TypeError(f"{operation} takes at most {len(names)} tensors beside its attributes")
+                arguments, keywords = [], keywords | {k: x for k, x in zip(names, arguments) if x is not None}
+            if operation == "resample" and keywords.get("mode") in _AVERAGES:
+                keywords.pop("generate_index", None)  # only a maximum has a place
         self._changed()
-        call = _Call(operation, arguments, keywords, has_attributes)
+        call = _Call(operation, arguments, keywords, bool(attributes))
         made = [target or Tensor().set_is_virtual(True) for _ in range(call.result_count())]
         call.results = [*made, *[None] * (_RESULTS.get(operation, 1) - len(made))]
         for tensor in leaves((arguments, keywords, made)):
             if isinstance(tensor, Tensor):
                 tensor._graphs.add(self)
         self._calls.append(call)
-        if has_attributes and operation == "resample":
-            return made[0], None
-        return call.results if operation in _RESULTS else made[0]
+        if operation not in _RESULTS or (operation == "resample" and len(made) == 1 and not attributes):
+            return made[0]
+        return list(call.results) if operation.startswith("batchnorm") else tuple(call.results)  # as hipDNN gives them
 
     def resample_fwd(self, x: Tensor, attributes: Attributes) -> Any:
         return self._add("resample", x, attributes)[0]
@@ -182,10 +181,12 @@ class Graph:
             for tensor, made in zip(call.results, call.replay(graph, twin)):
                 if tensor:
                     _declare(twins.setdefault(tensor, made), tensor)
+        fit_parameters(graph._nodes, [call.keywords.get("normalized_dim_count", 0) for call in self._calls])
         graph.validate()
         for tensor, made in twins.items():
             tensor._inferred.update({key: getattr(made, f"get_{key}")() for key in ("dim", "stride", "data_type")})
             made.set_uid(tensor.get_uid())
+            graph._takes_any_shape |= made.get_dim() != tensor.get_dim()  # its array will lack the axes that were added
         self._lowered, self._twins = graph, twins
         return graph
 

@@ -1,4 +1,4 @@
-"""hipDNN's objects that exist apart from any graph: tensors, attributes, errors, knobs and device memory."""
+"""hipDNN's objects that exist apart from any graph: handles, tensors, errors, knobs and device memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
+from dnnjit.runtime import handle as core
 from dnnjit.runtime.arrays import packed
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.handle import Handle
 
 _automatic_uids = itertools.count(1 << 32)  # far from any that a script would choose
 
@@ -27,13 +27,6 @@ class ErrorCode(enum.Enum):
     HIPDNN_BACKEND_ERROR = enum.auto()
     ATTRIBUTE_NOT_SET = enum.auto()
     GRAPH_NOT_SUPPORTED = enum.auto()
-
-
-class PaddingMode(enum.Enum):
-    NOT_SET = enum.auto()
-    NEG_INF_PAD = enum.auto()
-    ZERO_PAD = enum.auto()
-    EDGE_VAL_PAD = enum.auto()
 
 
 @dataclass
@@ -71,8 +64,29 @@ class KnobSetting:
     value: Any
 
 
+class Handle(core.Handle):
+    def __init__(self, stream: int | None = None, *, device: str | None = None) -> None:
+        super().__init__(core.open_device(device))
+        self.set_stream(stream)
+
+    def set_stream(self, stream: int | None) -> None:
+        core.set_stream(self, stream)
+
+    def get_stream(self) -> int:
+        return core.get_stream(self)
+
+    def __int__(self) -> int:
+        """What stands for hipDNN's pointer: it tells handles apart, and is 0 once this one is destroyed."""
+        return id(self) if self._device else 0
+
+
+def create_handle(stream: int | str | None = None, *, device: str | None = None) -> Handle:
+    """A device's name may take the place of the stream."""
+    return Handle(device=stream) if isinstance(stream, str) else Handle(stream, device=device)
+
+
 class DeviceBuffer:
-    def __init__(self, nbytes: int, handle: Handle | None = None) -> None:
+    def __init__(self, nbytes: int, handle: core.Handle | None = None) -> None:
         self._buffer = Buffer([nbytes], DataType.UINT8, handle=handle)
 
     def size(self) -> int:
@@ -152,7 +166,12 @@ class Tensor:
         """Make it a constant of one element."""
         own = {bool: DataType.BOOLEAN, int: DataType.INT64}.get(type(value), DataType.FLOAT)
         self.set_data_type(data_type or self._given.get("data_type") or own)
-        return self.set_dim(self.get_dim() or [1])._set("is_pass_by_value", None)._set("value", value)
+        dims = self.get_dim() or [1]
+        self._inferred["stride"] = [1] * len(dims)
+        return self.set_dim(dims)._set("is_pass_by_value", None)._set("value", value)
+
+    def clear_value(self) -> Self:
+        return self._set("value", None)
 
     def set_as_runtime_parameter(self) -> Self:
         """Make it a number that each execution gives."""
@@ -185,99 +204,27 @@ class Tensor:
     def get_is_virtual(self) -> bool:
         return bool(self._get("is_virtual", False))
 
+    def get_has_compile_time_constant(self) -> bool:
+        return self._given.get("value") is not None
 
-def _setter(keywords: tuple[str, ...]) -> Callable[..., Any]:
-    def set_them(self: Attributes, *values: Any) -> Attributes:
-        if len(values) != len(keywords) and len(values) != 1:
-            raise TypeError(f"this setter takes {', '.join(keywords)}")
-        self._keywords.update(zip(keywords, values * len(keywords)))
-        return self
+    def get_is_runtime_pass_by_value(self) -> bool:
+        return bool(self._given.get("is_pass_by_value"))
 
-    return set_them
+    def get_is_pass_by_value(self) -> bool:
+        return self.get_has_compile_time_constant() or self.get_is_runtime_pass_by_value()
 
-
-class Attributes:
-    """An operation's settings. Each field has a chainable setter and a getter, and fills keywords of the operation."""
-
-    def __init__(self) -> None:
-        self._keywords: dict[str, Any] = {"name": "", "compute_data_type": DataType.NOT_SET}
-
-    def __init_subclass__(cls, **fields: str) -> None:
-        """Each keyword is a field, and its value the keywords that it fills; "" stands for its own name."""
-        for field, filled in ({"name": "", "compute_data_type": ""} | fields).items():
-            keywords = tuple(filled.split() or [field])
-            setattr(cls, f"set_{field}", _setter(keywords))
-            setattr(cls, f"get_{field}", lambda self, keyword=keywords[0]: self._keywords.get(keyword))
-
-
-_WINDOW = {"padding": "pre_padding post_padding", "pre_padding": "", "post_padding": "", "stride": ""}
-_CONVOLUTION = _WINDOW | {"dilation": "", "convolution_mode": ""}
-
-
-class ConvFpropAttributes(Attributes, **_CONVOLUTION): ...
-
-
-class ConvDgradAttributes(Attributes, **_CONVOLUTION): ...
-
-
-class ConvWgradAttributes(Attributes, **_CONVOLUTION): ...
-
-
-class MatmulAttributes(Attributes): ...
-
-
-class BatchnormAttributes(
-    Attributes,
-    epsilon="",
-    momentum="",
-    peer_stats="",
-    prev_running_mean="in_running_mean",
-    prev_running_variance="in_running_var",
-    previous_running_stats="in_running_mean in_running_var momentum",
-): ...
-
-
-class BatchnormInferenceAttributes(Attributes): ...
-
-
-class BatchnormInferenceAttributesVarianceExt(Attributes, epsilon=""): ...
-
-
-class BatchnormBackwardAttributes(
-    Attributes, mean="", inv_variance="", peer_stats="", saved_mean_and_inv_variance="mean inv_variance"
-): ...
-
-
-class PointwiseAttributes(
-    Attributes,
-    mode="",
-    axis="",
-    relu_lower_clip="lower_clip",
-    relu_upper_clip="upper_clip",
-    relu_lower_clip_slope="negative_slope",
-    swish_beta="",
-    elu_alpha="",
-    softplus_beta="",
-): ...
-
-
-class ReductionAttributes(Attributes, mode="", is_deterministic=""): ...
-
-
-class ResampleFwdAttributes(
-    Attributes, window="", resample_mode="mode", padding_mode="", generate_index="", **_WINDOW
-): ...
-
-
-class LayernormAttributes(Attributes, epsilon="", forward_phase="norm_forward_phase"): ...
-
-
-class LayernormBackwardAttributes(
-    Attributes, epsilon="", mean="", inv_variance="", saved_mean_and_inv_variance="mean inv_variance"
-): ...
-
-
-class RMSNormAttributes(Attributes, epsilon="", bias="", forward_phase="norm_forward_phase"): ...
-
-
-class RMSNormBackwardAttributes(Attributes, compute_dbias="has_dbias"): ...
+    def validate(self) -> Error:
+        """Check this description by itself. A graph infers some of what this asks for."""
+        dims, strides = self.get_dim(), self.get_stride()
+        unset, invalid = ErrorCode.ATTRIBUTE_NOT_SET, ErrorCode.INVALID_VALUE
+        for is_wrong, code, fault in (
+            (self.get_data_type() is DataType.NOT_SET, unset, "has no data type"),
+            (self.get_is_virtual() and self.get_is_pass_by_value(), invalid, "is both virtual and passed by value"),
+            (not dims, unset, "has no dimensions"),
+            (len(strides) != len(dims), invalid, f"has the dimensions {dims} but the strides {strides}"),
+            (min(dims, default=1) < 1, invalid, f"has the dimensions {dims}; each must be 1 or more"),
+            (self.get_alignment() < 1, invalid, f"has the alignment {self.get_alignment()}; it must be 1 or more"),
+        ):
+            if is_wrong:
+                return Error(code, f"the tensor {self.get_name()!r} {fault}")
+        return Error()

@@ -210,8 +210,8 @@ def test_what_would_be_computed_differently_is_refused():
     pooled = g.resample(g.tensor([1, 2, 4, 4]), "maxpool", 3, 1, 1)
     output(g.layernorm("inference", pooled, g.tensor([1, 1, 1, 4]), 0)[0])
     text = g.to_json()
-    with pytest.raises(NotSupportedError, match="maxpool with the padding_mode zero_pad"):
-        Graph.from_json(text.replace("neg_inf_pad", "zero_pad"))
+    with pytest.raises(NotSupportedError, match="MAXPOOL with the padding_mode EDGE_VAL_PAD"):
+        Graph.from_json(text.replace("neg_inf_pad", "edge_val_pad"))
     with pytest.raises(NotSupportedError, match="last 2 dimensions"):
         Graph.from_json(text.replace('"normalized_dim_count": 1', '"normalized_dim_count": 2'))
 

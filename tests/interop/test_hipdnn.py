@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnjit
 import dnnjit.hipdnn as hipdnn
+from dnnjit.graph.json_nodes import FORMS
 from tests.interop.test_jit import convolved, small
 
 FLOAT = hipdnn.DataType.FLOAT
@@ -64,6 +65,7 @@ def both_ways(attributes_form, keyword_form, *shapes):
 
 TRAINING, INFERENCE = hipdnn.NormFwdPhase.TRAINING, hipdnn.NormFwdPhase.INFERENCE
 ROW, STATISTIC = [1, 4, 6, 6], [2, 1, 1, 1]
+AVERAGE = hipdnn.ResampleMode.AVGPOOL_EXCLUDE_PADDING
 OPERATIONS = {
     "dgrad": (
         lambda g, dy, w: g.conv_dgrad(dy, w, hipdnn.ConvDgradAttributes().set_pre_padding([1, 0]).set_dilation([2, 1])),
@@ -130,6 +132,25 @@ OPERATIONS = {
         lambda g, x: g.reduction(x, "amax").set_dim(CHANNEL),
         IMAGE,
     ),
+    "ports that the call replaces": (
+        lambda g, a, b: g.matmul(a, b, hipdnn.MatmulAttributes().set_a(b).set_b(a).set_c(a)),
+        *(dnnjit.Graph.matmul, [2, 3], [3, 4]),
+    ),
+    "an operand in the attributes": (
+        lambda g, a, b: g.pointwise(a, hipdnn.PointwiseAttributes().set_mode("sub").set_input_0(b).set_input_1(b)),
+        *(dnnjit.Graph.sub, IMAGE, CHANNEL),
+    ),
+    "an average has no index": (
+        lambda g, x: g.resample(x, pooling(None).set_resample_mode(AVERAGE).set_generate_index(True)),
+        lambda g, x: g.resample(x, AVERAGE, 3, 2, 1),
+        IMAGE,
+    ),
+    "an average's gradient": (
+        lambda g, dy: g.resample_bwd(dy, pooling(None, hipdnn.ResampleBwdAttributes).set_resample_mode(AVERAGE)),
+        lambda g, dy: g.resample_bwd(dy, AVERAGE, 3, 2, 1).set_dim([2, 4, 11, 11]),
+        IMAGE,
+    ),
+    "genstats": (lambda g, x: g.genstats(x), dnnjit.Graph.genstats, IMAGE),
     "pooling": (
         lambda g, x: g.resample_fwd(x, pooling(hipdnn.PaddingMode.NEG_INF_PAD)),
         lambda g, x: g.resample(x, "maxpool", 3, 2, 1),
@@ -138,8 +159,8 @@ OPERATIONS = {
 }
 
 
-def pooling(fill):
-    attributes = hipdnn.ResampleFwdAttributes().set_resample_mode(hipdnn.ResampleMode.MAXPOOL).set_padding_mode(fill)
+def pooling(fill, kind=hipdnn.ResampleFwdAttributes):
+    attributes = kind().set_resample_mode(hipdnn.ResampleMode.MAXPOOL).set_padding_mode(fill)
     return attributes.set_window([3, 3]).set_stride([2, 2]).set_padding([1, 1])
 
 
@@ -159,7 +180,7 @@ def test_attributes_build_the_graph_that_keywords_build(case):
         (lambda g, x: g.add(x, hipdnn.Tensor().set_name("t")), "ATTRIBUTE_NOT_SET", "'t' has no dimensions"),
         (lambda g, x: g.add(x, create([5])), "INVALID_VALUE", "do not broadcast"),
         (lambda g, x: g.add(x.set_uid(3), create([6]).set_uid(3)), "INVALID_VALUE", "cannot have the uid 3"),
-        (lambda g, x: g.resample_fwd(x, pooling(hipdnn.PaddingMode.ZERO_PAD)), "GRAPH_NOT_SUPPORTED", "ZERO_PAD"),
+        (lambda g, x: g.resample_fwd(x, pooling(hipdnn.PaddingMode.EDGE_VAL_PAD)), "GRAPH_NOT_SUPPORTED", "EDGE"),
     ],
 )
 def test_steps_return_errors(operation, code, message):
@@ -203,3 +224,140 @@ def test_knobs():
 def test_a_device_buffer_refuses_the_wrong_number_of_bytes():
     with pytest.raises(dnnjit.GraphError, match="8 bytes was given 4"):
         hipdnn.DeviceBuffer(8).copy_from_host(bytes(4))
+
+
+ATTRIBUTES = {
+    "conv_fprop": (hipdnn.ConvFpropAttributes, "pre_padding post_padding stride dilation convolution_mode"),
+    "conv_dgrad": (hipdnn.ConvDgradAttributes, "pre_padding post_padding stride dilation convolution_mode"),
+    "conv_wgrad": (hipdnn.ConvWgradAttributes, "pre_padding post_padding stride dilation convolution_mode"),
+    "matmul": (hipdnn.MatmulAttributes, ""),
+    "pointwise": (hipdnn.PointwiseAttributes, "input_0 input_1 input_2 output_0 mode axis relu_lower_clip swish_beta"),
+    "reduction": (hipdnn.ReductionAttributes, "x y mode is_deterministic"),
+    "batchnorm": (hipdnn.BatchnormAttributes, "peer_stats"),
+    "batchnorm_inference": (hipdnn.BatchnormInferenceAttributes, ""),
+    "batchnorm_inference_variance_ext": (hipdnn.BatchnormInferenceAttributesVarianceExt, ""),
+    "batchnorm_backward": (hipdnn.BatchnormBackwardAttributes, "peer_stats"),
+    "layernorm": (hipdnn.LayernormAttributes, "forward_phase normalized_dim_count"),
+    "layernorm_backward": (hipdnn.LayernormBackwardAttributes, "epsilon normalized_dim_count"),
+    "rmsnorm": (hipdnn.RMSNormAttributes, "forward_phase"),
+    "rmsnorm_backward": (hipdnn.RMSNormBackwardAttributes, "compute_dbias"),
+    "resample": (hipdnn.ResampleFwdAttributes, "window stride resample_mode padding_mode generate_index"),
+    "resample_bwd": (hipdnn.ResampleBwdAttributes, "window stride pre_padding post_padding resample_mode padding_mode"),
+}
+
+
+@pytest.mark.parametrize("operation", ATTRIBUTES)
+def test_every_json_port_and_parameter_has_its_own_accessors(operation):
+    kind, keys = ATTRIBUTES[operation]
+    if operation not in ("pointwise", "reduction"):  # whose accessors have other names
+        keys += f" {FORMS[operation].inputs} {FORMS[operation].outputs}".replace("?", "").replace("dnnjit.epsilon", "")
+    attributes, values = kind(), {key: object() for key in ("name", "compute_data_type", *keys.split())}
+    assert all(getattr(attributes, f"set_{key}")(value) is attributes for key, value in values.items())
+    assert {key: getattr(attributes, f"get_{key}")() for key in values} == values
+
+
+def test_attributes_keep_their_own_lists():
+    attributes, padding = hipdnn.ConvFpropAttributes(), [1, 2]
+    assert attributes.get_stride() == [] and attributes.get_x() is None
+    attributes.set_padding(padding).get_pre_padding().clear()
+    padding.clear()
+    assert attributes.get_pre_padding() == attributes.get_post_padding() == [1, 2]
+    assert hipdnn.RMSNormBackwardAttributes().has_dbias(True).get_compute_dbias()
+
+
+def executed(graph, inputs, *outputs):
+    results = {y: np.full(y.get_dim(), 99, y.get_data_type().numpy) for y in outputs}
+    outcome = graph.execute(hipdnn.create_handle(), inputs | results)
+    assert outcome.is_good(), outcome.get_message()
+    return results.values()
+
+
+@pytest.mark.parametrize(
+    ("fill", "index_type"),
+    [("ZERO_PAD", "INT8"), pytest.param("NEG_INF_PAD", "NOT_SET", marks=pytest.mark.slow)],
+)
+def test_the_pooling_index_routes_the_gradient(fill, index_type):
+    graph, x, dy, fill = new_graph(), create([2, 3, 6, 5]), create([2, 3, 3, 3]), hipdnn.PaddingMode[fill]
+    y, index = graph.resample(x, pooling(fill).set_generate_index(True))
+    dx = graph.resample_bwd(dy, pooling(fill, hipdnn.ResampleBwdAttributes), index).set_dim(x.get_dim())
+    outputs = [each.set_output(True) for each in (y, index.set_data_type(hipdnn.DataType[index_type]), dx)]
+    assert graph.validate().is_good()
+    image, loss = small(2, 3, 6, 5, most=2) - 2, small(2, 3, 3, 3)
+    maxima, places, gradient = executed(graph, {x: image, dy: loss}, *outputs)
+
+    border = 0 if fill is hipdnn.PaddingMode.ZERO_PAD else -np.inf
+    numbers, expected = np.pad(np.arange(30).reshape(6, 5), 1, constant_values=-1), np.zeros((2, 3, 31))
+    for n, c, i, j in np.ndindex(loss.shape):
+        window = np.s_[2 * i : 2 * i + 3, 2 * j : 2 * j + 3]
+        values = np.pad(image[n, c], 1, constant_values=border)[window]
+        assert (maxima[n, c, i, j], places[n, c, i, j]) == (values.max(), numbers[window].flat[values.argmax()])
+        expected[n, c, places[n, c, i, j]] += loss[n, c, i, j]
+    assert_array_equal(gradient.reshape(2, 3, 30), expected[..., :30])
+    assert (places == -1).any() == (border == 0)
+
+
+@pytest.mark.parametrize("dims", [[1, 4], [1, 4, 1], [1, 4, 1, 1, 1]])
+def test_batchnorm_parameters_of_another_rank_run_along_the_channels(dims):
+    graph, x, parameters = new_graph(), create([4, 4, 4, 4]), [create(dims) for _ in range(4)]
+    y = graph.batchnorm_inference(x, *parameters, hipdnn.BatchnormInferenceAttributes()).set_output(True)
+    assert graph.validate().is_good() and parameters[0].get_dim() == dims
+    image, values = small(4, 4, 4, 4), [small(*dims) for _ in parameters]
+    mean, inverse, scale, bias = (value.reshape(4, 1, 1) for value in values)
+    (result,) = executed(graph, {x: image, **dict(zip(parameters, values))}, y)
+    assert_allclose(result, (image - mean) * inverse * scale + bias)
+
+
+@pytest.mark.parametrize(
+    ("dims", "add"),
+    [
+        ([1, 4], lambda g, x, p: g.batchnorm(x, p(), p(), p(), p(), momentum=0.1)),
+        ([1, 4], lambda g, x, p: g.batchnorm_backward(x, x, p(), p(), p())),
+        ([6, 6], lambda g, x, p: g.layernorm("training", x, p(), p())),
+        ([6], lambda g, x, p: g.rmsnorm("training", x, p(), p())),
+    ],
+)
+def test_every_normalisation_takes_parameters_of_lower_rank(dims, add):
+    keys = []
+    for given in (dims, CHANNEL if dims == [1, 4] else [1] * (4 - len(dims)) + dims):
+        for result in add(graph := new_graph(), create(IMAGE), lambda given=given: create(given)):
+            result.set_output(True)
+        keys.append(graph.key())
+    assert keys[0] == keys[1]
+
+
+def test_a_bare_channel_count_is_refused():
+    graph, x = new_graph(), create([4, 4, 4, 4])
+    graph.batchnorm_backward(x, x, create([4]), hipdnn.BatchnormBackwardAttributes())[0].set_output(True)
+    assert graph.validate().get_code() is hipdnn.ErrorCode.INVALID_VALUE
+
+
+@pytest.mark.parametrize("make", [hipdnn.Handle, hipdnn.create_handle])
+def test_a_handle_has_a_stream_until_it_is_destroyed(make):
+    handle = make(5)
+    assert (make().get_stream(), handle.get_stream()) == (0, 5) and int(handle)
+    handle.set_stream(7)
+    assert hipdnn.get_stream(handle) == 7
+    hipdnn.destroy_handle(handle)
+    for use in (handle.get_stream, lambda: handle.set_stream(0)):
+        with pytest.raises(RuntimeError, match="destroyed"):
+            use()
+    assert hipdnn.create_handle("cpu").device is hipdnn.create_handle(device="cpu").device
+
+
+@pytest.mark.parametrize(
+    ("tensor", "code"),
+    [
+        (create([2, 3]), "OK"),
+        (hipdnn.Tensor().set_value(2.5), "OK"),
+        (hipdnn.Tensor().set_dim([2]).set_stride([1]), "ATTRIBUTE_NOT_SET"),
+        (hipdnn.Tensor().set_data_type(FLOAT), "ATTRIBUTE_NOT_SET"),
+        (create([1]).set_value(1.0).set_is_virtual(True), "INVALID_VALUE"),
+        (create([1]).set_as_runtime_parameter().set_is_virtual(True), "INVALID_VALUE"),
+        (create([1]).set_value(1.0).clear_value().set_is_virtual(True), "OK"),
+        (create([2, 3]).set_stride([1]), "INVALID_VALUE"),
+        (create([2, 0]), "INVALID_VALUE"),
+        (create([2]).set_alignment(0), "INVALID_VALUE"),
+    ],
+)
+def test_a_tensor_validates_itself(tensor, code):
+    assert tensor.validate().get_code() is hipdnn.ErrorCode[code]

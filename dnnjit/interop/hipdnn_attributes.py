@@ -1,0 +1,143 @@
+"""hipDNN's attribute objects, which hold an operation's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from dnnjit._dtypes import DataType
+from dnnjit.graph.enums import ConvolutionMode
+
+# What a getter gives before its setter is called, where that is not None.
+_UNSET: dict[str, Any] = {
+    **{key: [] for key in ("pre_padding", "post_padding", "stride", "dilation", "window", "peer_stats")},
+    "convolution_mode": ConvolutionMode.CROSS_CORRELATION,
+    "has_dbias": False,
+    "is_deterministic": False,
+    "normalized_dim_count": 0,
+}
+
+
+def _setter(keywords: tuple[str, ...]) -> Callable[..., Any]:
+    def set_them(self: Attributes, *values: Any) -> Attributes:
+        if len(values) != len(keywords) and len(values) != 1:
+            raise TypeError(f"this setter takes {', '.join(keywords)}")
+        copies = [list(value) if isinstance(value, list | tuple) else value for value in values]
+        self._values.update(zip(keywords, copies * len(keywords)))
+        return self
+
+    return set_them
+
+
+def _getter(keyword: str) -> Callable[..., Any]:
+    def get_it(self: Attributes) -> Any:
+        value = self._values.get(keyword, _UNSET.get(keyword))
+        return list(value) if isinstance(value, list) else value
+
+    return get_it
+
+
+class Attributes:
+    """Each field has a chainable setter and a getter, and fills keywords of the operation."""
+
+    _ports: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {"name": "", "compute_data_type": DataType.NOT_SET}
+
+    def __init_subclass__(cls, ports: str, **fields: str) -> None:
+        """Each keyword is a field, and its value the keywords that it fills; "" stands for its own name.
+
+        `ports` fill nothing: as in hipDNN, the tensors that an operation is given and makes take their place.
+        """
+        cls._ports = tuple(ports.split())
+        for field, filled in (dict.fromkeys(("name", "compute_data_type", *cls._ports), "") | fields).items():
+            keywords = tuple(filled.split() or [field])
+            setattr(cls, f"set_{field}", _setter(keywords))
+            setattr(cls, f"get_{field}", _getter(keywords[0]))
+
+    def _keywords(self) -> dict[str, Any]:
+        return {key: value for key, value in self._values.items() if key not in self._ports and value is not None}
+
+
+_WINDOW = {"padding": "pre_padding post_padding", "pre_padding": "", "post_padding": "", "stride": ""}
+_CONVOLUTION = _WINDOW | {"dilation": "", "convolution_mode": ""}
+_POOLING = _WINDOW | {"window": "", "resample_mode": "mode", "padding_mode": ""}
+_SAVED = {"mean": "", "inv_variance": "", "saved_mean_and_inv_variance": "mean inv_variance"}
+_ROWS = {"epsilon": "", "normalized_dim_count": ""}
+_GRADIENTS = "dy x scale dx dscale dbias"
+
+
+class ConvFpropAttributes(Attributes, ports="x w y", **_CONVOLUTION): ...
+
+
+class ConvDgradAttributes(Attributes, ports="dy w dx", **_CONVOLUTION): ...
+
+
+class ConvWgradAttributes(Attributes, ports="x dy dw", **_CONVOLUTION): ...
+
+
+class MatmulAttributes(Attributes, ports="a b c"): ...
+
+
+class BatchnormAttributes(
+    Attributes,
+    ports="x scale bias y mean inv_variance next_running_mean next_running_variance",
+    epsilon="",
+    momentum="",
+    peer_stats="",
+    prev_running_mean="in_running_mean",
+    prev_running_variance="in_running_var",
+    previous_running_stats="in_running_mean in_running_var momentum",
+): ...
+
+
+class BatchnormInferenceAttributes(Attributes, ports="x mean inv_variance scale bias y"): ...
+
+
+class BatchnormInferenceAttributesVarianceExt(Attributes, ports="x mean variance scale bias y", epsilon=""): ...
+
+
+class BatchnormBackwardAttributes(Attributes, ports=_GRADIENTS, peer_stats="", **_SAVED): ...
+
+
+class PointwiseAttributes(
+    Attributes,
+    ports="input_0 input_1 input_2 output_0",
+    mode="",
+    axis="",
+    relu_lower_clip="lower_clip",
+    relu_upper_clip="upper_clip",
+    relu_lower_clip_slope="negative_slope",
+    swish_beta="",
+    elu_alpha="",
+    softplus_beta="",
+): ...
+
+
+class ReductionAttributes(Attributes, ports="x y", mode="", is_deterministic=""): ...
+
+
+class ResampleFwdAttributes(Attributes, ports="x y index", generate_index="", **_POOLING): ...
+
+
+class ResampleBwdAttributes(Attributes, ports="dy dx", index="", **_POOLING): ...
+
+
+class LayernormAttributes(
+    Attributes, ports="x scale bias y mean inv_variance", forward_phase="norm_forward_phase", **_ROWS
+): ...
+
+
+class LayernormBackwardAttributes(Attributes, ports=_GRADIENTS, **_ROWS, **_SAVED): ...
+
+
+class RMSNormAttributes(
+    Attributes, ports="x scale y inv_rms", epsilon="", bias="", forward_phase="norm_forward_phase"
+): ...
+
+
+class RMSNormBackwardAttributes(Attributes, ports=f"{_GRADIENTS} inv_rms", compute_dbias="has_dbias"):
+    def has_dbias(self, value: bool) -> Self:
+        self._values["has_dbias"] = value
+        return self
