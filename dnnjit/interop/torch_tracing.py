@@ -116,6 +116,7 @@ def _imitate_gpu(stack: ExitStack) -> None:
                 )
     if hasattr(aten, "_fused_rms_norm_backward"):  # where it has a kernel, autograd takes it as one operator
         library.impl("_fused_rms_norm", aten._fused_rms_norm.default.decompose, "CPU")
+        stack.enter_context(_replaced(aten._fused_rms_norm.default, {}))  # it remembers having had none
 
 
 @contextmanager

@@ -38,7 +38,9 @@ def run_backward(outputs, gradients, _, __, inputs, *___, **____):
     def send(node, slot, gradient):
         if node is not None and gradient is not None:
             wanted, slots = node._input_metadata[slot], sums.setdefault(node, {})
-            gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
+            if list(gradient.shape) != list(wanted.shape):
+                gradient = gradient.sum_to_size(wanted.shape)
+            gradient = gradient.to(wanted.dtype)
             slots[slot] = slots[slot] + gradient if slot in slots else gradient
 
     with torch.no_grad():
@@ -91,8 +93,8 @@ def check(make, is_training, *dtypes, build=contextlib.nullcontext, left=()):
 
 if __name__ == "__main__":
     for is_training in (False, True):
-        check(models.resnet50, is_training, torch.bfloat16)
         check(models.resnet50, is_training, torch.float16, build=lambda: batchnorm_by(torch.miopen_batch_norm))
+        check(lambda: models.resnet((1, 1), bottleneck=True, width=8), is_training, torch.bfloat16)
         for chosen in [(None,), (torch.float16,), (torch.bfloat16,), (None, torch.bfloat16)]:
             check(Mixed, is_training, *chosen, left=["aten.native_dropout.default"] * is_training)
     print("the graphs agree")
