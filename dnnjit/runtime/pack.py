@@ -31,12 +31,12 @@ def _steps(layout: Array | TensorSpec) -> list[tuple[int, int]]:
     return [(stride, dim) for stride, dim in zip(layout.strides, layout.dims) if dim != 1]
 
 
-def _is_same_memory(array: Array, spec: TensorSpec) -> bool:
-    """Whether the array differs only by axes of size 1, or is one block of just the tensor's bytes."""
+def _can_hold(array: Array, spec: TensorSpec) -> bool:
+    """Whether the array differs only by axes of size 1, or is one block with room for the tensor."""
     count = 1
     for stride, dim in sorted(_steps(array)):
         count *= dim if stride == count else 0
-    return count * array.dtype.itemsize == spec.nbytes or _steps(array) == _steps(spec)
+    return count * array.dtype.itemsize >= spec.nbytes or _steps(array) == _steps(spec)
 
 
 class StridesError(GraphError):
@@ -119,7 +119,7 @@ class Port:
             if (nbytes := count * array.dtype.itemsize) < spec.nbytes:
                 self.fail(f"needs {spec.nbytes:,} bytes, but its flat array has {nbytes:,}")
         elif array.dims != spec.dims:
-            if not (self.takes_any_shape and _is_same_memory(array, spec)):
+            if not (self.takes_any_shape and _can_hold(array, spec)):
                 self.fail(f"has the dimensions {list(spec.dims)}, but its array has {list(array.dims)}")
         elif any(dim > 1 and ours != theirs for dim, ours, theirs in zip(spec.dims, spec.strides, array.strides)):
             message = f"{self.label} has the strides {list(spec.strides)}, but its array has {list(array.strides)}"

@@ -13,6 +13,7 @@ import dnnjit
 from dnnjit import Graph, GraphError, NotSupportedError
 from dnnjit.graph.json_nodes import FORMS
 from dnnjit.graph.operations import OPERATIONS
+from tests import catalogue
 from tests.random_graphs import grow
 from tests.support import HALF, check, handle, output
 
@@ -103,6 +104,40 @@ def test_ports_mean_what_hipdnn_means():
     pack = {name: np.array(value or [np.nan] * 2, np.float32).reshape(-1, 1, 1) for name, value in values.items()}
     g.execute(pack)
     assert pack["y"].ravel().tolist() == [110, 120]
+
+
+@pytest.mark.parametrize("name", catalogue.GRAPHS)
+def test_every_operation_survives_the_round_trip(name):
+    for layout in ("first", "last"):
+        round_trip(catalogue.fill(Graph(name), name, layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adalayernorm", "genstats", "max_pooling_with_index", "views"])
+def test_an_operation_survives_serialize(name):
+    g = Graph()
+    g.deserialize(catalogue.fill(Graph(), name, "last").serialize())
+    check(g)
+
+
+def test_hipdnns_pooling_gradient_has_its_keys_on_the_node():
+    g = Graph()
+    dy, index = g.tensor([1, 2, 3, 3], uid=1), g.tensor([1, 2, 3, 3], uid=2)
+    output(g.resample_bwd(dy, "maxpool", 2, index=index).set_uid(3))
+    written = round_trip(g)
+    ports = {"type": "ResampleBwdAttributes", "dy_tensor_uid": 1, "index_tensor_uid": 2, "dx_tensor_uid": 3}
+    assert ports.items() <= written["nodes"][0].items() and "dnnjit." not in json.dumps(written)
+    assert [tensor["data_type"] for tensor in written["tensors"]] == ["float", "int32", "float"]
+
+
+@pytest.mark.parametrize("name", ["sample_batchnorm_training", "sample_batchnorm_backward"])
+def test_batchnorm_parameters_may_have_a_lower_rank(test_data, name):
+    document = json.loads((test_data / f"hipdnn_graphs/{name}.json").read_text())
+    key = load(document).key()
+    parameters = [tensor for tensor in document["tensors"] if math.prod(tensor["dims"]) == tensor["dims"][-3:][0] > 1]
+    for tensor in parameters:
+        tensor.update(dims=tensor["dims"][:2], strides=tensor["strides"][:2])
+    assert parameters and load(document).key() == key
 
 
 @settings(max_examples=400)

@@ -173,6 +173,7 @@ def test_a_pack_is_read_by_uid_and_by_address():
         lambda out: {x: array, y: out, None: None},
         lambda out: {other_x: array, other_y: out},
         lambda out: {x: array.reshape(2, 3, 2), y: out.reshape(1, 12)},
+        lambda out: {x: np.vstack([array, array]), y: out},
         lambda out: {x: array.T, y: out[:, None]},
     ):
         for run in (graph.execute, graph.bind({}), lambda given, _: graph.execute_plan_at_index(given, 0, 0)):
@@ -180,7 +181,6 @@ def test_a_pack_is_read_by_uid_and_by_address():
             assert_array_equal(out, -array)
     for wrong in (
         small(2, 4),
-        small(4, 4),
         small(4, 6)[:, ::2],
         small(4, 3)[::-1],
         np.broadcast_to(array[0], (3, 1, 4)),
