@@ -62,7 +62,8 @@ def _reporting(step: Callable[..., object]) -> Callable[..., Error]:
                 GraphError: "INVALID_VALUE",
                 NotSupportedError: "GRAPH_NOT_SUPPORTED",
             }
-            return Error(ErrorCode[codes.get(type(error), "HIPDNN_BACKEND_ERROR")], str(error))
+            code = next((code for kind, code in codes.items() if isinstance(error, kind)), "HIPDNN_BACKEND_ERROR")
+            return Error(ErrorCode[code], str(error))
         return Error()
 
     return reported

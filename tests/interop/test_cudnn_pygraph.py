@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnjit
 import dnnjit.cudnn as cudnn
+from dnnjit.graph.layouts import packed
 from tests.interop.test_jit import convolved, small
 
 FLOAT, HALF, DOUBLE = cudnn.data_type.FLOAT, cudnn.data_type.HALF, cudnn.data_type.DOUBLE
@@ -67,7 +68,7 @@ def test_dnnjits_own_graph_keeps_its_rules():
         assert y.get_stride() == FIRST
 
 
-@pytest.mark.parametrize("strides", [None, [1, 20, 2]])
+@pytest.mark.parametrize("strides", [None, pytest.param([1, 20, 2], marks=pytest.mark.slow)])
 def test_a_reshape_reads_the_same_memory(strides):
     memory, graph = small(120, most=50), cudnn.pygraph()
     x = graph.tensor(DIMS, LAST)
@@ -76,6 +77,25 @@ def test_a_reshape_reads_the_same_memory(strides):
     assert_array_equal(run_by_address(graph, {x: memory}, y.set_output(True)), expected.ravel())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16))
+def test_any_view_is_numpys_as_strided(seed):
+    rng, graph = np.random.default_rng(seed), cudnn.pygraph(is_dynamic_shape_enabled=seed % 4 == 0)
+
+    def layout():
+        """Of 72 elements, in any order, and for an odd seed with a gap after each."""
+        dims = np.ones(rng.integers(1, 6), int)
+        np.multiply.at(dims, rng.integers(len(dims), size=5), [2, 2, 2, 3, 3])
+        return dims.tolist(), [(1 + seed % 2) * step for step in packed(dims.tolist(), rng.permutation(len(dims)))]
+
+    memory, x, (dims, strides) = small(144, most=99), graph.tensor(*layout()), layout()
+    y = graph.neg(graph.reshape(graph.neg(x)).set_dim(dims).set_stride(strides)).set_output(True)
+    expected = as_strided(memory, dims, [4 * step for step in strides])
+    y.set_stride(packed(dims, range(len(dims))))
+    assert_array_equal(run_by_address(graph, {x: memory}, y), expected.ravel())
+
+
+@pytest.mark.slow
 def test_a_logical_reshape_keeps_the_order():
     array, graph = small(3, 4).T, cudnn.pygraph()
     x = graph.tensor_like(input=array)
@@ -256,6 +276,7 @@ def test_plans_are_filtered_by_note_and_name():
             narrow(negation()[0]).check_support()
 
 
+@pytest.mark.slow
 def test_a_kernel_cache_serves_other_sizes_without_a_compiler(tmp_path, monkeypatch):
     first, second = cudnn.create_kernel_cache(), cudnn.create_kernel_cache()
     negation(kernel_cache=first)[0].build([cudnn.heur_mode.A])

@@ -305,6 +305,8 @@ def test_batchnorm_parameters_of_another_rank_run_along_the_channels(dims):
     mean, inverse, scale, bias = (value.reshape(4, 1, 1) for value in values)
     (result,) = executed(graph, {x: image, **dict(zip(parameters, values))}, y)
     assert_allclose(result, (image - mean) * inverse * scale + bias)
+    outcome = graph.execute(hipdnn.create_handle(), {x: image.T, **dict(zip(parameters, values)), y: result})
+    assert outcome.get_code() is hipdnn.ErrorCode.INVALID_VALUE and "has the strides" in outcome.get_message()
 
 
 @pytest.mark.parametrize(
