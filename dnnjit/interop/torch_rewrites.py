@@ -82,6 +82,8 @@ def save_less(joint: GraphModule) -> None:
     for node in list(joint.graph.nodes):
         if node.target is aten.detach.default and not any(user.op == "output" for user in node.users):
             node.replace_all_uses_with(node.args[0])
+        elif node.target is aten.fill.Scalar and (blank := node.args[0]).target is aten.empty_like.default:
+            node.target, node.args, node.kwargs = aten.full_like.default, (blank.args[0], node.args[1]), blank.kwargs
         elif node.target is aten.native_batch_norm_backward.default:
             for unused in (3, 4) if node.args[7] else (5, 6):
                 node.update_arg(unused, None)
