@@ -65,9 +65,9 @@ class Graph(Lifecycle):
             return autotune(self)
 
     def to_json(self) -> str:
-        from dnnjit.graph.json_format import to_json
+        from dnnjit.graph.json_format import Flags, to_json
 
-        return to_json(self, self._is_dynamic)
+        return to_json(self, Flags(self._is_dynamic, self._weights_vary))
 
     @classmethod
     def from_json(
@@ -76,7 +76,9 @@ class Graph(Lifecycle):
         from dnnjit.graph.json_format import load_json
 
         graph = cls(handle=handle)
-        return graph.set_dynamic_shape_enabled(load_json(graph, text) or is_dynamic_shape_enabled)
+        flags = load_json(graph, text)
+        graph.set_weights_vary(flags.weights_vary)
+        return graph.set_dynamic_shape_enabled(flags.is_dynamic_shape_enabled or is_dynamic_shape_enabled)
 
     def serialize(self) -> bytes:
         """The graph with its selected plan, built."""

@@ -130,7 +130,7 @@ class Function:
                     shapes = [array.shape for array in call.arrays]
                     is_dynamic = self._first_shapes.get(key[:2], shapes) != shapes
                     name = getattr(self._function, "__name__", "function")
-                    graph = Graph(name, handle=handle, is_dynamic_shape_enabled=is_dynamic)
+                    graph = Graph(name, handle=handle, is_dynamic_shape_enabled=is_dynamic).set_weights_vary(True)
                     compiled = self._compiled[key] = _Compiled(self._function, given, like, graph)
                     self._first_shapes.setdefault(key[:2], shapes)
                     for kept in (self._compiled, self._first_shapes):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dnnjit._errors import GraphError
 from dnnjit._spec import NodeSpec, TensorSpec
@@ -18,7 +19,14 @@ from dnnjit.graph.tensor import Tensor
 MAX_BYTES = 64 * 2**20
 VERSION = 1  # of the node types and keys that dnnjit adds
 _MAX_TENSORS = 12 * MAX_NODES  # no operation but concatenate has more ports
-_VERSION_KEY, _DYNAMIC_KEY = PREFIX + "version", PREFIX + "is_dynamic_shape_enabled"
+_VERSION_KEY = PREFIX + "version"
+
+
+class Flags(NamedTuple):
+    """Those that are set are keys of the graph."""
+
+    is_dynamic_shape_enabled: bool = False
+    weights_vary: bool = False
 
 
 def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
@@ -68,7 +76,7 @@ def _described(graph: Builder) -> list[Json]:
     return [_tensor(tensor, resolved[tensor]) for tensor in (*resolved.tensors, *unused)]
 
 
-def to_json(graph: Builder, is_dynamic: bool = False) -> str:
+def to_json(graph: Builder, flags: Flags) -> str:
     """Every type, dimension and stride is written out, so that no reader has to infer them as dnnjit does."""
     resolved, tensors = graph._resolved(), _described(graph)
     uids = [tensor.get_uid() for tensor in resolved.tensors]
@@ -78,10 +86,9 @@ def to_json(graph: Builder, is_dynamic: bool = False) -> str:
     document: Json = {"name": graph.get_name()}
     document |= {f"{key}_data_type": TYPE_NAMES[dtype] for key, dtype in vars(graph._types).items()}
     words = (word for entry in (*tensors, *nodes) for word in (entry.get("type", ""), *entry, *entry.get("inputs", ())))
-    if is_dynamic or any(word.startswith(PREFIX) for word in words):
+    if any(flags) or any(word.startswith(PREFIX) for word in words):
         document[_VERSION_KEY] = VERSION
-    if is_dynamic:
-        document[_DYNAMIC_KEY] = True
+    document |= {PREFIX + name: True for name, is_set in flags._asdict().items() if is_set}
     return json.dumps(document | {"tensors": tensors, "nodes": nodes}, indent=1, allow_nan=False)
 
 
@@ -98,8 +105,8 @@ def _parse(text: str | bytes) -> object:
         raise GraphError(f"this is not valid JSON: {error}") from None
 
 
-def load_json(graph: Methods, text: str | bytes) -> bool:
-    """Fill an empty graph and validate it. Gives whether it was saved with dynamic shapes."""
+def load_json(graph: Methods, text: str | bytes) -> Flags:
+    """Fill an empty graph and validate it."""
     fields = Fields("the graph", _parse(text))
     if (version := fields.get(_VERSION_KEY, int, VERSION)) > VERSION:
         fields.refuse(f"a newer dnnjit wrote it: {_VERSION_KEY} is {version}, and this one reads up to {VERSION}")
@@ -111,4 +118,4 @@ def load_json(graph: Methods, text: str | bytes) -> bool:
     graph._set_types(**{key: fields.data_type(f"{key}_data_type", f"{key}_type") for key in vars(graph._types)})
     Reader(graph, tensors, nodes).read()
     _described(graph)  # so that whatever loads can be saved
-    return fields.get(_DYNAMIC_KEY, bool, False)
+    return Flags(*(fields.get(PREFIX + name, bool, False) for name in Flags._fields))

@@ -30,7 +30,7 @@ class Lifecycle(Methods):
     def __init__(self, name: str, types: GraphTypes, handle: Handle | None, is_dynamic: bool) -> None:
         super().__init__(name, types)
         self._handle = None if handle is None else checked(handle)
-        self._is_dynamic = bool(is_dynamic)
+        self._is_dynamic, self._weights_vary = bool(is_dynamic), False
         self._carried: list[cache.Bundle] = []  # what `deserialize` brought
         self._filters = Filters()
         self._lock = Lock()
@@ -69,8 +69,8 @@ class Lifecycle(Methods):
     def _planner(self) -> tuple[Provider, Candidates]:
         with self._lock:
             if self._planning is None:
-                spec = self._validated().spec
-                provider = Provider(spec, self._is_dynamic, self._handle_in_use().device, self._carried)
+                spec, device = self._validated().spec, self._handle_in_use().device
+                provider = Provider(spec, self._is_dynamic, device, self._carried, self._weights_vary)
                 self._planning = provider, Candidates(provider, self._filters)
                 self._record(provider.family.key)
             return self._planning
@@ -121,6 +121,12 @@ class Lifecycle(Methods):
             if candidate.executor is None:
                 candidate.executor = self._new_executor(candidate)
             return candidate.executor
+
+    def set_weights_vary(self, do_vary: bool) -> Self:
+        """Plan for `execute` rather than `bind`: the cost of rearranging weights counts at every call."""
+        self._weights_vary = bool(do_vary)
+        self._forget_plans()
+        return self
 
     def set_dynamic_shape_enabled(self, is_enabled: bool = True) -> Self:
         """Leave batch and spatial sizes to run time, so that graphs which differ only in those share kernels."""

@@ -45,9 +45,13 @@ def _tag(given: Any) -> str:
 class Provider:
     """For one graph on one device."""
 
-    def __init__(self, spec: GraphSpec, is_dynamic: bool, device: Device, carried: Sequence[cache.Bundle]) -> None:
+    def __init__(
+        self, spec: GraphSpec, is_dynamic: bool, device: Device, carried: Sequence[cache.Bundle], weights_vary: bool
+    ) -> None:
         self.family, self.device = Family(spec, is_dynamic), device
         self._is_gpu = not isinstance(device, cpu.CpuDevice)
+        # Only a hint to the CPU's schedules. A bundle's plan serves whether or not it was made with it.
+        self._weights_vary = weights_vary and not self._is_gpu
         self.variant = self.family.variant(self._is_gpu)
         self._carried, self._bundles = carried, [*carried, *cache.current_bundles()]
         # The kinds of code that the device runs, the one that it compiles first.
@@ -93,6 +97,7 @@ class Provider:
             target = self.device.target
         except CompileError as error:  # what a target can do may depend on its compiler
             raise self._missing(error) from None
+        choice = dataclasses.replace(choice, weights_vary=self._weights_vary)
         key = self._key("plan", variant, {"the target": _text(target), "the knobs or notes": _text(choice)})
         if (data := cache.find(key)) and (recipe := Recipe.from_bytes(data)):
             return recipe

@@ -79,7 +79,7 @@ def _problem(trial: Trial, run: Executor) -> str:
     trial.reset()
     run(trial.pack)
     verdict = trial.check()
-    return "" if verdict.ok else str(verdict)
+    return str(verdict) if verdict.is_wrong else ""  # Wide bounds are the graph's doing, not a plan's.
 
 
 def _on_device(graph: Lifecycle, trial: Trial) -> Pack:

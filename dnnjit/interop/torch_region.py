@@ -164,7 +164,7 @@ class Region:
         graph = Graph(
             self._name, torch.float32, handle=self._current_handle(), is_dynamic_shape_enabled=self._is_dynamic
         )
-        self._options.restrict(graph)
+        self._options.restrict(graph.set_weights_vary(not self._constants))
         translation = Translation(graph, sizes)
         try:
             inputs = [(translation.add_input(node, values[node].stride()), node) for node in piece.inputs]

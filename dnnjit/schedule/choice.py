@@ -9,3 +9,4 @@ class Choice:
     split_k: int = 0  # 0 leaves it to the heuristic
     avoid: frozenset[str] = frozenset()  # numerical notes, by name, that no kernel may have
     is_wide: bool = False  # run-time sizes may take a tensor past 2^29 elements
+    weights_vary: bool = False  # nothing will be bound, so work on weights is paid for at every call

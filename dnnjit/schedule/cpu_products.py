@@ -22,6 +22,7 @@ from dnnjit.schedule.processors import CpuTarget
 
 TRANSPOSE_COST = 0.3
 STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
+PREPARING_COST = 3.7  # of an element that a launch of its own prepares, with no arithmetic to hide the traffic
 TASK_COST = 1500
 _WAKING_COST = 3000
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
@@ -85,6 +86,11 @@ class Layout:
     cols: Operand
     writes_across: bool  # whether the epilogue's vectors run along the rows
     cost: float
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the weights are rearranged in a launch of their own."""
+        return self.cols.is_weights or (self.rows.is_weights and not self.rows.segment)
 
     @property
     def is_interleaved(self) -> bool:

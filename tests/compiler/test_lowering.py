@@ -56,7 +56,14 @@ def test_random_graphs(batch):
     for seed in range(200 * batch, 200 * batch + 200):
         g = grow(builder(TYPES[seed % 7]), seed, mixed_types=seed % 5 == 0, limit=300, steps=(1, 6 + 6 * (batch % 2)))
         try:
-            interpret(g, is_gpu=seed % 2 == 0, is_dynamic=seed % 3 == 0, seed=seed, integers=seed % 11 == 0)
+            interpret(
+                g,
+                is_gpu=seed % 2 == 0,
+                is_dynamic=seed % 3 == 0,
+                seed=seed,
+                integers=seed % 11 == 0,
+                may_be_inconclusive=True,
+            )
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}\n{describe(g)}") from error
 

@@ -33,7 +33,7 @@ def _geometry(rng, work):
 def random_layer(device, seed):
     rng = random.Random(seed)
     dtype, layout = rng.choice([FLOAT, FLOAT, HALF, HALF, BFLOAT16, data_type.INT8]), rng.choice(LAYOUTS)
-    g = new_graph(device, dtype, is_dynamic_shape_enabled=rng.random() < 0.25)
+    g = new_graph(device, dtype, is_dynamic_shape_enabled=rng.random() < 0.25).set_weights_vary(seed % 2)
     x, w, y, geometry = _geometry(rng, 4e6 if device.startswith("sim") else 3e7)
 
     def new(dims):

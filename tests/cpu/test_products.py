@@ -224,3 +224,15 @@ def test_winograd_keeps_what_is_not_finite_to_the_results_that_it_belongs_to(lay
             assert np.isfinite(trial.outputs[y]).all()
         else:
             np.testing.assert_allclose(trial.outputs[y], expected, atol=1e-3)
+
+
+def test_few_rows_pack_weights_that_vary_in_their_tasks():
+    def purposes(g):
+        return [step.purpose for step in g._plan().recipe.steps]
+
+    g = convolution(handle("cpu"), "fprop", [1, 96, 5, 5], [200, 96, 3, 3], padding=1)
+    key = g.key()
+    assert "prepare" in purposes(g)
+    saved = dnnjit.Graph.from_json(g.set_weights_vary(True).to_json(), handle("cpu"))
+    assert "prepare" not in purposes(g) + purposes(saved) and saved.key() == key
+    check_between_fences(g, integers=True)

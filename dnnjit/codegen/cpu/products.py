@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dnnjit._dtypes import DataType
@@ -39,19 +39,31 @@ def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Lau
     assert isinstance(anchor, Contract)
     if untiled := _untiled(kernel, anchor, target):
         return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
-    ranked: list[tuple[float, Winograd | tuple[Layout, Blocks]]] = []
-    for layout in cpu_products.layouts(kernel, anchor, target, choice):
-        blockings = cpu_products.blockings(layout, target, choice)[:_BLOCKINGS_KEPT]
-        whole = layout.cost * extent(anchor.batch).hint / target.threads
-        ranked += [((whole + blocks.cost) / 2, (layout, blocks)) for blocks in blockings]
-    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
-        ranked += [(schedule.cost, schedule) for schedule in winograd_schedules(kernel, anchor, target)]
-    ranked.sort(key=lambda option: option[0])
+    ranked = sorted(_schedules(kernel, anchor, target, choice), key=lambda option: option[0])
     _, chosen = ranked[min(choice.tile, len(ranked) - 1)]
     launches = (
         emit_winograd(kernel, chosen, target) if isinstance(chosen, Winograd) else _direct(kernel, *chosen, target)
     )
     return [replace(launch, alternatives=len(ranked)) for launch in launches]
+
+
+def _schedules(
+    kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice
+) -> Iterator[tuple[float, Winograd | tuple[Layout, Blocks]]]:
+    """Each with its cost."""
+    varying = extent(anchor.batch + anchor.cols + anchor.over).hint * (anchor.b_is_weights and choice.weights_vary)
+    preparing = varying * cpu_products.PREPARING_COST / target.threads
+    for operands in [anchor, replace(anchor, b_is_weights=False)] if varying else [anchor]:
+        for layout in cpu_products.layouts(kernel, operands, target, choice):
+            blockings = cpu_products.blockings(layout, target, choice)
+            if operands is not anchor:  # Tasks may pack weights in their own caches, if no two pack the same.
+                blockings = [blocks for blocks in blockings if blocks.rows >= extent(layout.rows.axes).hint]
+            whole = layout.cost * extent(anchor.batch).hint / target.threads
+            for blocks in blockings[:_BLOCKINGS_KEPT]:
+                yield (whole + blocks.cost) / 2 + preparing * layout.is_prepared, (layout, blocks)
+    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
+        for schedule in winograd_schedules(kernel, anchor, target):
+            yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
 
 
 def _untiled(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
