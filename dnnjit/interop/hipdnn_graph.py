@@ -51,6 +51,16 @@ class _NotSet(GraphError):
     pass
 
 
+class _Results(tuple[Any, ...]):
+    """A tuple that also joins with lists, for programs that take every operation's results for a list."""
+
+    def __add__(self, other: Any) -> Any:
+        return (list(self) if isinstance(other, list) else tuple(self)) + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + (list(self) if isinstance(other, list) else tuple(self))
+
+
 def _reporting(step: Callable[..., object]) -> Callable[..., Error]:
     @functools.wraps(step)
     def reported(*arguments: Any, **keywords: Any) -> Error:
@@ -159,7 +169,9 @@ class Graph:
         self._calls.append(call)
         if operation not in _RESULTS or (operation == "resample" and len(made) == 1 and not attributes):
             return made[0]
-        return list(call.results) if operation.startswith("batchnorm") else tuple(call.results)  # as hipDNN gives them
+        return (
+            list(call.results) if operation.startswith("batchnorm") else _Results(call.results)
+        )  # as hipDNN gives them
 
     def resample_fwd(self, x: Tensor, attributes: Attributes) -> Any:
         return self._add("resample", x, attributes)[0]
