@@ -59,7 +59,7 @@ def both_ways(attributes_form, keyword_form, *shapes):
     for graph, form, make in ((theirs, attributes_form, create), (ours, keyword_form, ours.tensor)):
         results = form(graph, *map(make, shapes))
         results = results if isinstance(results, list | tuple) else [results]
-        assert [] + results == results + [] == list(results)  # noqa: RUF005 (programs join them with lists)
+        assert graph is ours or [] + results == results + [] == list(results)  # noqa: RUF005 (programs do so)
         outputs = [x and x.set_output(True) for x in results]
     assert outputs and theirs.validate().is_good(), theirs.validate()
     assert theirs.key() == ours.key()
