@@ -83,6 +83,7 @@ def test_resnet50_with_a_vendors_batchnorm_leaves_nothing_to_torch(operator):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.version.cuda, reason="only a CUDA build of torch can train on fake GPU tensors")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 cannot compile a model of fake tensors this way")
 def test_graphs_recorded_on_the_cpu_are_those_of_a_gpu():
     command = [sys.executable, "-m", "tests.interop.fake_gpu"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
