@@ -35,7 +35,7 @@ Their attributes are:
     conv_*          pre_padding, post_padding, stride, dilation, and flip (true convolution)
     reduction       mode (a reduction_mode's name)
     resample*       mode (a resample_mode's name), window, stride, pre_padding, post_padding, and only where true
-                    pads_with_zeros (padding competes for the maximum) and generate_index
+                    pads_with_zeros (padding competes for the maximum), generate_index and last_nan_wins
     *norm*          axes, those that the statistics are taken over; absent for the inference batchnorms
     view            orders, the axes of x and those of y, each from the outermost in memory
     transpose       permutation

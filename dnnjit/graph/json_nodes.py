@@ -109,7 +109,7 @@ def _write_pooling(node: NodeSpec, tensors: Tensors) -> Json:
     mode = node.attrs["mode"].lower()
     padding_mode = "neg_inf_pad" if mode == "maxpool" and not node.attrs.get("pads_with_zeros") else "zero_pad"
     written = {**_lists(node, *_GEOMETRY, "window"), "resample_mode": mode, "padding_mode": padding_mode}
-    return written | ({"generate_index": True} if node.attrs.get("generate_index") else {})
+    return written | {flag: True for flag in ("generate_index", "last_nan_wins") if node.attrs.get(flag)}
 
 
 def _read_pooling(fields: Fields, dims: list[int]) -> Json:
@@ -117,6 +117,10 @@ def _read_pooling(fields: Fields, dims: list[int]) -> Json:
     fills = {**_names(PaddingMode), **dict.fromkeys(("padding_not_set", "unset"), "NOT_SET"), "": None}
     fill = fields.choice("padding_mode", fills, "")
     return {"mode": mode, "window": fields.integers("window"), "padding_mode": fill, **geometry}
+
+
+def _read_resample_backward(fields: Fields, dims: list[int]) -> Json:
+    return _read_pooling(fields, dims) | {"last_nan_wins": fields.get("last_nan_wins", bool, False)}
 
 
 def _read_resample(fields: Fields, dims: list[int]) -> Json:
@@ -231,7 +235,7 @@ FORMS: dict[str, Form] = {
     "genstats": Form("", "x", "sum sq_sum"),
     "resample": Form("ResampleFwdAttributes", "x", "y index?", _write_pooling, _read_resample, is_flat=True),
     "resample_bwd": Form("ResampleBwdAttributes", "dy index?", "dx", _write_pooling, _read_pooling, is_flat=True),
-    "resample_backward": Form("", "dy x", "dx", _write_pooling, _read_pooling),
+    "resample_backward": Form("", "dy x", "dx", _write_pooling, _read_resample_backward),
     "prelu": Form("", "x weight", "y"),
     "prelu_backward": Form("", "dy x weight", "dx dweight"),
     "reshape": Form("", "x", "y"),

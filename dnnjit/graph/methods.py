@@ -351,6 +351,7 @@ class Methods(Builder):
         pre_padding: PerAxis | None = None,
         post_padding: PerAxis | None = None,
         padding_mode: PaddingMode | str | None = None,
+        last_nan_wins: bool = False,
         **options: Unpack[Options],
     ) -> Any:
         attrs = _padding(padding, pre_padding, post_padding)
@@ -360,6 +361,10 @@ class Methods(Builder):
         fill = None if padding_mode is None else choice(PaddingMode, padding_mode)
         if is_padded and _pads_with_zeros(kind, fill) and op != "resample_bwd":  # there the index has settled it
             attrs["pads_with_zeros"] = True
+        if last_nan_wins:
+            if (op, kind) != ("resample_backward", ResampleMode.MAXPOOL):
+                raise GraphError("only resample_backward with MAXPOOL takes last_nan_wins")
+            attrs["last_nan_wins"] = True
         if "INDEX" in ports:
             if kind is not ResampleMode.MAXPOOL:
                 raise GraphError(f"only MAXPOOL gives an index, not {kind.name}")

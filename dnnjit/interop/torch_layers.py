@@ -192,7 +192,9 @@ def _pool(t: Translation, x: Tensor, dy: Tensor | None, mode: str, window: Ints,
             refuse("it counts its padding, but not what ceil_mode adds to it")
         mode = "AVGPOOL_EXCLUDE_PADDING"
     geometry = {"mode": mode, "window": window, "stride": stride, "pre_padding": padding, "post_padding": post}
-    return t.image(t.ops.resample_backward(dy, x, **geometry) if dy else t.ops.resample(x, **geometry), shaped.dims)
+    if dy is None:
+        return t.image(t.ops.resample(x, **geometry), shaped.dims)
+    return t.image(t.ops.resample_backward(dy, x, last_nan_wins=mode == "MAXPOOL", **geometry), shaped.dims)
 
 
 def _average(t: Translation, x: Tensor, dy: Any, window: Ints, stride: Ints, padding: Ints, *rest: Any) -> Tensor:

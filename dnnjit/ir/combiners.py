@@ -49,12 +49,14 @@ def least(dtype: DataType) -> Combiner:
     return Combiner((const(math.inf, dtype),), lambda a, b: (minimum(a[0], b[0]),))
 
 
-def first_greatest(dtype: DataType) -> Combiner:
+def first_greatest(dtype: DataType, last_nan_wins: bool = False) -> Combiner:
     """Over (value, position): the earliest maximum, with NaN above every number."""
 
     def merge(a: State, b: State) -> State:
         above, level = a[0] > b[0], apply("eq", a[0], b[0])
-        if dtype.is_float:
+        if dtype.is_float and last_nan_wins:
+            above |= is_nan(a[0]) & (~is_nan(b[0]) | (a[1] > b[1]))
+        elif dtype.is_float:
             above, level = above | (is_nan(a[0]) & ~is_nan(b[0])), level | (is_nan(a[0]) & is_nan(b[0]))
         keep = above | (level & (a[1] < b[1]))
         return tuple(select(keep, x, y) for x, y in zip(a, b))

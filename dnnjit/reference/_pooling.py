@@ -109,6 +109,13 @@ def _contenders(lo: Array, hi: Array, window: Sequence[Tap], dims: Sequence[int]
     return masks
 
 
+def _last_nans(lo: Array, hi: Array, window: Sequence[Tap], dims: Sequence[int]) -> list[Array]:
+    """As _contenders, but a tie between NaNs goes to the last."""
+    first, last = _contenders(lo, hi, window, dims), _contenders(lo, hi, window[::-1], dims)[::-1]
+    has_nan = _maximum(lo, window, dims) == np.inf
+    return [np.where(has_nan[tap.target], late, early) for tap, early, late in zip(window, first, last)]
+
+
 def _all_or_nothing(dy: Interval, contested: Array) -> Interval:
     """What each contender for a window's maximum may get."""
     if not np.any(contested):
@@ -125,10 +132,11 @@ def _won(shared: Interval, target: tuple[slice, ...], wins: Array, may_win: Arra
     return Interval(value, *(np.where(may_win, end[target], 0) for end in (shared.lo, shared.hi)))
 
 
-def _max_pool_terms(dy: Interval, x: Interval, window: Sequence[Tap]) -> Callable[[int], Interval]:
+def _max_pool_terms(call: Call, dy: Interval, x: Interval, window: Sequence[Tap]) -> Callable[[int], Interval]:
     dims, ranks = dy.value.shape, _ranks(x)
-    wins = _contenders(ranks.value, ranks.value, window, dims)
-    may_win = wins if x.is_exact else _contenders(ranks.lo, ranks.hi, window, dims)
+    contenders = _last_nans if call.attrs.get("last_nan_wins") else _contenders
+    wins = contenders(ranks.value, ranks.value, window, dims)
+    may_win = wins if x.is_exact else contenders(ranks.lo, ranks.hi, window, dims)
     rivals = np.zeros(dims, np.int64)
     for tap, mask in zip(window, may_win):
         rivals[tap.target] += mask
@@ -143,7 +151,7 @@ def resample_backward(call: Call, dy: Interval, x: Interval | None) -> Interval:
     call, x, real = _with_zeros(call, x)
     call = replace(call, output_dims=(x.value.shape,))
     window = taps(call.dims, dy.value.shape, call.attrs["window"], call.attrs)
-    dx = _gathered(call, dy, window, _max_pool_terms(dy, x, window), dy.is_exact and x.is_exact)
+    dx = _gathered(call, dy, window, _max_pool_terms(call, dy, x, window), dy.is_exact and x.is_exact)
     return dx.map(lambda end: end[real])
 
 

@@ -187,6 +187,16 @@ def test_nan_passes_through_and_leaves_no_trace(device):
     assert np.isnan(outputs[pooled]).sum() == 4
 
 
+@pytest.mark.devices("cpu")
+def test_the_last_nan_of_a_window_gets_its_gradient_if_asked(device):
+    g = new_graph(device)
+    x, dy = tensor(g, [1, 1, 5]), tensor(g, [1, 1, 3])
+    output(dx := g.resample_backward(dy, x, "maxpool", 3, 2, 1, last_nan_wins=True))
+    given = {x: np.array([[[-np.inf, -np.inf, np.inf, np.nan, np.nan]]]), dy: np.array([[[1.0, -2, 4]]])}
+    assert check(g, given=given).outputs[dx].ravel().tolist() == [1, 0, 0, -2, 4]
+    assert type(g).from_json(g.to_json()).key() == g.key()
+
+
 def test_padding_is_zero_behind_a_prologue(device):
     g = new_graph(device)
     x, w, (mean, inverse, scale, bias) = (

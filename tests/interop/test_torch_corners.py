@@ -147,6 +147,21 @@ def test_pooling_passes_on_gradients_that_are_not_finite():
     check_exactly(function, x, [dy] * 3)
 
 
+@pytest.mark.parametrize(
+    ("pool", "shape"),
+    [
+        (lambda x: F.max_pool2d(x, 2), (1, 2, 4, 4)),
+        slow(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), (2, 17, 7, 6)),
+        slow(lambda x: F.max_pool1d(x, 4, 1), (2, 3, 9)),
+        slow(lambda x: F.max_pool3d(x, 2, 1, 1), (1, 2, 3, 4, 3)),
+    ],
+)
+def test_max_poolings_gradient_goes_to_the_last_nan_or_the_first_maximum(pool, shape):
+    x = torch.tensor([NAN, -INF, 1, -1])[torch.randint(4, shape)]
+    x.view(-1)[:2] = NAN
+    check_exactly(lambda x: [pool(x)], x)
+
+
 def pixels(*shape):
     return torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
 

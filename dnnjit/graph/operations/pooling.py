@@ -128,7 +128,7 @@ def _lower(node: Lowering) -> None:
 
 def _winning_taps(node: Lowering) -> Value:
     dy, x = node.inputs
-    _, position = _pool(node, x, dy, combiners.first_greatest(node.compute))
+    _, position = _pool(node, x, dy, combiners.first_greatest(node.compute, "last_nan_wins" in node.attrs))
     winner = Value.temporary(
         DataType.UINT8 if math.prod(node.attrs["window"]) < 256 else position.dtype, dy.dims, dy.order
     )
