@@ -29,12 +29,12 @@ clean:
 # hiprtc exists only for x86-64. Elsewhere the demo and the tests say so and do the rest.
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[toolchain]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[toolchain]'
 	if [ "$$(uname -m)" = x86_64 ]; then $(BIN)/dnnjit toolchain install; fi
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@
 
 # If this fails, the tests that need ROCm 7's compiler skip, and quote the log.
@@ -42,5 +42,5 @@ $(VENV)/bin/python-rocm7: | $(VENV)/.base
 	.ci/rocm7 $(VENV) 2>$(VENV)/rocm7.log || cat $(VENV)/rocm7.log
 
 $(VENV)/.bench: $(VENV)/.test
-	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[bench]'
 	touch $@

@@ -156,6 +156,7 @@ def long_graph(nodes):
     return g
 
 
+@pytest.mark.slow
 def test_building_takes_work_in_proportion_to_the_nodes(cold):
     long_graph(5).explain()  # imports are no part of it
     few, many = (python_calls(lambda nodes=nodes: long_graph(nodes).check_support()) for nodes in (500, 5000))

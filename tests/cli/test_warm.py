@@ -55,6 +55,7 @@ def test_a_missing_compiler_is_said_once(cli, lines, monkeypatch):
     assert cli("warm --arch cpu", lines(CONV), status=1).err.count("no-such-compiler") == 1
 
 
+@pytest.mark.slow
 def test_it_picks_up_after_an_interrupt(cli, lines, cold_cache, tmp_path):
     count = 8
     path = lines(*(f"{RELU} -m 8 -A 0.{n + 1}" for n in range(count)))

@@ -204,7 +204,7 @@ def calls(work):
 
 
 @pytest.mark.parametrize("nodes", [100, pytest.param(500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("make", [chain, layers, fan, shuffles])
+@pytest.mark.parametrize("make", [layers, *(pytest.param(x, marks=pytest.mark.slow) for x in (chain, fan, shuffles))])
 def test_work_grows_in_step_with_the_graph(make, nodes):
     def build(size):
         make(g := builder(HALF), size).set_output(True)
@@ -213,8 +213,9 @@ def test_work_grows_in_step_with_the_graph(make, nodes):
     assert calls(lambda: build(10 * nodes)) <= 12 * calls(lambda: build(nodes))
 
 
-def test_the_longest_chain_needs_no_recursion():
-    chain(g := builder(FLOAT), 10_000).set_output(True)
+@pytest.mark.parametrize("nodes", [1500, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_a_long_chain_needs_no_recursion(nodes):
+    chain(g := builder(FLOAT), nodes).set_output(True)
     assert len(kernels(g)) <= 10_000 // 40
 
 

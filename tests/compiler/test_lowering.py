@@ -51,7 +51,7 @@ def test_views_do_not_pass_through_the_compute_type():
     assert interpret(g, given={x: [2**60 + 1, -3]}).outputs[y].tolist() == [[2**60 + 1] * 2, [-3] * 2]
 
 
-@pytest.mark.parametrize("batch", [*range(4), *(pytest.param(at, marks=pytest.mark.slow) for at in range(4, 60))])
+@pytest.mark.parametrize("batch", [pytest.param(at, marks=pytest.mark.slow if at != 1 else ()) for at in range(60)])
 def test_random_graphs(batch):
     for seed in range(200 * batch, 200 * batch + 200):
         g = grow(builder(TYPES[seed % 7]), seed, mixed_types=seed % 5 == 0, limit=300, steps=(1, 6 + 6 * (batch % 2)))

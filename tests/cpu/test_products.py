@@ -113,7 +113,7 @@ def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
     np.testing.assert_array_equal(trial.outputs[y], 127 * 127 * depth)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["last", pytest.param("first", marks=pytest.mark.slow)])
 def test_every_ranked_schedule_is_right(layout):
     def graph():
         return convolution(handle("cpu"), "fprop", [2, 40, 11, 14], [72, 40, 3, 3], layout=layout, padding=1)

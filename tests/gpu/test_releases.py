@@ -25,7 +25,7 @@ def test_rocm_6(architectures, is_exhaustive):
 @needs_rocm7
 @pytest.mark.parametrize(
     ("architectures", "is_exhaustive"),
-    sample_or_all(["gfx950", "gfx1201", "gfx942"], [*FAMILIES, "gfx950", "gfx90c", "gfx1152", "gfx1153"]),
+    sample_or_all(["gfx950", "gfx1201"], [*FAMILIES, "gfx950", "gfx90c", "gfx1152", "gfx1153"]),
 )
 def test_rocm_7(architectures, is_exhaustive):
     command = [ROCM7_PYTHON, "-m", "tests.gpu.families", "all" if is_exhaustive else "some", *architectures]
@@ -42,6 +42,6 @@ def test_with_hiprtcs_own_header_and_no_buffer_loads_as_before_rocm_6_3(monkeypa
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("architectures", "is_exhaustive"), sample_or_all(["sm_75"], ["sm_75", "sm_80", "sm_90"]))
-def test_nvrtc(architectures, is_exhaustive):
-    assert list(faults(architectures, is_exhaustive)) == []
+@pytest.mark.slow
+def test_nvrtc():
+    assert list(faults(["sm_75", "sm_80", "sm_90"], is_exhaustive=True)) == []

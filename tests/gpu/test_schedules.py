@@ -68,7 +68,9 @@ def worst_conflict(layout, swizzle):
     return max(found)
 
 
-@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "gfx1201", "sm_90"])
+@pytest.mark.parametrize(
+    "architecture", ["gfx942", "gfx1201", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gfx1100", "sm_90"))]
+)
 @pytest.mark.parametrize(("layout", "direction"), [("last", "forward"), ("first", "forward"), ("last", "weights")])
 def test_lds_has_no_bank_conflicts(architecture, layout, direction):
     target, unswizzled = gpu_target(architecture), 1

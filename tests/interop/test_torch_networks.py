@@ -42,7 +42,7 @@ def python(*arguments, **variables):
     ("name", "layout"),
     [
         ("mobilenet", FIRST),
-        ("unet", LAST),
+        pytest.param("unet", LAST, marks=pytest.mark.slow),
         pytest.param("mobilenet", LAST, marks=pytest.mark.slow),
         pytest.param("unet", FIRST, marks=pytest.mark.slow),
     ],
