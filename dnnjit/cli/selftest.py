@@ -14,11 +14,11 @@ from dnnjit.selftest import Result, Session, check_names
 _NO_STREAMS = "this device has no streams"
 
 
-def _lines(result: Result) -> str:
+def _lines(result: Result) -> list[str]:
     verdict = "ok" if result.passed else "FAILED"
     lines = [f"{result.name:<20} {verdict:<7} {counted(len(result.cases), 'case')} in {result.seconds:.1f} s"]
     lines += [textwrap.indent(f"{case.name}: {case.detail}", "    ") for case in result.cases if not case.passed]
-    return "\n".join(lines)
+    return "\n".join(lines).splitlines()
 
 
 def selftest(device: str | None, only: Sequence[str], time_limit: float, as_json: bool) -> Status:
@@ -41,7 +41,8 @@ def selftest(device: str | None, only: Sequence[str], time_limit: float, as_json
                 show(f"{name:<20} skipped {_NO_STREAMS}")
             else:
                 results.append(session.run(name))
-                show(_lines(results[-1]))
+                for line in _lines(results[-1]):
+                    show(line)
     passed, seconds = sum(result.passed for result in results), round(time.perf_counter() - start, 2)
     show(f"{passed} of {counted(len(results), 'check')} passed in {seconds:.0f} s")
     if as_json:

@@ -16,6 +16,8 @@ from dnnjit.graph.verification import Trial
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.device import Device
 from dnnjit.runtime.handle import Handle, set_stream
+from dnnjit.runtime.sim import SimDevice
+from dnnjit.runtime.sim_compiler import runtime_library
 from dnnjit.selftest.samples import SPLIT_CONVOLUTION, Sample, families
 
 NEED_STREAMS = ("streams", "capture")
@@ -127,9 +129,12 @@ def _capture(binds: bool, device: Device) -> str:
 
 def _cached(device: Device, folder: str, *, compiles: bool) -> Graph:
     """Verifies a graph with the cache in a folder inside the run's own."""
+    if isinstance(device, SimDevice):
+        runtime_library()  # it stands for the driver, which no bundle holds
     os.environ["DNNJIT_CACHE_DIR"] = str(Path(os.environ["DNNJIT_CACHE_DIR"], folder))
+    before = cache.cache_info().compiles
     _verify(graph := families()["maps"][0].graph(Handle(device)))
-    if bool((counts := cache.cache_info()).compiles) != compiles:
+    if ((counts := cache.cache_info()).compiles > before) != compiles:
         raise Error(f"{'something' if compiles else 'nothing'} should have been compiled, but it saw {counts}")
     return graph
 
