@@ -5,7 +5,6 @@ python -m benchmarks.cpu [SET...] [--write-docs]
 
 import argparse
 import ctypes
-import datetime
 import statistics
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ import onnxruntime
 import torch
 
 import dnnjit
-from benchmarks.cpu_cases import SETS
+from benchmarks.cpu_cases import SETS, THREE_BY_THREE
 from benchmarks.cpu_peers import THREADS
 
 PAGE = Path(__file__).parents[1] / "docs" / "cpu-results.md"
@@ -101,13 +100,31 @@ def draw(results, path):
     figure.savefig(path, dpi=100)
 
 
-def write_docs(results):
+def read_docs(heading):
+    """The times on the page, if they come from a machine like this one."""
+    text, results = PAGE.read_text(), {}
+    for key, (title, _) in SETS.items() if heading in text else ():
+        rows = text.partition(f"\n## {title}\n")[2].partition("\n## ")[0].strip().splitlines()
+        table = [[cell.strip() for cell in row.strip("|").split("|")] for row in rows]
+        for case, *times, _ in table[2:]:
+            pairs = zip(table[0][1:], times)
+            results.setdefault(key, {})[case] = {name.removesuffix(", ms"): float(ms) / 1e3 for name, ms in pairs if ms}
+    return results
+
+
+def write_docs(measured):
     device = dnnjit.create_handle("cpu").device
+    heading = (
+        f"Written by `python -m benchmarks.cpu --write-docs` on {device.model} ({device.architecture}), "
+        f"PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}."
+    )
+    known = read_docs(heading) | measured
+    known["3x3"] = {name: x for name, x in known.get("forward", {}).items() if name in THREE_BY_THREE}
+    results = {key: known[key] for key in SETS if known.get(key)}
     lines = [
         "# CPU results",
         "",
-        f"Written by `python -m benchmarks.cpu --write-docs` on {datetime.date.today()}: {device.model} "
-        f"({device.architecture}), PyTorch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}. "
+        f"{heading} "
         "A ratio is the fastest peer's time over dnnjit's. [The CPU page](cpu.md#how-it-is-measured) gives the method.",
         "",
         *summary(results),
@@ -125,7 +142,7 @@ def main():
     runnable = [key for key, (_, cases) in SETS.items() if cases]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", metavar="SET", help=f"of {', '.join(runnable)}; all by default")
-    parser.add_argument("--write-docs", action="store_true", help=f"rewrite docs/{PAGE.name} and its chart")
+    parser.add_argument("--write-docs", action="store_true", help=f"rewrite these sets in docs/{PAGE.name}")
     options = parser.parse_args()
     if unknown := set(options.sets) - set(runnable):
         parser.error(f"no set is called {min(unknown)}")
@@ -135,7 +152,7 @@ def main():
     for key in options.sets or runnable:
         for case in SETS[key][1]():
             seconds = race(case.runners)
-            for counted in (key, *case.tags):
+            for counted in [key] + ["3x3"] * (key == "forward" and case.name in THREE_BY_THREE):
                 results.setdefault(counted, {})[case.name] = seconds
             times = "  ".join(f"{name} {taken * 1e3:.3f} ms" for name, taken in seconds.items())
             print(f"{lead(seconds):5.2f}  {key}: {case.name}  {times}  [{case.schedule}]", flush=True)

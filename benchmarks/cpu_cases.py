@@ -11,6 +11,7 @@ from benchmarks import cpu_peers, layers, models
 from dnnjit.graph.verification import Trial
 
 STREAMED = (16, 64, 256, 256)  # 268 MB in float32
+THREE_BY_THREE = {str(layer) for layer in layers.resnet50(8) if (layer.w[2], layer.stride) == (3, 1)}
 
 
 @dataclass
@@ -18,7 +19,6 @@ class Case:
     name: str
     runners: dict
     schedule: str = ""
-    tags: tuple = ()  # other sets that it counts in
 
 
 def _graph(dtype):
@@ -53,13 +53,6 @@ def fused(layer):
         peers["eager"] = cpu_peers.eager
     case.runners |= {name: peer(layer, data[x], data[w], data[constants[1]]) for name, peer in peers.items()}
     return case
-
-
-def forward():
-    for layer in layers.resnet50(1) + layers.resnet50(8):
-        case = fused(layer)
-        case.tags = ("3x3",) if (layer.x[0], layer.w[2], layer.stride) == (8, 3, 1) else ()
-        yield case
 
 
 def gradient(layer, which):
@@ -177,7 +170,10 @@ def training():
 
 
 SETS = {
-    "forward": ("ResNet-50's fused float32 layers, channels last, batch 1 and 8", forward),
+    "forward": (
+        "ResNet-50's fused float32 layers, channels last, batch 1 and 8",
+        lambda: map(fused, layers.resnet50(1) + layers.resnet50(8)),
+    ),
     "3x3": ("of those, 3x3 at stride 1, batch 8", None),
     "inference": ("ResNet-50 through torch.compile, with prepared weights", lambda: inference(True)),
     "defaults": ("ResNet-50 through torch.compile, with default options", lambda: inference(False)),
