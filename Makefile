@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export DNNJIT_CACHE_DIR ?= $(CURDIR)/kernels_cache
+# pip compiles nothing here, so the modules that are used must keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow bench clean
 
