@@ -148,4 +148,5 @@ def instruction_for(target: GpuTarget, operand: DataType, accumulator: DataType,
             if instruction.operand is operand and instruction.notes.isdisjoint(avoid):
                 return instruction
     lanes, waves = _plain(target.wave), 256 // target.wave
-    return Instruction("fma", "fma", accumulator, lanes, 96, waves=waves, sums=64, notes=frozenset())
+    sums = 32 if target.family == "gcn" else 64  # There, each of two waves gets only 128 registers.
+    return Instruction("fma", "fma", accumulator, lanes, 96, waves=waves, sums=sums, notes=frozenset())
