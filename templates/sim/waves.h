@@ -17,13 +17,13 @@ Place place_in_a(Matrix matrix, int lane, int element) {
     case WMMA_RDNA4:
       return {lane % 16, matrix.a >= I8 ? lane / 16 * 8 + element : element / 4 * 8 + lane / 16 * 4 + element % 4};
     default:
-      int packed = matrix.k / 8, word = element / packed;
+      int packed = matrix.a >= I8 ? 4 : 2, word = element / packed;
       return {lane / 4 + word % 2 * 8, (word / 2 * 4 + lane % 4) * packed + element % packed};
   }
 }
 
 Place place_in_b(Matrix matrix, int lane, int element) {
-  int packed = matrix.k / 8;
+  int packed = matrix.b >= I8 ? 4 : 2;  // in a register
   if (matrix.family == MMA_SYNC) return {(element / packed * 4 + lane % 4) * packed + element % packed, lane / 4};
   Place transposed = place_in_a(matrix, lane, element);
   return {transposed.column, transposed.row};
