@@ -13,7 +13,7 @@ from typing import NamedTuple
 import dnnjit
 from benchmarks.layers import Layer, resnet50, square
 from dnnjit._settings import cores
-from dnnjit.runtime import code_objects
+from dnnjit.toolchain import code_objects
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 LAYOUTS = ("last", "first")  # where the channels are

@@ -31,7 +31,7 @@ from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_str
 
 if TYPE_CHECKING:
     from dnnjit import ops
-    from dnnjit.graph.jit import jit
+    from dnnjit.frontends.jit.function import jit
 
 __version__ = "0.1.0"
 
@@ -71,7 +71,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         """What not every program needs is imported at its first use."""
         if name == "jit":
-            return importlib.import_module("dnnjit.graph.jit").jit
+            return importlib.import_module("dnnjit.frontends.jit.function").jit
         if name in ("ops", "hipdnn", "cudnn"):
             return importlib.import_module(f"dnnjit.{name}")
         raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")

@@ -25,13 +25,13 @@ from dnnjit import (
     reduction_mode,
     set_stream,
 )
+from dnnjit.frontends.cudnn.graph import PyGraph as pygraph
+from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache
+from dnnjit.frontends.cudnn.objects import ReshapeMode as reshape_mode
+from dnnjit.frontends.cudnn.objects import ScalarType as scalar_type
+from dnnjit.frontends.cudnn.objects import TensorReordering as tensor_reordering
+from dnnjit.frontends.cudnn.wrapper import Graph
 from dnnjit.graph.engines import Knob as knob
-from dnnjit.interop.cudnn_graph import PyGraph as pygraph
-from dnnjit.interop.cudnn_objects import DeviceProperties, KernelCache
-from dnnjit.interop.cudnn_objects import ReshapeMode as reshape_mode
-from dnnjit.interop.cudnn_objects import ScalarType as scalar_type
-from dnnjit.interop.cudnn_objects import TensorReordering as tensor_reordering
-from dnnjit.interop.cudnn_wrapper import Graph
 
 __version__ = "1.23.0"  # the release of cuDNN frontend whose interface this follows
 

@@ -11,7 +11,7 @@ from dnnjit import padding_mode as PaddingMode
 from dnnjit import pointwise_mode as PointwiseMode
 from dnnjit import reduction_mode as ReductionMode
 from dnnjit import resample_mode as ResampleMode
-from dnnjit.interop.hipdnn_attributes import (
+from dnnjit.frontends.hipdnn.attributes import (
     BatchnormAttributes,
     BatchnormBackwardAttributes,
     BatchnormInferenceAttributes,
@@ -29,8 +29,8 @@ from dnnjit.interop.hipdnn_attributes import (
     RMSNormAttributes,
     RMSNormBackwardAttributes,
 )
-from dnnjit.interop.hipdnn_graph import Graph
-from dnnjit.interop.hipdnn_objects import (
+from dnnjit.frontends.hipdnn.graph import Graph
+from dnnjit.frontends.hipdnn.objects import (
     DeviceBuffer,
     Error,
     ErrorCode,

@@ -3,8 +3,8 @@
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from dnnjit.graph.jit import operation as _operation
-from dnnjit.graph.jit_tracing import OPERATION_NAMES as _NAMES
+from dnnjit.frontends.jit.function import operation as _operation
+from dnnjit.frontends.jit.tracing import OPERATION_NAMES as _NAMES
 
 __all__ = list(_NAMES)
 

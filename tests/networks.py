@@ -1,7 +1,7 @@
 """Whole networks as single graphs."""
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph import layouts
+from dnnjit.ir import layouts
 
 
 class _Network:

@@ -4,9 +4,9 @@ import math
 import random
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph import layouts
 from dnnjit.graph.enums import ReductionMode, ResampleMode
-from dnnjit.graph.operations.pointwise import FORMULAS
+from dnnjit.ir import layouts
+from dnnjit.operations.pointwise import FORMULAS
 
 EVERY_TYPE = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]
 _EVERYDAY_MODES = ("ADD", "MUL", "SUB", "RELU_FWD", "RELU_BWD", "SWISH_FWD", "IDENTITY", "MAX")

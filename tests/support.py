@@ -6,8 +6,8 @@ from unittest import mock
 
 import dnnjit
 from dnnjit import data_type
-from dnnjit.graph import layouts
 from dnnjit.graph.verification import Trial
+from dnnjit.ir import layouts
 
 FLOAT, HALF, BFLOAT16 = data_type.FLOAT, data_type.HALF, data_type.BFLOAT16
 FLOATS = (FLOAT, HALF, BFLOAT16)

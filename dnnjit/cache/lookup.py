@@ -20,6 +20,9 @@ from dnnjit._forking import Lock
 from dnnjit.cache.entries import digest
 from dnnjit.cache.store import Store, current_store
 
+# No code that makes a plan imports from these.
+UNHASHED_FOLDERS = frozenset({"__pycache__", "cli", "frontends", "interop", "reference", "selftest"})
+
 
 class Compiler(Protocol):
     @property
@@ -55,7 +58,7 @@ def fingerprint() -> str:
     hashed = hashlib.sha256()
     for root in (str(Path(__file__).parents[1]), str(_settings.template_folder())):
         for folder, inner, names in os.walk(root):
-            inner[:] = sorted(set(inner) - {"__pycache__", "cli", "interop", "reference"})
+            inner[:] = sorted(set(inner) - UNHASHED_FOLDERS)
             for name in sorted(names):
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     hashed.update(f"\0{folder[len(root) :]}/{name}\0".encode() + file.read())

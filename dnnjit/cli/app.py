@@ -12,7 +12,7 @@ from dnnjit._errors import Error
 from dnnjit.cli import caching
 from dnnjit.cli.console import Status, complain, say
 from dnnjit.cli.inputs import Inputs, open_handle
-from dnnjit.interop.miopen_layers import Changes
+from dnnjit.frontends.miopen.layers import Changes
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -181,13 +181,13 @@ def selftest(
 @toolchain_app.command()
 def install() -> None:
     """Fetch hiprtc from conda-forge. dnnjit then finds it by itself."""
-    from dnnjit.runtime import toolchain
+    from dnnjit.toolchain import libraries
 
     try:
-        folder = toolchain.install(show_progress=True)
+        folder = libraries.install(show_progress=True)
     except Error as error:
         complain(error)
         raise Exit(Status.FAILED) from None
     say(f"hiprtc is in {folder}")
-    if (used := toolchain.rocm_library("hiprtc")) and not used.is_relative_to(folder):
+    if (used := libraries.rocm_library("hiprtc")) and not used.is_relative_to(folder):
         say(f"This machine's own {used} comes first")

@@ -12,8 +12,9 @@ from dnnjit._errors import Error
 from dnnjit.cli.console import Status, counted, say, size
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.verification import verify
-from dnnjit.runtime import cuda, hip, toolchain
+from dnnjit.runtime.devices import cuda, hip
 from dnnjit.runtime.handle import create_handle, open_device
+from dnnjit.toolchain import libraries
 
 _PROBE = 'extern "C" __global__ void probe(float* x) { *x = 1.0f; }'
 _HOST_PROBE = 'extern "C" void probe(float* x) { *x = 1.0f; }'
@@ -77,8 +78,8 @@ def doctor() -> Status:
         ("AMD GPU", lambda: _gpus("hip", hip.device_count()), False),
         ("NVIDIA GPU", lambda: _gpus("cuda", cuda.device_count()), False),
         ("C++", _host_compiler, False),
-        ("hiprtc", lambda: _gpu_compiler("gfx90a", lambda: toolchain.rocm_library("hiprtc")), False),
-        ("NVRTC", lambda: _gpu_compiler("sm_80", toolchain.nvrtc_library), False),
+        ("hiprtc", lambda: _gpu_compiler("gfx90a", lambda: libraries.rocm_library("hiprtc")), False),
+        ("NVRTC", lambda: _gpu_compiler("sm_80", libraries.nvrtc_library), False),
         ("cache", _store, True),
         *[("bundles", _bundles, True)] * ("DNNJIT_BUNDLE" in os.environ),
         ("default", _default_device, True),

@@ -14,10 +14,10 @@ from dnnjit.cli.console import Status, complain, say
 from dnnjit.cli.inputs import open_handle
 from dnnjit.cli.running import Run, require_execution, traffic
 from dnnjit.cli.sampling import operations
-from dnnjit.interop.miopen import command_problems, find_commands
-from dnnjit.interop.miopen_flags import COMMANDS, FLAGS, Command, Use
-from dnnjit.interop.miopen_layers import Changes
-from dnnjit.interop.miopen_problems import BACKWARD, BIAS, DATA, FORWARD, WEIGHTS, Convolution, Problem, Reading
+from dnnjit.frontends.miopen import command_problems, find_commands
+from dnnjit.frontends.miopen.builders import BACKWARD, BIAS, DATA, FORWARD, WEIGHTS, Convolution, Problem, Reading
+from dnnjit.frontends.miopen.flags import COMMANDS, FLAGS, Command, Use
+from dnnjit.frontends.miopen.layers import Changes
 
 # MIOpenDriver's limits on the rms error over the largest magnitude.
 _TOLERANCES = {DataType.FLOAT: 1.5e-6, DataType.INT8: 1.5e-6, DataType.HALF: 8.2e-3, DataType.BFLOAT16: 6.56e-2}

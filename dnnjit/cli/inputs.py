@@ -15,12 +15,12 @@ from typing import Any, BinaryIO
 
 from dnnjit._errors import DeviceError, Error, GraphError
 from dnnjit.cli.console import complain, counted, note
+from dnnjit.frontends.miopen import command_problems, find_commands
+from dnnjit.frontends.miopen.builders import FORWARD
+from dnnjit.frontends.miopen.flags import Command, OtherCommandError
+from dnnjit.frontends.miopen.layers import Changes
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.json_format import MAX_BYTES
-from dnnjit.interop.miopen import command_problems, find_commands
-from dnnjit.interop.miopen_flags import Command, OtherCommandError
-from dnnjit.interop.miopen_layers import Changes
-from dnnjit.interop.miopen_problems import FORWARD
+from dnnjit.graph.json.format import MAX_BYTES
 from dnnjit.runtime.handle import Handle, create_handle
 
 _HEAD = 4096  # bytes that tell JSON from a log

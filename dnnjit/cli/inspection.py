@@ -16,11 +16,11 @@ from dnnjit._text import printable
 from dnnjit.cli.console import Status, complain, counted, say, say_fields, say_json, size
 from dnnjit.cli.inputs import Inputs, Job
 from dnnjit.graph.explanation import explain
-from dnnjit.runtime import code_objects
-from dnnjit.runtime.code_objects import CodeObject
-from dnnjit.runtime.device import Device
-from dnnjit.runtime.instructions import Counts
+from dnnjit.runtime.devices.base import Device
 from dnnjit.runtime.plan import Kernel
+from dnnjit.toolchain import code_objects
+from dnnjit.toolchain.code_objects import CodeObject
+from dnnjit.toolchain.disassembly import Counts
 
 VERSION = 1  # of the JSON and of launches.json
 _LAUNCHES = re.compile(rb'\{\s*"version": \d+,\s*"device": "[^"]*",\s*"architecture": ')

@@ -12,9 +12,9 @@ from dnnjit.cli.console import message_and_log, note
 from dnnjit.cli.running import Run, timings, traffic
 from dnnjit.cli.sampling import operations
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.operations import OPERATIONS
-from dnnjit.runtime.cpu import CpuDevice
-from dnnjit.runtime.device import Call
+from dnnjit.operations import OPERATIONS
+from dnnjit.runtime.devices.base import Call
+from dnnjit.runtime.devices.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle
 
 _DURATION = 0.2  # seconds

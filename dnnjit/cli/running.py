@@ -18,7 +18,7 @@ from dnnjit.graph.tuning import autotune
 from dnnjit.graph.verification import Verdict
 from dnnjit.runtime.arrays import HOST
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.devices.base import Device
 
 _LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
 _MOST_COPIES = 64

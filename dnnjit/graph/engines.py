@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit.backends.choice import Choice
 from dnnjit.graph.enums import BehaviorNote, KnobType, NumericalNote
 from dnnjit.graph.methods import choice
 from dnnjit.graph.provider import Provider
 from dnnjit.runtime.executor import Executor
 from dnnjit.runtime.plan import Plan
-from dnnjit.schedule.choice import Choice
 
 ENGINES = (Choice(), Choice(avoid=frozenset(NumericalNote.__members__)))  # the fastest, and the plainest arithmetic
 MAX_SPLIT = 256

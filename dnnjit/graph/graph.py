@@ -65,7 +65,7 @@ class Graph(Lifecycle):
             return autotune(self)
 
     def to_json(self) -> str:
-        from dnnjit.graph.json_format import Flags, to_json
+        from dnnjit.graph.json.format import Flags, to_json
 
         return to_json(self, Flags(self._is_dynamic, self._weights_vary))
 
@@ -73,7 +73,7 @@ class Graph(Lifecycle):
     def from_json(
         cls, text: str | bytes, handle: Handle | None = None, *, is_dynamic_shape_enabled: bool = False
     ) -> Self:
-        from dnnjit.graph.json_format import load_json
+        from dnnjit.graph.json.format import load_json
 
         graph = cls(handle=handle)
         flags = load_json(graph, text)

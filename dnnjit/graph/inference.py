@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.graph import layouts
-from dnnjit.graph.operations import OPERATIONS
-from dnnjit.graph.operations.base import Dims, Shapes
 from dnnjit.graph.tensor import Node, Tensor
+from dnnjit.ir import layouts
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.base import Dims, Shapes
 
 NOT_SET = DataType.NOT_SET
 MAX_BYTES = 2**48

@@ -19,8 +19,8 @@ from dnnjit.graph.enums import (
     ReductionMode,
     ResampleMode,
 )
-from dnnjit.graph.operations.pointwise import FORMULAS
 from dnnjit.graph.tensor import Tensor, integers
+from dnnjit.operations.pointwise import FORMULAS
 
 Operand: TypeAlias = Tensor | float
 PerAxis: TypeAlias = int | Sequence[int]

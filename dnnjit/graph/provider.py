@@ -13,13 +13,13 @@ from dnnjit import _settings, cache
 from dnnjit._errors import CompileError, DeviceError
 from dnnjit._forking import NO_FORK
 from dnnjit._spec import GraphSpec
+from dnnjit.backends.choice import Choice
 from dnnjit.cache.entries import digest
-from dnnjit.graph.sizes import Family, Variant
-from dnnjit.runtime import cpu
-from dnnjit.runtime.device import Device
+from dnnjit.compiler.families import Family, Variant
+from dnnjit.compiler.recipe import Recipe
+from dnnjit.runtime.devices import cpu
+from dnnjit.runtime.devices.base import Device
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.recipe import Recipe
-from dnnjit.schedule.choice import Choice
 
 
 def _plain(given: Any) -> object:
@@ -101,7 +101,7 @@ class Provider:
         key = self._key("plan", variant, {"the target": _text(target), "the knobs or notes": _text(choice)})
         if (data := cache.find(key)) and (recipe := Recipe.from_bytes(data)):
             return recipe
-        from dnnjit.graph.planning import make_recipe  # a hit never loads fusion or the emitters
+        from dnnjit.compiler.planning import make_recipe  # a hit never loads fusion or the emitters
 
         with NO_FORK:  # Jinja's caches have locks
             recipe = make_recipe(self.family, variant, target, choice)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
-
-if TYPE_CHECKING:
-    from dnnjit.graph.builder import Builder
+from dnnjit._spec import TensorSpec
 
 MAX_RANK = 8
 
@@ -46,10 +44,21 @@ class Node:
     compute: DataType = DataType.NOT_SET
 
 
+class Owner(Protocol):
+    """What a tensor needs of its graph."""
+
+    _automatic_uids: set[int]
+
+    def _described(self, tensor: Tensor) -> TensorSpec: ...
+    def _redeclared(self, tensor: Tensor) -> None: ...
+    def _renamed(self) -> None: ...
+    def _assign_uid(self, tensor: Tensor, uid: int) -> None: ...
+
+
 class Tensor:
     """Made by `Graph.tensor`, `Graph.tensor_like` and the operations. Setters return the tensor."""
 
-    def __init__(self, graph: Builder, uid: int, name: str, declared: Declared) -> None:
+    def __init__(self, graph: Owner, uid: int, name: str, declared: Declared) -> None:
         self._graph, self._uid, self._name, self._declared = graph, uid, name, declared
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,11 +20,9 @@ from dnnjit import reference
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role, TensorSpec
 from dnnjit.graph.builder import Builder
+from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.graph.tensor import Tensor
 from dnnjit.reference._narrowing import evaluate_narrowly
-
-if TYPE_CHECKING:
-    from dnnjit.graph.graph import Graph
 
 Array: TypeAlias = NDArray[Any]
 
@@ -162,7 +160,7 @@ class Trial:
 
 
 def verify(
-    graph: Graph, *, seed: int = 0, integers: bool = False, given: Mapping[Tensor, ArrayLike] | None = None
+    graph: Lifecycle, *, seed: int = 0, integers: bool = False, given: Mapping[Tensor, ArrayLike] | None = None
 ) -> Verdict:
     """Build the graph if need be, execute it once on a Trial's data, and judge the outputs."""
     trial = Trial(graph, seed=seed, integers=integers, given=given)

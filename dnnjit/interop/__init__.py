@@ -1,1 +1,1 @@
-"""Other libraries' interfaces and formats, each a thin layer over the graph API."""
+"""Import paths that programs rely on. The code is in dnnjit.frontends."""

@@ -1,51 +1,6 @@
 """The backend behind `torch.compile(model, backend="dnnjit")`."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
-from torch.fx import GraphModule
-
-from dnnjit.interop import torch_rewrites, torch_tracing
-from dnnjit.interop.torch_options import FallbackWarning, Options
-from dnnjit.interop.torch_program import Program
+from dnnjit.frontends.torch.backend import backend
+from dnnjit.frontends.torch.options import FallbackWarning
 
 __all__ = ["FallbackWarning", "backend"]
-
-
-def backend(
-    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> Callable[..., Any]:
-    """Compile a graph from TorchDynamo, for inference or for training."""
-    settings = Options.checked(options or {}, mode)
-    visible, as_on_gpu = None, (settings.device or "").startswith(("gfx", "sm_"))
-
-    def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> Any:
-        nonlocal visible
-        visible = num_fwd_outputs
-        torch_rewrites.save_less(joint)
-        torch_rewrites.settle_types(joint, as_on_gpu=as_on_gpu)
-        return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
-
-    def inference(graph: GraphModule, _: Any) -> Program:
-        torch_rewrites.settle_types(graph, as_on_gpu=as_on_gpu)
-        weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        return Program(graph, settings, "inference", weights if settings.prepare_weights else ())
-
-    torch_rewrites.keep_layers_whole(module)
-    compiler = aot_autograd(
-        fw_compiler=lambda graph, _: Program(graph, settings, "forward", visible=visible),
-        bw_compiler=lambda graph, _: Program(graph, settings, "backward"),
-        inference_compiler=inference,
-        partition_fn=partition,
-        decompositions=torch_rewrites.decompositions(),
-        keep_inference_input_mutations=True,
-    )
-    # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.
-    with torch._functorch.config.patch(donated_buffer=False), torch_tracing.tracing(as_on_gpu=as_on_gpu):
-        compiled: Callable[..., Any] = compiler(module, inputs)
-    return compiled

@@ -1,1 +1,1 @@
-"""Devices, compilers, buffers and plans."""
+"""Running a plan: buffers, variant packs, workspaces and launches."""

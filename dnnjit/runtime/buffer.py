@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import DeviceError, GraphError
 from dnnjit.runtime.arrays import HOST, NOWHERE, Array, describe, packed
-from dnnjit.runtime.cpu import HostMemory
-from dnnjit.runtime.device import Memory
+from dnnjit.runtime.devices.base import Memory
+from dnnjit.runtime.devices.cpu import HostMemory
 from dnnjit.runtime.handle import Handle, checked, create_handle
 
 if TYPE_CHECKING:
-    from dnnjit.runtime.device import Device
+    from dnnjit.runtime.devices.base import Device
 
 
 class Buffer:

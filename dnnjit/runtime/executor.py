@@ -12,17 +12,18 @@ import numpy as np
 
 from dnnjit._errors import DeviceError, GraphError
 from dnnjit._spec import Role
+from dnnjit.compiler.memory import rounded_up
+from dnnjit.compiler.recipe import Step
 from dnnjit.runtime import arrays, staging
 from dnnjit.runtime.arrays import ANY_GPU, DATA_POINTERS, HOST, Array
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.cpu import CpuDevice
+from dnnjit.runtime.devices.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle, checked
 from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.preparation import Shared, prepare, split_constant_work
 from dnnjit.runtime.program import Frame, Program
-from dnnjit.runtime.recipe import Step
-from dnnjit.runtime.workspace import Arenas, rounded_up
+from dnnjit.runtime.workspace import Arenas
 
 Pack: TypeAlias = Mapping[Any, Any]
 

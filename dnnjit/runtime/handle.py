@@ -10,9 +10,9 @@ from typing import Any
 
 from dnnjit import _settings
 from dnnjit._errors import DeviceError, GraphError
-from dnnjit.runtime.cpu import CpuDevice
-from dnnjit.runtime.device import Device
-from dnnjit.schedule.processors import host_targets
+from dnnjit.backends.cpu.targets import host_targets
+from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.devices.cpu import CpuDevice
 
 
 class Handle:
@@ -41,32 +41,32 @@ def _cpu(threads: int, instruction_set: str | None) -> Device:
 def _gpu(kind: str, which: str) -> Device:
     # Each is imported only when it is asked for, along with its vendor's packages.
     if kind == "hip":
-        from dnnjit.runtime.hip import HipDevice
+        from dnnjit.runtime.devices.hip import HipDevice
 
         return HipDevice(int(which))
     if kind == "cuda":
-        from dnnjit.runtime.cuda import CudaDevice
+        from dnnjit.runtime.devices.cuda import CudaDevice
 
         return CudaDevice(int(which))
     if kind == "sim":
-        from dnnjit.runtime.sim import SimDevice
+        from dnnjit.runtime.devices.sim import SimDevice
 
         return SimDevice(which)
-    from dnnjit.runtime.offline import OfflineDevice
+    from dnnjit.runtime.devices.offline import OfflineDevice
 
     return OfflineDevice(which)
 
 
 @functools.cache
 def _best_device() -> str:
-    from dnnjit.runtime import cuda, hip
+    from dnnjit.runtime.devices import cuda, hip
 
     return "hip" if hip.device_count() else "cuda" if cuda.device_count() else "cpu"
 
 
 def _current_card(kind: str) -> int:
     """Each rank of a job chooses its own, through torch or the vendor's runtime."""
-    from dnnjit.runtime import cuda, hip
+    from dnnjit.runtime.devices import cuda, hip
 
     return hip.current_device() if kind == "hip" else cuda.current_device()
 

@@ -16,7 +16,7 @@ from dnnjit._spec import Role, TensorSpec
 from dnnjit.runtime import arrays
 from dnnjit.runtime.arrays import ANY_GPU, HOST, Array
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.devices.base import Device
 
 _LEAST_ADDRESS = 4096
 _start = operator.itemgetter(0)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dnnjit._spec import TensorSpec
-from dnnjit.runtime import workspace
-from dnnjit.runtime.device import Device
-from dnnjit.runtime.recipe import Argument, Recipe, Step, derive, evaluate
+from dnnjit.compiler import memory
+from dnnjit.compiler.recipe import Argument, Recipe, Step, derive, evaluate
+from dnnjit.runtime.devices.base import Device
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class Plan:
         self.recipe, self.tensors, self.device, self._sizes = recipe, tensors, device, sizes
         self.steps = [step for step in recipe.steps if min(self.grid(step)) > 0]
         self.temporaries = {at: max(evaluate(nbytes, sizes), 0) for at, nbytes in enumerate(recipe.temporaries)}
-        self.offsets, self.workspace_bytes = workspace.lay_out(self.steps, self.temporaries)
+        self.offsets, self.workspace_bytes = memory.lay_out(self.steps, self.temporaries)
         # What callers are asked for has room to align any address.
-        self.workspace_size = self.workspace_bytes and self.workspace_bytes + workspace.ALIGNMENT
+        self.workspace_size = self.workspace_bytes and self.workspace_bytes + memory.ALIGNMENT
         self.binaries: list[bytes] | None = None  # one for each source, once built
         self.functions: dict[tuple[int, str], object] = {}
 

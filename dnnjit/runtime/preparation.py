@@ -7,10 +7,10 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TypeAlias
 
 from dnnjit.cache.entries import digest
-from dnnjit.runtime.device import Memory
+from dnnjit.compiler.recipe import Argument, Step
+from dnnjit.runtime.devices.base import Memory
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.program import Program
-from dnnjit.runtime.recipe import Argument, Step
 
 Shared: TypeAlias = MutableMapping[str, Memory]
 """Prepared temporaries by their origins. It holds only while no array that was bound with it changes or is freed."""

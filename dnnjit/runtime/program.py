@@ -6,10 +6,10 @@ import collections
 import ctypes
 from collections.abc import Mapping, Sequence
 
-from dnnjit.runtime import workspace
-from dnnjit.runtime.device import Call, Extent, Run, Slots
+from dnnjit.compiler import memory
+from dnnjit.compiler.recipe import Step
+from dnnjit.runtime.devices.base import Call, Extent, Run, Slots
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.recipe import Step
 from dnnjit.runtime.replay import replaying
 
 
@@ -31,7 +31,7 @@ class Program:
         shared = {at: nbytes for at, nbytes in plan.temporaries.items() if at not in placed}
         offsets, self.workspace_bytes = plan.offsets, plan.workspace_bytes
         # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
-        if len(steps) < len(plan.steps) and (own := workspace.lay_out(steps, shared))[1] < self.workspace_bytes:
+        if len(steps) < len(plan.steps) and (own := memory.lay_out(steps, shared))[1] < self.workspace_bytes:
             offsets, self.workspace_bytes = own
         self._device, self._replays = plan.device, replays and plan.device.can_capture and len(steps) > 1
         self._calls: list[Call] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dnnjit.runtime.device import Device, Run, Slots
+from dnnjit.runtime.devices.base import Device, Run, Slots
 
 _MOST_GRAPHS = 32
 _MOST_REMEMBERED = 256

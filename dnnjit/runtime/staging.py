@@ -6,8 +6,8 @@ import math
 
 from dnnjit.runtime import arrays
 from dnnjit.runtime.arrays import HOST, Array
-from dnnjit.runtime.cpu import HostMemory
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.devices.cpu import HostMemory
 from dnnjit.runtime.pack import Port
 
 

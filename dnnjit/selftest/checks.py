@@ -14,11 +14,11 @@ from dnnjit._errors import Error
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.devices.sim import SimDevice
 from dnnjit.runtime.handle import Handle, set_stream
-from dnnjit.runtime.sim import SimDevice
-from dnnjit.runtime.sim_compiler import runtime_library
 from dnnjit.selftest.samples import SPLIT_CONVOLUTION, Sample, families
+from dnnjit.toolchain.sim_compiler import runtime_library
 
 NEED_STREAMS = ("streams", "capture")
 

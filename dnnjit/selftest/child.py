@@ -15,8 +15,8 @@ from typing import Any
 
 import dnnjit
 from dnnjit._errors import Error
-from dnnjit.runtime.device import Device
-from dnnjit.runtime.gpu import GpuDevice
+from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.devices.gpu import GpuDevice
 from dnnjit.runtime.handle import open_device
 from dnnjit.selftest.checks import NEED_STREAMS, cases
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph import layouts
 from dnnjit.graph.enums import KnobType
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
+from dnnjit.ir import layouts
 from dnnjit.runtime.handle import Handle
 
 _Given: TypeAlias = Callable[..., Tensor]  # declares an input from its dimensions and, if it has its own, its type

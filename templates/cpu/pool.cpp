@@ -1,5 +1,5 @@
 // The threads of the cpu device. One call runs all of a plan's launches, and the caller works too.
-// Bundles carry this library compiled: a change to Job or Launch needs a new POOL_VERSION in runtime/cpu.py.
+// Bundles carry this library compiled: a change to Job or Launch needs a new POOL_VERSION in runtime/devices/cpu.py.
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>

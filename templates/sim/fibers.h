@@ -45,7 +45,7 @@ struct Region {
   u64 address, bytes, is_written;
 };
 
-// One launch, as runtime/sim.py lays it out.
+// One launch, as runtime/devices/sim.py lays it out.
 struct Launch {
   void (*enter)(const u64* slots);
   const u64* slots;

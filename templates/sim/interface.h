@@ -1,6 +1,6 @@
 // What a simulated kernel and the simulator's runtime say to one another.
 //
-// runtime/sim_compiler.py joins these files into two programs. A kernel is interface.h, language.h, amd.h or
+// toolchain/sim_compiler.py joins these files into two programs. A kernel is interface.h, language.h, amd.h or
 // nvidia.h, and its source. The runtime is interface.h, fibers.h, memory.h, waves.h and launch.h.
 
 namespace sim {

@@ -80,7 +80,7 @@ T __shfl_sync(unsigned, T value, int source) {
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int mask) { return __shfl_sync(lanes, value, sim::lane() ^ mask); }
 
-// The source's Nth `asm(...)` or `asm volatile(...)` becomes SIM_PTX_N, a call that runtime/sim_compiler.py defines.
+// The source's Nth `asm(...)` or `asm volatile(...)` becomes SIM_PTX_N, a call that toolchain/sim_compiler.py defines.
 #define SIM_JOIN(a, b) a##b
 #define SIM_PTX(number) SIM_JOIN(SIM_PTX_, number)
 #define statement(...) statement, SIM_PTX(__COUNTER__)

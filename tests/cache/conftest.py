@@ -1,6 +1,6 @@
 import pytest
 
-from dnnjit.runtime import cpu
+from dnnjit.runtime.devices import cpu
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 import dnnjit
 from dnnjit import cache
-from dnnjit.schedule.processors import host_targets
+from dnnjit.backends.cpu.targets import host_targets
 from tests.cache.test_faults import UNPRIVILEGED
 from tests.runtime.helpers import add_relu, compiles, in_new_process, run_add_relu, run_two_products, two_products
 

@@ -11,9 +11,9 @@ import pytest
 
 import dnnjit
 from dnnjit import _settings, cache, data_type
+from dnnjit.backends.cpu.targets import host_targets
 from dnnjit.cache import lookup
-from dnnjit.runtime.cxx import find_compiler
-from dnnjit.schedule.processors import host_targets
+from dnnjit.toolchain.cxx import find_compiler
 from tests.runtime.helpers import add_relu, compiles, finish, in_new_process, new_graph, run_add_relu, start
 from tests.support import check, tensor
 
@@ -42,7 +42,7 @@ def test_a_second_process_compiles_nothing_and_gives_the_same_bits(cold, device)
         y = g.tanh(g.conv_fprop(g.tensor([2, 8, 6, 6]), g.tensor([8, 8, 3, 3]))).set_output(True)
         g.execute((trial := Trial(g)).pack)
         assert trial.check()
-        loaded = [name for name in ("jinja2", "dnnjit.fusion") if name in sys.modules]
+        loaded = [name for name in ("jinja2", "dnnjit.compiler.fusion") if name in sys.modules]
         print(hashlib.sha256(trial.outputs[y].tobytes()).hexdigest(), *dnnjit.cache_info()[1:], *loaded)
     """
     first, second = (in_new_process(script, PYTHONHASHSEED=seed).split() for seed in (1, 2))

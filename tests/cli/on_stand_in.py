@@ -3,7 +3,7 @@
 from dnnjit.cli import running
 from dnnjit.runtime.plan import Plan
 from tests.cli.commands import RELU
-from tests.devices.stand_in import StandIn, build
+from tests.runtime.devices.stand_in import StandIn, build
 
 
 def test_times_come_from_events_around_launches_alone(cli, lines, tmp_path, monkeypatch):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from dnnjit.cli.inputs import Inputs
+from dnnjit.frontends.miopen.layers import Changes
 from dnnjit.interop.miopen import problems
-from dnnjit.interop.miopen_layers import Changes
 from tests.cli.commands import CONV, MATRIX, RELU, start
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from dnnjit.graph.verification import Trial
 from dnnjit.interop.miopen import problems
-from dnnjit.runtime import code_objects
+from dnnjit.toolchain import code_objects
 from tests.cli.commands import CONV, MATRIX, needs_hiprtc
 
 

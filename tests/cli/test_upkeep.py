@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from dnnjit import Error, cache
-from dnnjit.runtime import toolchain
+from dnnjit.toolchain import libraries
 
 
 def test_the_cache_is_listed_verified_and_cleared(cli, cold_cache):
@@ -64,7 +64,7 @@ def test_toolchain_install_reports_its_outcome(cli, monkeypatch, tmp_path):
     def fail(show_progress):
         raise Error("there is no network")
 
-    monkeypatch.setattr(toolchain, "install", lambda show_progress: tmp_path)
+    monkeypatch.setattr(libraries, "install", lambda show_progress: tmp_path)
     assert f"hiprtc is in {tmp_path}" in cli("toolchain install").out
-    monkeypatch.setattr(toolchain, "install", fail)
+    monkeypatch.setattr(libraries, "install", fail)
     assert "there is no network" in cli("toolchain install", status=1).err

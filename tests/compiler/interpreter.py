@@ -9,10 +9,10 @@ import math
 import numpy as np
 
 from dnnjit._spec import Role
+from dnnjit.compiler.families import Family
+from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.graph.inference import GraphTypes
-from dnnjit.graph.lowering import fused_kernels
 from dnnjit.graph.methods import Methods
-from dnnjit.graph.sizes import Family
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Reduce

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph.operations import OPERATIONS
-from dnnjit.graph.sizes import Family
+from dnnjit.compiler.families import Family
 from dnnjit.graph.verification import Trial
+from dnnjit.operations import OPERATIONS
 from tests import catalogue, networks
 from tests.compiler.interpreter import builder, interpret
 from tests.random_graphs import describe, grow

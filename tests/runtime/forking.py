@@ -15,7 +15,7 @@ import numpy as np
 import dnnjit
 from dnnjit import cache
 from dnnjit._spec import GraphSpec
-from dnnjit.runtime import cxx
+from dnnjit.toolchain import cxx
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 PATIENCE = 60  # seconds
@@ -60,7 +60,7 @@ def lazy_import():
     run = importlib.machinery.SourceFileLoader.exec_module
 
     def slowly(loader, module):
-        if module.__name__ == "dnnjit.graph.jit":
+        if module.__name__ == "dnnjit.frontends.jit.function":
             pause(0.3)
         run(loader, module)
 

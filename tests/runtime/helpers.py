@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import dnnjit
-from dnnjit.runtime.cpu import HostMemory
-from dnnjit.runtime.device import Device
+from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.devices.cpu import HostMemory
 from dnnjit.runtime.handle import Handle, open_device
 
 ROOT = Path(__file__).parents[2]

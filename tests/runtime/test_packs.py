@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 
 import dnnjit
 from dnnjit import data_type
+from dnnjit.compiler.memory import lay_out
+from dnnjit.compiler.recipe import Argument, Step
 from dnnjit.runtime import arrays
-from dnnjit.runtime.recipe import Argument, Step
-from dnnjit.runtime.workspace import lay_out
 from tests.runtime.helpers import (
     DIMS,
     add_relu,

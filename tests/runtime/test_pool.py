@@ -10,10 +10,10 @@ import pytest
 
 import dnnjit
 from dnnjit import _settings, cache
-from dnnjit.runtime.cpu import CpuDevice
-from dnnjit.runtime.cxx import CxxCompiler, load_library
-from dnnjit.runtime.device import Call
+from dnnjit.runtime.devices.base import Call
+from dnnjit.runtime.devices.cpu import CpuDevice
 from dnnjit.runtime.handle import open_device
+from dnnjit.toolchain.cxx import CxxCompiler, load_library
 from tests.runtime.helpers import in_new_process
 
 SOURCE = """

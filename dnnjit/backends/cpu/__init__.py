@@ -1,0 +1,1 @@
+"""C++ for CPUs, from the templates in templates/cpu."""

@@ -1,0 +1,275 @@
+"""Schedules for a matrix product on a CPU.
+
+Registers hold a few *rows* by a *panel* of columns. Each step broadcasts one word of every row, and multiplies it
+with vectors from the packed panel. Either operand of the product may supply the rows. Costs are rough cycles.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dnnjit._dtypes import DataType
+from dnnjit.backends.choice import Choice
+from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
+from dnnjit.ir.index import Index
+from dnnjit.ir.scalar import Expr
+from dnnjit.ir.value import Value
+
+TRANSPOSE_COST = 0.3
+STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
+PREPARING_COST = 3.7  # of an element that a launch of its own prepares, with no arithmetic to hide the traffic
+TASK_COST = 1500
+_WAKING_COST = 3000
+CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
+MAX_ROWS = 8  # each takes a general register for its pointer
+_INSTRUCTIONS = {
+    DataType.FLOAT: "vfmadd231ps",
+    DataType.DOUBLE: "vfmadd231pd",
+    DataType.BFLOAT16: "vdpbf16ps",
+    DataType.INT8: "vpdpbusd",
+}
+
+
+@dataclass(frozen=True)
+class Registers:
+    element: DataType  # of the operands as they are multiplied
+    accumulator: DataType
+    lanes: int
+    vectors: int
+    rows: int
+    instruction: str  # that multiplies and adds, unless the compiler chooses it
+
+    @property
+    def group(self) -> int:
+        """The elements in a word, whose products one instruction adds up."""
+        return self.accumulator.itemsize // self.element.itemsize
+
+    @property
+    def sums_in_float(self) -> bool:
+        """Floats multiply faster than integers do, and hold the sum of 1,024 int8 products exactly."""
+        return self.element is DataType.FLOAT and self.accumulator is DataType.INT32
+
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.lanes
+
+    def ahead_step(self, rows: int) -> int:
+        """The bytes to prefetch at each step, if the next panel is to arrive while these rows use the present one."""
+        return min(-(-self.panel * self.accumulator.itemsize // -(-rows // self.rows)), 64)
+
+    def cost(self, rows: int, cols: int, depth: int) -> float:
+        loads = (self.rows + self.vectors) / (self.rows * self.vectors)
+        return rows * -(-cols // self.panel) * self.vectors * (depth / self.group + 6) * (0.9 + loads / 4)
+
+
+@dataclass(frozen=True)
+class Operand:
+    expr: Expr
+    axes: Axes
+    is_weights: bool
+    along_depth: bool  # whether its reader's vectors run along the summed axes
+    cost: float  # of reading an element
+    segment: int = 0  # if it is used where it lies: the contiguous elements behind each pointer
+
+
+@dataclass(frozen=True)
+class Layout:
+    registers: Registers
+    batch: Axes
+    over: Axes
+    rows: Operand
+    cols: Operand
+    writes_across: bool  # whether the epilogue's vectors run along the rows
+    cost: float
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the weights are rearranged in a launch of their own."""
+        return self.cols.is_weights or (self.rows.is_weights and not self.rows.segment)
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the products of the batch share lines of memory, as groups do with channels last."""
+        offsets = [load.offset for load in scalar.loads([self.rows.expr])]
+        steps = [offset.stride(axis) for offset in offsets for axis in self.batch if axis in offset.vars]
+        return any(step is not None and abs(step.hint) <= 64 for step in steps)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """What one task takes on."""
+
+    rows: int
+    panels: int
+    depth: int  # at a time
+    splits: int
+    cost: float
+
+
+def registers_for(element: DataType, accumulator: DataType, rows: Index, cols: Index, target: CpuTarget) -> Registers:
+    lanes, options = target.vector_bytes // accumulator.itemsize, []
+    instruction = _INSTRUCTIONS.get(element, "") if "fma" in target.features else ""
+    for vectors in range(target.registers // 8, 0, -1):
+        height = min((target.registers - vectors - 2) // vectors, MAX_ROWS)
+        if rows.value is not None:
+            height = -(-rows.const // -(-rows.const // height))
+        if vectors * lanes % (target.vector_bytes // 4) == 0:
+            options.append(Registers(element, accumulator, lanes, vectors, height, instruction))
+    return min(options, key=lambda option: option.cost(rows.hint, cols.hint, 64))
+
+
+def element_type(anchor: Contract, target: CpuTarget, choice: Choice) -> DataType:
+    given = anchor.operands[0].dtype
+    if given is DataType.INT8 and anchor.accumulator is DataType.INT32:
+        return given if "avx512_vnni" in target.features else DataType.FLOAT
+    if given is DataType.BFLOAT16 and "avx512_bf16" in target.features and "FLUSHES_SUBNORMALS" not in choice.avoid:
+        return given
+    return anchor.accumulator
+
+
+def reading(accesses: Accesses, rows: Axes, cols: Axes, lanes: int, turn_cost: float) -> tuple[float, bool]:
+    """The cost of an element of a tile, and whether to sweep it across, at an extra `turn_cost`."""
+    return min(
+        (accesses.sweep_cost(rows, cols, lanes), False), (accesses.sweep_cost(cols, rows, lanes) + turn_cost, True)
+    )
+
+
+def orders(axes: Axes, lanes: int, *users: Accesses) -> list[Axes]:
+    natural = tuple(axis for axis in axes if axis.extent != 1)
+    return list(dict.fromkeys([natural, *(user.vectorized(axes, lanes) for user in users)]))
+
+
+def segment_of(expr: Expr, accesses: Accesses, over: Axes, group: int) -> int:
+    run = accesses.innermost(over)
+    length = extent(run).value
+    if not (isinstance(expr, scalar.Load) and run and length and expr.offset.stride(run[-1]) == 1):
+        return 0
+    if any(not condition.vars.isdisjoint(run) for condition in expr.guard):
+        return 0
+    least = 1 if run == over and length < 64 else 4 if length <= 1024 else 64
+    sizes = (size for size in range(min(length, 1024), least - 1, -1) if length % size == 0 and size % group == 0)
+    return next(sizes, 0)
+
+
+def _with_longer_runs(expr: Expr, axes: Axes, lanes: int) -> Expr:
+    """Restate the bounds on a tap as bounds on its position among a few channels, which makes the two one run."""
+    ordered = Accesses.of([expr]).ordered(axes)
+    if len(ordered) < 2 or (length := ordered[-1].extent.value or lanes) >= lanes:
+        return expr
+    outer, inner = ordered[-2:]
+
+    def restated(condition: Index) -> Index:
+        sign = condition.stride(outer)
+        if inner in condition.vars or sign not in (1, -1):
+            return condition
+        return condition * length + (inner.index if sign == 1 else length - 1 - inner.index)
+
+    def changed(node: Expr) -> Expr:
+        if isinstance(node, scalar.Load):
+            return scalar.load(node.value, node.offset, map(restated, node.guard))
+        return scalar.where(map(restated, node.guard), *node.args) if isinstance(node, scalar.Where) else node
+
+    joined = scalar.rewrite([expr], changed)[0]
+    is_better = len(Accesses.of([joined]).innermost(ordered)) > 1 and Accesses.of([joined]).cost(ordered, lanes) < 1
+    return joined if is_better else expr
+
+
+def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Layout]:
+    """The best order of the axes for each choice of the operand that supplies the rows."""
+    lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
+    sides, depth = (anchor.rows, anchor.cols), extent(anchor.over).hint
+    exprs = [scalar.cast(operand, element) for operand in anchor.operands]
+    # The taps are summed over, except in a weight gradient.
+    exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
+    written, read = Accesses.of(stores=kernel.stores), [Accesses.of([expr]) for expr in exprs]
+
+    def options(r: int, c: int) -> Iterator[Layout]:
+        registers = registers_for(element, anchor.accumulator, extent(sides[r]), extent(sides[c]), target)
+        m, n, group = extent(sides[r]).hint, extent(sides[c]).hint, registers.group
+        interleave = 0.1 * (group > 1)
+        for over, rows, cols in itertools.product(
+            orders(anchor.over, lanes, *read),
+            orders(sides[r], lanes, written, read[r]),
+            orders(sides[c], lanes, written, read[c]),
+        ):
+            cost, across = reading(read[r], rows, over, lanes, 0.1 + interleave)
+            segment = segment_of(exprs[r], read[r], over, group)
+            row_side = Operand(
+                exprs[r], rows, anchor.b_is_weights and r == 1, not across, 0 if segment else cost, segment
+            )
+            cost, across = reading(read[c], over, cols, lanes, TRANSPOSE_COST / group - interleave)
+            col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, across, cost + interleave)
+            cost, across = reading(written, rows, cols, lanes, TRANSPOSE_COST)
+            cost = registers.cost(m, n, depth) + cost * m * n
+            for side, own, other in ((row_side, m, n), (col_side, n, m)):
+                cost += side.cost * own * depth * (0.2 if side.is_weights else -(-other // 384))
+            yield Layout(registers, anchor.batch, over, row_side, col_side, across, cost)
+
+    return [min(options(*pair), key=lambda layout: layout.cost) for pair in ((0, 1), (1, 0))]
+
+
+def with_packed_rows(layout: Layout, value: Value) -> Layout:
+    """The layout once its rows have been copied to `value`, in the order in which they are used."""
+    expr = scalar.load(value, flat(layout.batch + layout.rows.axes + layout.over))
+    segment = segment_of(expr, Accesses.of([expr]), layout.over, layout.registers.group)
+    return replace(layout, rows=Operand(expr, layout.rows.axes, True, True, 0 if segment else 0.1, segment))
+
+
+def shares(total: int, most: int, threads: int) -> list[int]:
+    """Sizes of at most `most` that cut `total` into nearly equal parts."""
+    fewest = -(-total // max(most, 1))
+    counts = [-(-fewest // threads) * threads * factor for factor in (1, 2, 3, 4, 8)]
+    counts += [count for count in (fewest, *(2**power for power in range(threads.bit_length()))) if count >= fewest]
+    return sorted({-(-total // count) for count in counts})
+
+
+def elapsed(tasks: int, each: float, threads: int) -> float:
+    """Threads seldom run at one pace, so part of a task is lost at the end even when the tasks divide evenly."""
+    return (-(-tasks // threads) + 0.08 * (threads > 1)) * (each + TASK_COST) + _WAKING_COST * (min(tasks, threads) > 1)
+
+
+def depth_for(layout: Layout, splits: int, target: CpuTarget) -> int:
+    """How much of the depth a task takes at a time: whole segments, in passes of nearly equal length."""
+    rows, group = layout.rows, layout.registers.group
+    unit = rows.segment or target.vector_bytes // 4 * group
+    with_panels = 1024 if layout.registers.sums_in_float else 1152
+    deepest = (with_panels if layout.cols.is_weights else 512 if rows.is_weights else 256) * group
+    units = -(-extent(layout.over).hint // (unit * splits))
+    return unit * -(-units // -(-units // max(deepest // unit, 1)))
+
+
+def blockings(layout: Layout, target: CpuTarget, choice: Choice) -> list[Blocks]:
+    registers, rows, cols = layout.registers, layout.rows, layout.cols
+    m, n, k = (extent(axes).hint for axes in (rows.axes, cols.axes, layout.over))
+    size, batch, all_panels = registers.element.itemsize, extent(layout.batch).hint, -(-n // registers.panel)
+    unit = rows.segment or target.vector_bytes // 4 * registers.group
+    found = []
+    for splits in (
+        [min(choice.split_k, -(-k // unit))] if choice.split_k else [1, *shares_of_depth(k, m * n * batch, target)]
+    ):
+        units = -(-k // (unit * splits))
+        depth = depth_for(layout, splits, target)
+        passes = -(-units * unit // depth)
+        for height in shares(m, min(CACHE_BYTES // (depth * size), 512), target.threads):
+            result_bytes = height * registers.panel * registers.accumulator.itemsize
+            is_kept = passes > 1 or extent(layout.over).value is None
+            for panels in shares(all_panels, CACHE_BYTES // result_bytes if is_kept else all_panels, target.threads):
+                width, share = panels * registers.panel, units * unit
+                each = registers.cost(max(height, registers.rows), width, share)
+                each += height * share * (rows.cost + STREAM_COST * size)
+                each += width * share * (cols.cost * (not cols.is_weights) + STREAM_COST * size)
+                each += height * width * 0.6 * (splits > 1)
+                tasks = batch * splits * -(-m // height) * -(-all_panels // panels)
+                found.append(Blocks(height, panels, depth, splits, elapsed(tasks, each, target.threads)))
+    return sorted(found, key=lambda blocks: blocks.cost)
+
+
+def shares_of_depth(depth: int, results: int, target: CpuTarget) -> list[int]:
+    """The splits worth trying. Their partial results must stay small beside the operands."""
+    counts = (target.threads * factor for factor in (1, 2, 4, 8))
+    return [count for count in counts if count > 1 and depth >= 256 * count and results * count <= 2**22]

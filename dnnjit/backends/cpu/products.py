@@ -1,0 +1,286 @@
+"""The contract kernel for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dnnjit._dtypes import DataType
+from dnnjit.backends.choice import Choice
+from dnnjit.backends.cpu import product_schedule
+from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.dot_schedule import dots_schedule
+from dnnjit.backends.cpu.dots import emit_dots
+from dnnjit.backends.cpu.maps import emit_map
+from dnnjit.backends.cpu.operands import add_row_finder, copied
+from dnnjit.backends.cpu.product_schedule import Blocks, Layout, Operand
+from dnnjit.backends.cpu.reductions import add_statistics, emit_reduce, split_off, unrolled_window
+from dnnjit.backends.cpu.source import Source, round_up, tile
+from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
+from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.backends.cpu.winograd import emit_winograd
+from dnnjit.backends.cpu.winograd_schedule import Winograd, winograd_schedules
+from dnnjit.backends.launch import Launch, Purpose
+from dnnjit.ir import combiners, scalar
+from dnnjit.ir.anchors import Contract, Kernel, Reduce, Store, extent
+from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.index import Index, Var
+from dnnjit.ir.value import Value
+
+_BLOCKINGS_KEPT = 3
+_RUN = 256  # the bytes that multiply.h prefetches from each place
+# Smaller tensors stay in the caches, where prefetching only costs. The processor itself foresees rows better.
+_STREAMED_RESULTS, _STREAMED_ROWS = 2**20, 2**22
+_PACKED_WORDS = 128  # of depth, in each task that packs weights
+
+
+def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
+    anchor = kernel.anchor
+    assert isinstance(anchor, Contract)
+    if untiled := _untiled(kernel, anchor, target):
+        return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
+    ranked = sorted(_schedules(kernel, anchor, target, choice), key=lambda option: option[0])
+    _, chosen = ranked[min(choice.tile, len(ranked) - 1)]
+    launches = (
+        emit_winograd(kernel, chosen, target) if isinstance(chosen, Winograd) else _direct(kernel, *chosen, target)
+    )
+    return [replace(launch, alternatives=len(ranked)) for launch in launches]
+
+
+def _schedules(
+    kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice
+) -> Iterator[tuple[float, Winograd | tuple[Layout, Blocks]]]:
+    """Each with its cost."""
+    varying = extent(anchor.batch + anchor.cols + anchor.over).hint * (anchor.b_is_weights and choice.weights_vary)
+    preparing = varying * product_schedule.PREPARING_COST / target.threads
+    for operands in [anchor, replace(anchor, b_is_weights=False)] if varying else [anchor]:
+        for layout in product_schedule.layouts(kernel, operands, target, choice):
+            blockings = product_schedule.blockings(layout, target, choice)
+            if operands is not anchor:  # Tasks may pack weights in their own caches, if no two pack the same.
+                blockings = [blocks for blocks in blockings if blocks.rows >= extent(layout.rows.axes).hint]
+            whole = layout.cost * extent(anchor.batch).hint / target.threads
+            for blocks in blockings[:_BLOCKINGS_KEPT]:
+                yield (whole + blocks.cost) / 2 + preparing * layout.is_prepared, (layout, blocks)
+    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
+        for schedule in winograd_schedules(kernel, anchor, target):
+            yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
+
+
+def _untiled(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    """The launches for a product that is too thin for panels. Others give none."""
+    if dots := dots_schedule(kernel, anchor, target):
+        return emit_dots(kernel, anchor, dots, target)
+    return (_as_reduction if _has_no_reuse(anchor) else _across_groups)(kernel, anchor, target)
+
+
+def _has_no_reuse(anchor: Contract) -> bool:
+    """Whether it is a matrix times a vector, or many such side by side, as a depthwise convolution is."""
+    sides = sorted(extent(side).hi for side in (anchor.rows, anchor.cols))
+    offsets = [load.offset for load in scalar.loads(anchor.operands[:1])]
+    are_interleaved = any(offset.stride(axis) == 1 for offset in offsets for axis in anchor.batch)
+    return sides[0] == 1 or (are_interleaved and sides[0] <= 8)
+
+
+def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    a, b = (scalar.cast(operand, anchor.accumulator) for operand in anchor.operands)
+    launches = []
+    if anchor.b_is_weights and extent(anchor.rows) != 1 and extent(anchor.batch) != 1:
+        lanes_axis = Accesses.of([a]).vectorized(anchor.axes, target.vector_bytes // 4)[-1]
+        if lanes_axis in anchor.batch:
+            axes = (*anchor.cols, *anchor.over, *anchor.batch)
+            value, launch = copied(b, axes, target)
+            b, launches = scalar.load(value, flat(axes)), [launch]
+    reduction = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
+    return launches + emit_reduce(Kernel(reduction, kernel.stores), target)
+
+
+def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
+    """Groups narrower than a vector share one, if they lie side by side and keep their number of channels."""
+    width, lanes, channels = extent(anchor.cols).value, target.vector_bytes // 4, anchor.batch + anchor.cols
+    if not (anchor.b_is_weights and width and width < lanes and lanes % width == 0 and extent(anchor.batch) != 1):
+        return []
+    channel = Var("channel", extent(channels))
+    merged = [Binding(channels, channel.index, True)]
+    a, b = bind([scalar.cast(operand, anchor.accumulator) for operand in anchor.operands], merged)
+    stores = bind_stores(kernel.stores, merged)
+    if any(x.stride(channel) not in (0, 1) and not x.rounding(channel) for x in Accesses.of([a], stores).offsets):
+        return []
+    axes = (*anchor.over, channel)
+    weights, packing = copied(b, axes, target)
+    product = a * scalar.load(weights, flat(axes))
+    reduction = Reduce((*anchor.rows, channel), anchor.over, combiners.sums(anchor.accumulator), (product,))
+    window = unrolled_window(Kernel(reduction, stores), reduction)
+    return [packing, emit_map(window, target, name="reduce")] if window else []
+
+
+def _add_operand(
+    source: Source, name: str, layout: Layout, side: Operand, share: int, depth: int, pitches: Sequence[int]
+) -> None:
+    if side.along_depth:
+        add_reader(source, name, Domain(layout.batch, side.axes, layout.over, depth), side.expr, pitches[0])
+    else:
+        add_reader(source, name, Domain(layout.batch, layout.over, side.axes, share), side.expr, pitches[1])
+
+
+def _add_patch_reader(source: Source, layout: Layout, pitch: int) -> int | None:
+    """Read rows of a few short runs, as a first layer has, with the runs side by side. It gives a run's length."""
+    rows = layout.rows
+    run = Accesses.of([rows.expr]).innermost(layout.over)
+    outer = tuple(axis for axis in layout.over if axis not in run)
+    if not (rows.along_depth and 1 < extent(outer).hi <= 8 and extent(run).hi <= 32 and extent(layout.over).value):
+        return None
+    patch, position = tile(rows.expr.dtype), Domain((), rows.axes, layout.over).position(pitch)
+    each_run = [[Binding(outer, Index.of(at), True)] for at in range(extent(outer).const)]
+    stores = [store for bindings in each_run for store in bind_stores([Store(patch, position, rows.expr)], bindings)]
+    add_sweep(source, "read_rows", Domain(layout.batch, rows.axes, run), stores, [patch])
+    return extent(run).const
+
+
+def _depth_pitch(depth: int, layout: Layout, lanes: int) -> int:
+    """An odd number of vectors, so that rows do not compete for the same sets of the cache."""
+    unit = lanes * layout.registers.group
+    return (-(-depth // unit) | 1) * unit
+
+
+def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
+    registers, lanes = layout.registers, target.vector_bytes // 4
+    cols, depth = extent(layout.cols.axes).const, extent(layout.over).const
+    panels, chunk = -(-cols // registers.panel), _PACKED_WORDS * registers.group
+    panel_words, all_panels = round_up(-(-depth // registers.group), lanes), extent(layout.batch) * panels
+    word = DataType.INT32 if registers.group > 1 else registers.element
+    packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
+    source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
+    source.headers.add("transpose.h")
+    _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
+    launch = source.launch(
+        "pack",
+        "pack",
+        all_panels * -(-depth // chunk),
+        f"weights into panels of {registers.panel}",
+        Purpose.PREPARE,
+        registers=registers,
+        packed=packed,
+        cols=cols,
+        depth=depth,
+        panels=panels,
+        panel_words=panel_words,
+        chunk=chunk,
+        chunks=-(-depth // chunk),
+        depth_pitch=pitch,
+        along_depth=layout.cols.along_depth,
+    )
+    return packed, panel_words, launch
+
+
+def _add_row_reader(source: Source, layout: Layout, blocks: Blocks, unit: int, pitches: Sequence[int]) -> int | None:
+    """Rows are used where they lie, or copied as patches, or copied plainly. For patches it gives a run's length."""
+    if layout.rows.segment:
+        add_row_finder(
+            source, Domain(layout.batch, layout.rows.axes, layout.over), layout.rows.expr, layout.rows.segment
+        )
+        return None
+    is_one_block = blocks.splits == 1 and extent(layout.over).hi <= blocks.depth
+    if is_one_block and (run := _add_patch_reader(source, layout, pitches[0])):
+        return run
+    _add_operand(source, "read_rows", layout, layout.rows, blocks.rows, unit, pitches)
+    return None
+
+
+def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) -> int:
+    """Add a function that lists where an epilogue will stream through memory, and give the number of places."""
+    axes = {"batch": domain.batch, "row": domain.rows, "col": domain.cols}
+    bound = bind_stores(stores, [Binding(own, Var(name, extent(own)).index, True) for name, own in axes.items()])
+    places: list[scalar.Load | Store] = [*scalar.loads(store.expr for store in bound), *bound]
+    lines = [
+        f"*list++ = (const char*)({source.name(place.value)} + {source.index(place.offset)});"
+        for place in places
+        if place.value.nbytes.hint > _STREAMED_RESULTS
+    ]
+    head = "INLINE const char** find_results(const u64* arguments, i64 batch, i64 row, i64 col, const char** list)"
+    source.add_function(head, [*lines, "return list;"])
+    return len(lines)
+
+
+def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -> list[Launch]:
+    registers, lanes = layout.registers, target.vector_bytes // 4
+    before, after, packed, panel_words = [], [], None, 0
+    if layout.cols.is_weights and extent(layout.cols.axes + layout.over).value:
+        packed, panel_words, launch = _pack(layout, target)
+        before.append(launch)
+    elif layout.rows.is_weights and not layout.rows.segment:
+        value, launch = copied(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
+        layout = product_schedule.with_packed_rows(layout, value)
+        blocks = replace(blocks, depth=product_schedule.depth_for(layout, blocks.splits, target))
+        before.append(launch)
+    rows, cols, depth = (extent(axes) for axes in (layout.rows.axes, layout.cols.axes, layout.over))
+    stores, write_batch = kernel.stores, layout.batch
+    writes_across = layout.writes_across and blocks.splits == 1
+    if blocks.splits > 1:
+        split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
+        stores, finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
+        write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
+
+    source = Source(target, [store.value for store in stores])
+    source.headers.add("transpose.h")
+    unit = layout.rows.segment or lanes * registers.group
+    share = depth.ceil_div(unit * blocks.splits) * unit
+    row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
+    depth_pitch = _depth_pitch(blocks.depth, layout, lanes)
+    read_depth = _add_row_reader(source, layout, blocks, unit, (depth_pitch, row_pitch))
+    if packed is None:
+        _add_operand(source, "read_cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
+    if writes_across:
+        domain, pitch = Domain(write_batch, layout.cols.axes, layout.rows.axes, blocks.rows), row_pitch
+    else:
+        domain, pitch = Domain(write_batch, layout.rows.axes, layout.cols.axes, registers.panel), registers.panel
+    add_writer(source, "write", domain, stores, registers.accumulator, pitch)
+    streams = 0 if writes_across else _add_result_finder(source, domain, stores)
+    row_bytes = layout.rows.segment * registers.element.itemsize
+    row_runs = -(-row_bytes // _RUN) * any(
+        load.value.nbytes.hint > _STREAMED_ROWS for load in scalar.loads([layout.rows.expr])
+    )
+    whole = domain if blocks.splits == 1 and not writes_across else None
+    states, rest = add_statistics(source, kernel.statistics, whole, rows.ceil_div(blocks.rows))
+
+    # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
+    digits = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
+    digits = digits[:: 1 if rows.hint >= cols.hint else -1]
+    digits.insert(0 if layout.is_interleaved else 2, ("batch", extent(layout.batch)))
+    digits.append(("split", Index.of(blocks.splits)))
+    schedule = f"{registers.rows}x{registers.panel} registers of {registers.element.name}"
+    schedule += f", tasks of {blocks.rows}x{blocks.panels * registers.panel}x{blocks.depth}"
+    launch = source.launch(
+        "product",
+        "contract",
+        digits[0][1] * digits[1][1] * digits[2][1] * blocks.splits,
+        schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
+        notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
+        layout=layout,
+        read_depth=read_depth,
+        states=states,
+        registers=registers,
+        blocks=blocks,
+        digits=digits,
+        rows=rows,
+        cols=cols,
+        depth=depth,
+        share=share,
+        packed=packed,
+        panels=cols.ceil_div(registers.panel).hint,
+        panel_words=panel_words,
+        segments=blocks.depth // (layout.rows.segment or blocks.depth),
+        pointer=DataType.INT64,
+        table_pitch=blocks.rows + registers.rows,
+        streams=streams,
+        row_runs=row_runs,
+        prefetched_run=_RUN if streams or row_runs else 0,
+        row_pitch=row_pitch,
+        depth_pitch=depth_pitch,
+        step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,
+        ahead_step=registers.ahead_step(blocks.rows) if packed else 0,
+        is_ragged=blocks.rows % registers.rows != 0 or rows.multiple_of % registers.rows != 0,
+        is_kept=share.hi > blocks.depth,
+        writes_across=writes_across,
+        write_batch=f"split * {source.index(extent(layout.batch))} + batch",
+    )
+    return [*before, launch, *after, *rest]

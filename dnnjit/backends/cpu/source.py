@@ -1,0 +1,133 @@
+"""One CPU kernel's source while it is being written: its arguments, functions and scratch memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from dnnjit._dtypes import DataType
+from dnnjit._spec import Role
+from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.backends.launch import Argument, ByValue, Launch, Number, Pointer, Purpose
+from dnnjit.backends.templates import render
+from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Size, Var
+from dnnjit.ir.value import Value
+
+C_TYPES = {
+    DataType.FLOAT: "float",
+    DataType.DOUBLE: "double",
+    DataType.HALF: "u16",
+    DataType.BFLOAT16: "u16",
+    DataType.INT8: "i8",
+    DataType.UINT8: "u8",
+    DataType.INT32: "i32",
+    DataType.INT64: "i64",
+    DataType.BOOLEAN: "i32",
+}
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def tile(dtype: DataType) -> Value:
+    """Stands, in loads and stores, for memory that a function is handed by its caller."""
+    return Value(dtype, (), ())
+
+
+class Source:
+    def __init__(self, target: CpuTarget, written: Iterable[Value]) -> None:
+        self.target, self.lanes = target, target.vector_bytes // 4
+        self.headers: set[str] = set()
+        self.functions: list[str] = []
+        self.written = set(written)
+        self._names: dict[Value | Size, str] = {}
+        self._scratch = 0
+
+    def name(self, given: Value | Size) -> str:
+        """The C++ name of an argument."""
+        kind = "size" if isinstance(given, Size) else "out" if given in self.written else "in"
+        return self._names.setdefault(given, f"{kind}{len(self._names)}")
+
+    def index(self, index: IndexLike) -> str:
+        """C++ for an index. It needs no parentheses around it."""
+        index = Index.of(index)
+        terms = [
+            " * ".join([*map(self._atom, atoms), *([str(abs(factor))] if abs(factor) != 1 else [])])
+            for atoms, factor in index.terms.items()
+        ]
+        signs = [" - " if factor < 0 else " + " for factor in (*index.terms.values(), index.const)]
+        if index.const or not terms:
+            terms.append(str(abs(index.const)))
+        text = "".join(sign + term for sign, term in zip(signs, terms)).removeprefix(" + ")
+        return text if text.isidentifier() or text.isdigit() else f"({text.strip()})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Division):
+            function = "rest" if atom.is_remainder else "quotient"
+            return f"{function}({self.index(atom.numerator)}, {self.index(atom.divisor)})"
+        assert isinstance(atom, Var | Size)
+        return atom.name if isinstance(atom, Var) else self.name(atom)
+
+    def scratch(self, dtype: DataType, count: int) -> str:
+        """C++ for a pointer to that many elements of the thread's own memory."""
+        start, self._scratch = self._scratch, self._scratch + round_up(count * dtype.itemsize, 64)
+        return f"({C_TYPES[dtype]}*)(scratch + {start})"
+
+    def declarations(self, text: str) -> list[str]:
+        """Those of the arguments that `text` mentions."""
+        used, lines = set(re.findall(r"\b(?:size|in|out)\d+\b", text)), []
+        for slot, (given, name) in enumerate(self._names.items()):
+            if name in used:
+                c_type = "i64" if isinstance(given, Size) else C_TYPES[given.storage]
+                if isinstance(given, Value) and given.role is not Role.BY_VALUE:
+                    c_type = f"{c_type}*" if given in self.written else f"const {c_type}*"
+                lines.append(f"const auto {name} = argument<{c_type}>(arguments[{slot}]);")
+        return lines
+
+    def add_function(self, head: str, lines: Sequence[str]) -> None:
+        text, depth = [f"{head} {{"], 1
+        for line in [*self.declarations("\n".join(lines)), *lines, "}"]:
+            depth -= line == "}"
+            text.append("    " * depth + line)
+            depth += line.endswith("{")
+        self.functions.append("\n".join(text) + "\n")
+
+    def launch(
+        self,
+        template: str,
+        name: str,
+        tasks: Index,
+        schedule: str,
+        purpose: Purpose = Purpose.MAIN,
+        notes: Iterable[str] = (),
+        alternatives: int = 1,
+        **variables: object,
+    ) -> Launch:
+        """Render a template, which may call `index`, `scratch` and `name_of`."""
+        text = render(
+            f"cpu/{template}.cpp",
+            name=name,
+            schedule=schedule,
+            target=self.target,
+            lanes=self.lanes,
+            headers=sorted(self.headers),
+            functions=self.functions,
+            index=self.index,
+            scratch=self.scratch,
+            name_of=self.name,
+            c_type=C_TYPES.__getitem__,
+            **variables,
+        )
+        head, entry, body = re.split(r'(extern "C" .*\n)', text)
+        text = head + entry + "".join(f"    {line}\n" for line in self.declarations(body)) + body
+        arguments = tuple(map(self._argument, self._names))
+        grid, block = (tasks, ONE, ONE), (1, 1, 1)
+        return Launch(
+            name, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch, alternatives
+        )
+
+    def _argument(self, given: Value | Size) -> Argument:
+        if isinstance(given, Size):
+            return Number(given.index, DataType.INT64)
+        return ByValue(given) if given.role is Role.BY_VALUE else Pointer(given, given in self.written)

@@ -1,0 +1,168 @@
+"""Scalar expressions as C++ statements on vectors, each placed in the outermost loop that can compute it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from dnnjit._dtypes import DataType
+from dnnjit.backends.cpu.source import C_TYPES, Source
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Store
+from dnnjit.ir.index import NEVER, ZERO, Guard, Index, Var
+from dnnjit.ir.scalar import SIXTEEN_BIT, Expr
+from dnnjit.ir.value import Value
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_VECTOR_FUNCTIONS = {"abs", "floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf"}
+_LIBM_NAMES = {"abs": "fabs", "mod": "fmod"}
+
+
+def _literal(const: scalar.Const) -> str:
+    number = const.number
+    if const.dtype in SIXTEEN_BIT or const.dtype is DataType.BOOLEAN:
+        return str(-int(number))
+    if not const.dtype.is_float:
+        return f"{number + 1} - 1" if number == -(2**63) else str(number)
+    if math.isfinite(number):
+        return f"{number:.9}f" if const.dtype is DataType.FLOAT else repr(number)
+    return '__builtin_nan("")' if math.isnan(number) else "-" * (number < 0) + "__builtin_inf()"
+
+
+def _depth(indices: Iterable[Index]) -> int:
+    return max((var.depth for index in indices for var in index.vars), default=0)
+
+
+class Statements:
+    """`lines[depth]` belong in the loop of that depth. `live` names the mask of the lanes that hold a point."""
+
+    def __init__(self, source: Source, lane: Var, tiles: Mapping[Value, str]) -> None:
+        self._source, self._lane, self._tiles = source, lane, tiles
+        self._known: dict[object, tuple[str, int]] = {}
+        self._numbers = itertools.count()
+        self._stored: set[Value] = set()
+        self._innermost = 0
+        self.live = ""
+        self.lines: dict[int, list[str]] = collections.defaultdict(list)
+
+    def write(self, stores: Sequence[Store], depth: int) -> None:
+        """Every load comes before every store, so an output may be the very array of an input."""
+        stores = [store for store in stores if store.guard != NEVER]
+        self._stored, self._innermost = {store.value for store in stores}, depth
+        # The stores advance side by side, so that a load which they share soon frees its register.
+        for expr in itertools.chain(*itertools.zip_longest(*(scalar.walk([store.expr]) for store in stores))):
+            if expr is not None and expr not in self._known:
+                text, own = self._text(expr)
+                inner = max([own, *(self._known[arg][1] for arg in expr.args)])
+                self._define(expr, f"Vec<{C_TYPES[expr.dtype]}>", "v", text, inner)
+        self.lines[depth] += [self._store(store) for store in stores]
+
+    def leave(self, depth: int) -> list[str]:
+        """Take the lines of a loop that has ended."""
+        self._known = {key: known for key, known in self._known.items() if known[1] < depth}
+        return self.lines.pop(depth, [])
+
+    def _define(self, key: object, c_type: str, prefix: str, text: str, depth: int) -> str:
+        if key not in self._known:
+            self._known[key] = (f"{prefix}{next(self._numbers)}", depth)
+            self.lines[depth].append(f"const {c_type} {self._known[key][0]} = {text};")
+        return self._known[key][0]
+
+    def _pointer(self, value: Value) -> str:
+        return self._tiles.get(value) or self._source.name(value)
+
+    def _at_first_lane(self, index: Index) -> str:
+        return self._source.index(index.substitute({self._lane: ZERO}))
+
+    def _mask(self, conditions: Guard, live: str = "") -> str:
+        masks = [live] if live else []
+        for condition in conditions:
+            step, start = condition.stride(self._lane), self._at_first_lane(condition)
+            if step == 0:
+                text = f"only_if({start} >= 0)"
+            elif step is None or step.value is None:
+                text = f"lanes_where([&](i64 lane) {{ return {self._source.index(condition)} >= 0; }})"
+            elif step.const > 0:
+                text = f"ALL & ~first(({step.const - 1} - {start}) / {step.const})"
+            else:
+                text = f"first(({start} + {-step.const}) / {-step.const})"
+            masks.append(self._define(condition, "Mask", "m", text, _depth([condition])))
+        return " & ".join(masks)
+
+    def _load(self, load: scalar.Load) -> str:
+        pointer, step = self._pointer(load.value), load.offset.stride(self._lane)
+        c_type, start = C_TYPES[load.dtype], self._at_first_lane(load.offset)
+        varies = step != 0 or any(self._lane in condition.vars for condition in load.guard)
+        mask = self._mask(load.guard, self.live if varies else "")
+        if step == 0:
+            if not mask:
+                return f"splat({pointer}[{start}])"
+            return f"select(truth({mask}), splat<{c_type}>({mask} ? {pointer}[{start}] : 0), Vec<{c_type}>{{}})"
+        if step == 1:
+            return f"load({pointer} + {start}, {mask})" if mask else f"load({pointer} + {start})"
+        mask = mask or "ALL"
+        if step == 2:
+            return f"load_even({pointer} + {start}, {mask})"
+        if step is not None:
+            return f"gather({pointer} + {start}, {self._source.index(step)}, {mask})"
+        element = f"({mask}) >> lane & 1 ? {pointer}[{self._source.index(load.offset)}] : 0"
+        return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})"
+
+    def _store(self, store: Store) -> str:
+        pointer, step, value = self._pointer(store.value), store.offset.stride(self._lane), self._known[store.expr][0]
+        mask, start = self._mask(store.guard, self.live), self._at_first_lane(store.offset)
+        if step == 1:
+            return f"store({pointer} + {start}, {value}{', ' + mask if mask else ''});"
+        if step is not None:
+            return f"scatter({pointer} + {start}, {self._source.index(step)}, {value}, {mask or 'ALL'});"
+        element = f"{pointer}[{self._source.index(store.offset)}] = {value}[lane];"
+        return f"for (i64 lane = 0; lane < L; ++lane) if (({mask or 'ALL'}) >> lane & 1) {element}"
+
+    def _text(self, expr: Expr) -> tuple[str, int]:
+        """C++ for one node, and the depth that its own indices need."""
+        c_type, args = C_TYPES[expr.dtype], [self._known[arg][0] for arg in expr.args]
+        if isinstance(expr, scalar.Const):
+            return f"splat<{c_type}>({_literal(expr)})", 0
+        if isinstance(expr, scalar.Argument):
+            return f"splat({self._source.name(expr.value)})", 0
+        if isinstance(expr, scalar.IndexValue):
+            element = self._source.index(expr.index)
+            return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})", _depth([expr.index])
+        if isinstance(expr, scalar.Where):
+            return f"select(truth({self._mask(expr.guard)}), {args[0]}, {args[1]})", _depth(expr.guard)
+        if isinstance(expr, scalar.Load):
+            changes = expr.value in self._stored
+            return self._load(expr), self._innermost if changes else _depth([expr.offset, *expr.guard])
+        assert isinstance(expr, scalar.Op)
+        return self._operation(expr.name, expr.dtype, expr.args[-1].dtype, args), 0
+
+    def _operation(self, name: str, dtype: DataType, operand: DataType, args: Sequence[str]) -> str:
+        if name in _INFIX:
+            return f" {_INFIX[name]} ".join(args)
+        if name in _COMPARISONS:
+            compared = f" {_COMPARISONS[name]} ".join(args)
+            return compared if operand.itemsize == 4 else f"__builtin_convertvector({compared}, Ints)"
+        if name in ("neg", "not"):
+            return ("-" if name == "neg" else "~") + args[0]
+        if name.startswith(("select", "spread")):
+            return f"{name}({', '.join(args)})"
+        if name == "round_to_odd" or dtype in SIXTEEN_BIT or operand in SIXTEEN_BIT:
+            self._source.headers.add("halves.h")
+            if name == "convert":
+                name = f"to_{dtype.name.lower()}" if dtype in SIXTEEN_BIT else f"from_{operand.name.lower()}"
+            return f"{name}({args[0]})"
+        if name == "convert":
+            return f"convert<{C_TYPES[dtype]}, {C_TYPES[operand]}>({args[0]})"
+        if name == "rsqrt":
+            return "1 / " + self._operation("sqrt", dtype, operand, args)
+        if not dtype.is_float:
+            return " % ".join(args)
+        if dtype is DataType.FLOAT and name in _VECTOR_FUNCTIONS:
+            self._source.headers.add("functions.h")
+            return f"{name}({args[0]})"
+        function = f"__builtin_{_LIBM_NAMES.get(name, name)}{'f' * (dtype is DataType.FLOAT)}"
+        elements = ", ".join(f"{arg}[lane]" for arg in args)
+        return f"by_lane<{C_TYPES[dtype]}>([&](i64 lane) {{ return {function}({elements}); }})"

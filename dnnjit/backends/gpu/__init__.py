@@ -1,0 +1,1 @@
+"""GPU source, for both vendors, from the templates in templates/hip."""

@@ -1,0 +1,23 @@
+"""Fusion: from lowered definitions and stages to kernels, with the reason for every split."""
+
+from collections.abc import Sequence
+
+from dnnjit.compiler.fusion.costs import Costs
+from dnnjit.compiler.fusion.grouping import Grouper
+from dnnjit.compiler.fusion.kernels import Fused, to_kernels
+from dnnjit.compiler.fusion.liveness import without_dead_work
+from dnnjit.ir.anchors import Define, Stage
+
+__all__ = ["Fused", "fuse"]
+
+
+def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
+    """The kernels of a program, in an order in which they can run."""
+    program = without_dead_work(program)
+    grouper = Grouper(Costs(program, launches_are_cheap))
+    for step in program:
+        if isinstance(step, Define):
+            grouper.add_definition(step)
+        else:
+            grouper.add_stage(step)
+    return to_kernels(sorted(grouper.groups, key=lambda group: group.position))

@@ -1,0 +1,72 @@
+"""When a waiting value is better stored than taken into its reader. Each rule gives its reason, or nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dnnjit.compiler.fusion.groups import Waiting, reads, sources
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Anchor, Contract, Define, Map, Stage, extent
+from dnnjit.ir.index import Division
+from dnnjit.ir.value import Value
+
+# These bound a kernel's compile time and its arguments. Views of views could otherwise grow exponentially.
+MAX_NODES = 48
+MAX_READS = 24
+_MAX_TERMS = 600
+_MAX_DIVISIONS = 12
+# A prologue runs once for every tap and tile, so only this much arithmetic is worth repeating.
+_MAX_PROLOGUE_OPS = 14
+
+FULL = "the kernel before it is full"
+
+
+class Costs:
+    def __init__(self, program: Sequence[Define | Stage], launches_are_cheap: bool) -> None:
+        self._launches_are_cheap = launches_are_cheap
+        self._readers = Counter(value for step in program for value in sources(step))
+
+    def of_definition(self, reader: Value, source: Waiting) -> str:
+        if _is_full(source):
+            return FULL
+        if self._launches_are_cheap and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
+            return "it is costly, and a larger tensor would repeat it"
+        return ""
+
+    def of_prologue(self, anchor: Anchor, operand: int, source: Waiting) -> str:
+        if _is_full(source):
+            return FULL
+        operations = sum(isinstance(expr, scalar.Op) for expr in scalar.walk([source.expr]))
+        if not operations or isinstance(anchor, Map):
+            return ""
+        count, readers = source.value.count.hint, self._readers[source.value]
+        operands = {read.value for read in reads([source.expr])}
+        if extent(anchor.axes + anchor.over).hint > count and (
+            operations > _MAX_PROLOGUE_OPS or scalar.is_costly([source.expr])
+        ):
+            return "it is too costly to repeat for every use"
+        if not isinstance(anchor, Contract):
+            fetched = sum(min(value.count.hint, count) * value.dtype.itemsize for value in operands)
+            saves_traffic = (readers - 1) * fetched > readers * count * source.value.dtype.itemsize
+            return "its several readers fetch less if it is stored" if saves_traffic else ""
+        if anchor.b_is_weights and operand == 1:
+            return "it depends only on weights, so it can be done once"
+        if readers > 1:
+            return "it has several readers, and a matrix product would repeat it for every tile"
+        uses = extent((*anchor.batch, *(anchor.cols if operand else anchor.rows), *anchor.over)).hint
+        if uses > count and sum(value.count.hint >= count for value in operands) > 1:
+            return "it would fetch several tensors for every tap"
+        return ""
+
+
+def _is_full(source: Waiting) -> bool:
+    terms = scalar.walk([source.expr])
+    found = [term for term in terms if isinstance(term, scalar.Read)]
+    if len(source.nodes) >= MAX_NODES or len(found) >= MAX_READS or len(terms) >= _MAX_TERMS:
+        return True
+    places = [*(read.coords for read in found), *([index] for index in scalar.indices(terms))]
+    return any(
+        sum(isinstance(atom, Division) for index in place for atom in index.atoms()) > _MAX_DIVISIONS
+        for place in places
+    )

@@ -1,0 +1,158 @@
+"""The fusion rule. It knows only who reads what, and at which index.
+
+A definition joins the latest group that it reads from, if it reads that group's values at the point where they are
+computed. Otherwise it waits as an expression, for its readers to take in or to have stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from dnnjit._spec import Role
+from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
+from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, reads
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Contract, Define, Map, Part, Reduce, Stage, extent
+from dnnjit.ir.index import Index, Var
+from dnnjit.ir.scalar import Expr, Read
+from dnnjit.ir.value import Value
+
+
+class Grouper:
+    def __init__(self, costs: Costs) -> None:
+        self.groups: list[Group] = []
+        self._costs = costs
+        self._waiting: dict[Value, Waiting] = {}
+        self._producer: dict[Value, Group] = {}
+        self._last_reader: dict[Value, Group] = {}
+
+    def add_definition(self, step: Define) -> None:
+        (expr,), nodes, reason = self._inline([step.expr], partial(self._costs.of_definition, step.value))
+        work = Waiting(step.value, expr, nodes | {step.node}, reason)
+        if group := self._latest_source([expr]):
+            if not (refused := self._join(work, group)):
+                return
+            work = replace(work, reason=refused)
+        self._waiting[step.value] = work
+        if step.value.role is Role.OUTPUT:
+            self._store(work)
+
+    def add_stage(self, stage: Stage) -> None:
+        parts, nodes = [], frozenset([stage.node])
+        for part in stage.parts:
+            operands = []
+            for at, operand in enumerate(part.anchor.operands):
+                (operand,), taken, _ = self._inline([operand], partial(self._costs.of_prologue, part.anchor, at))
+                operands.append(operand)
+                nodes |= taken
+            parts.append(replace(part, anchor=replace(part.anchor, operands=tuple(operands))))
+        stage = replace(stage, parts=tuple(parts))
+
+        first = stage.results[0]
+        outputs = Sweep(first.axes, {value: scalar.read(value, first.coords) for value in stage.results})
+        outputs.coords = dict.fromkeys(stage.results, first.coords)
+        anchor = parts[0].anchor
+        exprs = [operand for part in parts for operand in part.anchor.operands]
+        group = self._take_over_map(stage, anchor, outputs) if isinstance(anchor, Reduce) else None
+        if group is None:
+            kind = {Contract: "a matrix product", Reduce: "a reduction", Map: "a concatenation"}[type(anchor)]
+            group = Group((len(self.groups), 0), f"{kind} starts a kernel", outputs, stage)
+            self.groups.append(group)
+            if isinstance(anchor, Reduce):
+                group.inputs = Sweep(anchor.axes + anchor.over)
+                group.inputs.note_reads(exprs)
+        self._record(group, stage.results, exprs, nodes)
+
+    def _take_over_map(self, stage: Stage, anchor: Reduce, outputs: Sweep) -> Group | None:
+        """Make a map over a reduction's input domain part of the reduction, so that the inputs are read once."""
+        for group in self._neighbours(anchor.operands):
+            if group.stage is not None or len(group.nodes) >= MAX_NODES:
+                continue
+            renaming = group.outputs.align(anchor.operands, anchor.axes + anchor.over)
+            if renaming is None:
+                continue
+            axes, over = (_renamed(axes, renaming) for axes in (anchor.axes, anchor.over))
+            anchor = Reduce(axes, over, anchor.combiner, tuple(group.outputs.adopt(anchor.operands, renaming)))
+            coords = tuple(coord.substitute(renaming) for coord in stage.parts[0].coords)
+            group.stage = replace(stage, parts=(Part(anchor, coords),))
+            group.inputs, group.outputs = group.outputs, outputs
+            return group
+        return None
+
+    def _inline(
+        self, exprs: Sequence[Expr], refusal: Callable[[Waiting], str]
+    ) -> tuple[list[Expr], frozenset[int], str]:
+        """Take in the waiting values that `exprs` read, or have them stored if there is a reason to refuse."""
+        for read in reads(exprs):
+            if (source := self._waiting.get(read.value)) and (refused := refusal(source)):
+                self._store(replace(source, reason=refused))
+        taken = [self._waiting[read.value] for read in reads(exprs) if read.value in self._waiting]
+
+        def expanded(expr: Expr) -> Expr:
+            if isinstance(expr, Read) and expr.value in self._waiting:
+                source = self._waiting[expr.value].expr
+                return scalar.substitute([source], dict(zip(expr.value.axes, expr.coords)))[0]
+            return expr
+
+        nodes = frozenset(node for source in taken for node in source.nodes)
+        return scalar.rewrite(exprs, expanded), nodes, next((s.reason for s in taken if s.reason), "")
+
+    def _latest_source(self, exprs: Sequence[Expr]) -> Group | None:
+        sources = [self._producer[read.value] for read in reads(exprs) if read.value in self._producer]
+        return max(sources, key=lambda group: group.position, default=None)
+
+    def _neighbours(self, exprs: Sequence[Expr]) -> list[Group]:
+        """The groups that touch the same tensors as `exprs` and run late enough to compute them."""
+        latest = self._latest_source(exprs)
+        readers = [self._last_reader[read.value] for read in reads(exprs) if read.value in self._last_reader]
+        if latest is None:
+            return readers
+        return [latest, *(group for group in readers if group.position > latest.position)]
+
+    def _join(self, work: Waiting, group: Group) -> str:
+        """Add `work` to `group`, or say why it cannot go there."""
+        used = {read.value for read in reads([work.expr])}
+        if len(group.nodes | work.nodes) > MAX_NODES or len(group.operands | used) > 2 * MAX_READS:
+            return FULL
+        own = {value for value in used if self._producer.get(value) is group}
+        for sweep in (group.outputs, group.inputs):
+            if sweep is None or not own <= sweep.members.keys():
+                continue
+            if (renaming := sweep.align([work.expr], work.value.axes)) is not None:
+                sweep.members[work.value] = sweep.adopt([work.expr], renaming)[0]
+                sweep.coords[work.value] = tuple(coord.substitute(renaming) for coord in work.value.coords)
+                self._record(group, [work.value], [work.expr], work.nodes)
+                return ""
+        if work.value.count.hint > extent(group.outputs.axes).hint:
+            return "it is larger than the result that it reads"
+        return "it reads an earlier result at another index"
+
+    def _store(self, work: Waiting) -> None:
+        del self._waiting[work.value]
+        for group in self._neighbours([work.expr]):
+            is_spare = group.stage is None or group.inputs is not None
+            if is_spare and not self._join(work, group):
+                return
+        # It runs as early as it can, so that it never comes between an anchor and that anchor's epilogue.
+        latest = self._latest_source([work.expr])
+        position = (latest.position[0] if latest else -1, len(self.groups) + 1)
+        group = Group(position, work.reason or "it reads only the graph's inputs", Sweep(work.value.axes))
+        group.outputs.members[work.value], group.outputs.coords[work.value] = work.expr, work.value.coords
+        group.outputs.note_reads([work.expr])
+        self.groups.append(group)
+        self._record(group, [work.value], [work.expr], work.nodes)
+
+    def _record(self, group: Group, made: Sequence[Value], exprs: Sequence[Expr], nodes: frozenset[int]) -> None:
+        group.nodes |= nodes
+        for value in made:
+            self._producer[value] = group
+        for read in reads(exprs):
+            if self._producer.get(read.value) is not group:
+                group.operands.add(read.value)
+                self._last_reader[read.value] = group
+
+
+def _renamed(axes: Sequence[Var], renaming: dict[Var, Index]) -> tuple[Var, ...]:
+    return tuple(var for axis in axes if axis in renaming and (var := renaming[axis].as_var))

@@ -1,0 +1,42 @@
+"""From a frozen graph to fused kernels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dnnjit._dtypes import DataType
+from dnnjit._spec import GraphSpec, Role
+from dnnjit.compiler.fusion import Fused, fuse
+from dnnjit.ir.anchors import Define, Stage
+from dnnjit.ir.scalar import SIXTEEN_BIT
+from dnnjit.ir.value import Value
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.base import Lowering
+
+
+def fused_kernels(spec: GraphSpec, values: Sequence[Value], *, is_gpu: bool) -> list[Fused]:
+    values = _narrowed(spec, values)
+    program: list[Define | Stage] = []
+    for at, node in enumerate(spec.nodes):
+        OPERATIONS[node.op].lower(Lowering(spec, at, values, program))
+    return fuse(program, launches_are_cheap=not is_gpu)
+
+
+def _narrowed(spec: GraphSpec, given: Sequence[Value]) -> list[Value]:
+    """Round early a virtual float32 whose readers only pick elements and round them. It halves the bytes stored."""
+    values = list(given)
+    wanted: defaultdict[int | None, set[DataType]] = defaultdict(set)
+    for node in reversed(spec.nodes):
+        results = [at for at in node.outputs if at is not None]
+        picks = OPERATIONS[node.op].only_picks(node.attrs)
+        # From anything wider than float32, one rounding would differ from two.
+        held = {values[at].dtype for at in node.inputs if at is not None} if picks else set()
+        is_float = node.compute is DataType.FLOAT and held <= {DataType.FLOAT, *SIXTEEN_BIT}
+        for at in results:
+            value, (dtype, *others) = values[at], wanted[at] or [DataType.FLOAT]
+            is_spare = value.role is Role.VIRTUAL and value.dtype is DataType.FLOAT
+            if is_float and is_spare and not others and dtype in SIXTEEN_BIT:
+                values[at] = replace(value, dtype=dtype)
+        for source in node.inputs:
+            wanted[source].add(values[results[0]].dtype if picks and is_float else DataType.FLOAT)
+    return values

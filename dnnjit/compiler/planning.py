@@ -1,0 +1,95 @@
+"""From a family of graphs to a recipe: fuse, emit, and write the launches down as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dnnjit import backends
+from dnnjit._spec import Role
+from dnnjit.backends import launch
+from dnnjit.backends.choice import Choice
+from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.compiler.families import Family, Variant
+from dnnjit.compiler.lowering import fused_kernels
+from dnnjit.compiler.recipe import Argument, Group, Recipe, Step, formula
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Kernel
+from dnnjit.ir.value import Value
+
+
+def make_recipe(family: Family, variant: Variant, target: backends.Target, choice: Choice) -> Recipe:
+    fused = fused_kernels(family.spec, family.values(variant), is_gpu=not isinstance(target, CpuTarget))
+    choice = replace(choice, is_wide=variant.is_wide)
+    sources: dict[str, int] = {}
+    temporaries: dict[Value, int] = {}
+    groups: dict[tuple[tuple[int, ...], str], int] = {}
+
+    def argument(given: launch.Argument) -> Argument:
+        if isinstance(given, launch.Number):
+            return Argument("number", given.dtype.value, formula(given.index), form=given.form)
+        value = given.value
+        if isinstance(given, launch.ByValue):
+            return Argument("value", value.dtype.value, value.position)
+        if value.position is None:
+            return Argument(
+                "workspace", value.dtype.value, temporaries.setdefault(value, len(temporaries)), given.is_written
+            )
+        return Argument("tensor", value.dtype.value, value.position, given.is_written)
+
+    steps, alternatives = [], 1
+    for work in fused:
+        group = groups.setdefault((work.nodes, work.reason), len(groups))
+        for made in backends.emit(work.kernel, target, choice):
+            alternatives = max(alternatives, made.alternatives)
+            steps.append(
+                Step(
+                    made.name,
+                    sources.setdefault(made.source, len(sources)),
+                    group,
+                    list(map(argument, made.arguments)),
+                    list(map(formula, made.grid)),
+                    list(made.block),
+                    made.scratch,
+                    made.schedule,
+                    made.purpose.value,
+                    sorted(made.notes),
+                )
+            )
+    return Recipe(
+        list(sources),
+        steps,
+        [Group(list(nodes), reason) for nodes, reason in groups],
+        [formula(value.nbytes) for value in temporaries],
+        list(_in_place_pairs([kernel for work in fused for kernel in work.kernel.in_turn])),
+        alternatives,
+    )
+
+
+def _in_place_pairs(kernels: Sequence[Kernel]) -> Iterator[list[int]]:
+    """An output may replace an input that has had its last read, or has it at the point where the output is stored."""
+    last_read = {value: at for at, kernel in enumerate(kernels) for value in kernel.reads}
+    written: set[Value] = set()
+    for at, kernel in enumerate(kernels):
+        for output in kernel.writes:
+            if output.role is Role.OUTPUT and output not in written:
+                for value in kernel.reads:
+                    is_last = value.role is Role.INPUT and last_read[value] == at
+                    if is_last and _is_read_in_step(kernel, value, output):
+                        assert value.position is not None and output.position is not None
+                        yield [value.position, output.position]
+        written.update(kernel.writes)
+
+
+def _is_read_in_step(kernel: Kernel, value: Value, output: Value) -> bool:
+    if (value.dims, value.dtype.itemsize) != (output.dims, output.dtype.itemsize):
+        return False
+    stores = [store for store in kernel.stores if store.value is output]
+    elsewhere = [*kernel.anchor.operands, *(store.expr for store in kernel.input_stores)]
+
+    def offsets(exprs: Sequence[scalar.Expr]) -> set[object]:
+        return {x.offset for x in scalar.walk(exprs) if isinstance(x, scalar.Load) and x.value is value}
+
+    return (
+        len(stores) == 1 and not offsets(elsewhere) and offsets([s.expr for s in kernel.stores]) == {stores[0].offset}
+    )

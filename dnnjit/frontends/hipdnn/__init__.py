@@ -1,0 +1,1 @@
+"""What `dnnjit.hipdnn` offers."""

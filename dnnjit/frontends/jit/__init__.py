@@ -1,0 +1,1 @@
+"""`@jit` and `dnnjit.ops`: Python functions of arrays."""

@@ -1,0 +1,267 @@
+"""What a function under @jit computes with: stand-ins for arrays, which add operations to a graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from dnnjit._dtypes import DataType, to_data_type
+from dnnjit._errors import GraphError
+from dnnjit.graph.builder import Builder
+from dnnjit.graph.inference import VIEWS, index_of
+from dnnjit.graph.methods import Methods
+from dnnjit.graph.tensor import Node, Tensor
+from dnnjit.operations import OPERATIONS
+
+OPERATION_NAMES = tuple(sorted(name for name in vars(Methods) if not name.startswith("_") and name not in dir(Builder)))
+_WIDENING = [
+    DataType[name] for name in ("BOOLEAN", "UINT8", "INT8", "INT32", "INT64", "HALF", "BFLOAT16", "FLOAT", "DOUBLE")
+]
+_NEITHER_HOLDS_THE_OTHER = {
+    frozenset({DataType.HALF, DataType.BFLOAT16}): DataType.FLOAT,
+    frozenset({DataType.UINT8, DataType.INT8}): DataType.INT32,
+}
+_SUMS = ("reduction", "genstats")
+
+
+def is_array(given: object) -> bool:
+    kinds = ("__dlpack__", "__cuda_array_interface__")
+    return not isinstance(given, type) and any(hasattr(type(given), kind) for kind in kinds)
+
+
+def mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """`given` with each leaf of its tuples, lists and dictionaries passed through `function`."""
+    if isinstance(given, tuple | list):
+        parts = [mapped(function, part) for part in given]
+        return given._make(parts) if hasattr(given, "_make") else type(given)(parts)
+    if isinstance(given, dict):
+        return {key: mapped(function, part) for key, part in given.items()}
+    return function(given)
+
+
+def leaves(given: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, given)
+    return found
+
+
+def _promoted(types: Iterable[DataType]) -> DataType:
+    def pair(a: DataType, b: DataType) -> DataType:
+        return _NEITHER_HOLDS_THE_OTHER.get(frozenset({a, b})) or max(a, b, key=_WIDENING.index)
+
+    return functools.reduce(pair, types, DataType.BOOLEAN)
+
+
+class Trace:
+    """Values stay in the compute type. A product's operands and the results take the type that eager code gives."""
+
+    def __init__(self, graph: Methods) -> None:
+        self.graph = graph
+        self.captured: dict[int, tuple[Traced, object]] = {}  # arrays that the function found elsewhere, by id
+        self.is_open = True
+        self._eager: dict[Tensor, DataType] = {}
+
+    def argument(self, array: object) -> Traced:
+        if isinstance(array, np.floating):  # like a Python number, it widens no float
+            return Traced(self, self.graph.tensor([1], data_type=array.dtype, is_pass_by_value=True))
+        if isinstance(array, np.matrix):
+            raise GraphError("under @jit, * and ** work element by element, unlike a matrix's: give np.asarray(matrix)")
+        tensor = self.graph.tensor_like(array)
+        self._eager[tensor] = tensor.get_data_type()
+        return Traced(self, tensor)
+
+    def dtype(self, tensor: Tensor) -> DataType:
+        return self._eager.get(tensor) or tensor.get_data_type()
+
+    def converted(self, tensor: Tensor, dtype: DataType) -> Tensor:
+        held = _promoted([tensor.get_data_type(), DataType.INT32])
+        compute = _promoted([held, DataType.FLOAT]) if held.is_float or dtype.is_float else held
+        copy = self.graph.identity(tensor, compute_data_type=DataType.DOUBLE if dtype is DataType.DOUBLE else compute)
+        self._eager[copy] = dtype
+        return copy.set_data_type(dtype)
+
+    def _unwrapped(self, given: object, rounds: bool) -> object:
+        if is_array(given):
+            if id(given) not in self.captured:
+                self.captured[id(given)] = self.argument(given), given
+            given = self.captured[id(given)][0]
+        if not isinstance(given, Traced):
+            return given
+        tensor, dtype = given._tensor, self.dtype(given._tensor)
+        is_narrower = rounds and dtype.is_float and dtype is not tensor.get_data_type()
+        return self.converted(tensor, dtype) if is_narrower else tensor
+
+    def apply(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        if not self.is_open:
+            raise GraphError("a value from inside a @jit function was used after the function had returned")
+        rounds = name in OPERATIONS and OPERATIONS[name].is_matrix_product
+        arguments, keywords = mapped(lambda x: self._unwrapped(x, rounds), (arguments, keywords))
+        results = getattr(self.graph, name)(*arguments, **keywords)
+        self._settle_types(self.graph._nodes[-1])
+        return mapped(lambda tensor: tensor and Traced(self, tensor), results)
+
+    def _settle_types(self, node: Node) -> None:
+        operation, index = OPERATIONS[node.op], index_of(node)
+        present = [x for x in node.inputs if x and x is not index]
+        types = [self._eager[x] for x in present if x in self._eager]
+        common = _promoted(types)
+        weak = [x.get_data_type() for x in present if x not in self._eager]
+        is_exact = operation.is_exact_on_integers(node.attrs) and not node.compute.is_float
+        if not common.is_float and (any(dtype.is_float for dtype in weak) or not is_exact):
+            common = DataType.FLOAT
+        elif common is DataType.BOOLEAN and weak:
+            common = DataType.INT64
+        compute = _promoted([common, DataType.FLOAT if common.is_float else DataType.INT32])
+        if node.compute is DataType.NOT_SET:
+            node.compute = compute
+        mode, first = node.attrs.get("mode", ""), common
+        if mode.startswith(("CMP_", "LOGICAL_")):
+            first = DataType.BOOLEAN
+        elif "norm" in node.op and types[0].is_float:  # its parameters are often wider than its data
+            first = types[0]
+        elif not common.is_float and (operation.is_matrix_product or node.op in _SUMS or mode == "GEN_INDEX"):
+            first = compute
+        held = _promoted(x.get_data_type() for x in present) if node.op in VIEWS else _promoted([compute, node.compute])
+        for at, tensor in enumerate(node.outputs):
+            if tensor and tensor is index:
+                self._eager[tensor] = DataType.INT32
+            elif tensor:
+                self._eager[tensor] = compute if at else first
+                tensor.set_data_type(held if at or first is not DataType.BOOLEAN else first)
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: Traced, *others: object) -> Traced:
+        result: Traced = self._trace.apply(name, *((*others, self) if is_reflected else (self, *others)))
+        return result
+
+    return method
+
+
+def _logical(name: str) -> Callable[..., Traced]:
+    def method(self: Traced, *others: object) -> Traced:
+        if self.dtype is not DataType.BOOLEAN:
+            raise GraphError(f"&, | and ~ take the results of comparisons, not {self.dtype.value}")
+        return _operator(name)(self, *others)
+
+    return method
+
+
+def _reduction(mode: str) -> Callable[..., Traced]:
+    def method(self: Traced, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Traced:
+        dims = self.shape
+        chosen = range(len(dims)) if axis is None else self._axes([axis] if isinstance(axis, int) else axis)
+        kept = [1 if at in chosen else size for at, size in enumerate(dims)]
+        reduced: Traced = self._trace.apply("reduction", self, mode).set_dim(kept)
+        return reduced if keepdims else reduced.reshape([size for at, size in enumerate(dims) if at not in chosen])
+
+    return method
+
+
+class Traced:
+    """An array inside a @jit function. It has a shape and a type, but no contents yet."""
+
+    __array_ufunc__ = None  # so that `array + traced` comes here
+
+    def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        self._trace, self._tensor = trace, tensor
+
+    def __repr__(self) -> str:
+        return f"Traced({self.dtype.value}{list(self.shape)})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._tensor.get_dim())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DataType:
+        return self._trace.dtype(self._tensor)
+
+    def set_dim(self, dim: Iterable[int]) -> Self:
+        """For the operations whose result's dimensions are the caller's choice, as in a graph."""
+        self._tensor.set_dim(dim)
+        return self
+
+    def astype(self, data_type: object, *, truncate: bool = False) -> Traced:
+        """A float becomes the nearest integer, or with `truncate` the next towards zero, as in NumPy and torch."""
+        source, dtype, apply = self, to_data_type(data_type), self._trace.apply
+        if truncate and self.dtype.is_float and not dtype.is_float and dtype is not DataType.BOOLEAN:
+            source = apply("binary_select", apply("ceil", self), apply("floor", self), self < 0)
+        return Traced(self._trace, self._trace.converted(source._tensor, dtype))
+
+    def reshape(self, *dims: Any) -> Traced:
+        sizes = list(dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims)
+        if sizes.count(-1) == 1 and all(sizes):
+            sizes[sizes.index(-1)] = math.prod(self.shape) // -math.prod(sizes)
+        result: Traced = self._trace.apply("reshape", self).set_dim(sizes)
+        return result
+
+    def _axes(self, axes: Iterable[int]) -> list[int]:
+        axes, rank = list(axes), self.ndim
+        if not all(-rank <= axis < rank for axis in axes):
+            raise GraphError(f"{self} does not have the axes {axes}")
+        return [axis % rank for axis in axes]
+
+    def permute(self, *axes: Any) -> Traced:
+        order = self._axes(axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes)
+        result: Traced = self._trace.apply("transpose", self, order)
+        return result
+
+    @property
+    def T(self) -> Traced:
+        return self.permute(range(self.ndim)[::-1])
+
+    def __getitem__(self, index: Any) -> Traced:
+        """NumPy's basic indexing: integers, slices, None and the ellipsis."""
+        parts, dims = list(index if isinstance(index, tuple) else [index]), self.shape
+        if not all(
+            x is None or x is ... or (isinstance(x, slice | numbers.Integral) and not isinstance(x, bool))
+            for x in parts
+        ):
+            raise GraphError(f"under @jit an index takes integers, slices, None and ..., not {index!r}")
+        shape = np.broadcast_to(0, dims)[tuple(parts)].shape  # NumPy checks the bounds
+        parts = [part for part in parts if part is not None]
+        if ... in parts:
+            parts[(at := parts.index(...)) : at + 1] = [slice(None)] * (len(dims) - len(parts) + 1)
+        slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in parts]
+        result: Traced = self._trace.apply("slice", self, slices)
+        return result if result.shape == shape else result.reshape(shape)
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError("under @jit, Python cannot branch on an array's contents: use ops.binary_select")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise GraphError("under @jit, an array has no contents for NumPy to work on: use dnnjit.ops")
+
+    def _divided(self, a: object, b: object) -> Traced:
+        is_float = any(isinstance(x, Traced) and x.dtype.is_float for x in (a, b))
+        result: Traced = self._trace.apply("div", a, b, compute_data_type=None if is_float else DataType.FLOAT)
+        return result
+
+    def __truediv__(self, other: object) -> Traced:
+        return self._divided(self, other)
+
+    def __rtruediv__(self, other: object) -> Traced:
+        return self._divided(other, self)
+
+    to = astype
+    sum, mean, max, min = _reduction("ADD"), _reduction("AVG"), _reduction("MAX"), _reduction("MIN")
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
+    __and__, __or__, __invert__ = _logical("logical_and"), _logical("logical_or"), _logical("logical_not")
+    __lt__, __le__, __gt__, __ge__ = _operator("cmp_lt"), _operator("cmp_le"), _operator("cmp_gt"), _operator("cmp_ge")
+    __eq__, __ne__ = _operator("cmp_eq"), _operator("cmp_neq")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]

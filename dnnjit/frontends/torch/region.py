@@ -1,0 +1,221 @@
+"""Running one piece of a torch graph as one dnnjit graph."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit.cache.bundle import write_whole
+from dnnjit.frontends.callers import shared_handle, torch_place
+from dnnjit.frontends.torch.memory import Spare
+from dnnjit.frontends.torch.operands import is_plain
+from dnnjit.frontends.torch.options import Options
+from dnnjit.frontends.torch.partition import Piece
+from dnnjit.frontends.torch.sizes import Formulas, Shaped, Sizes, eager_order
+from dnnjit.frontends.torch.translation import Translation
+from dnnjit.frontends.torch.tuning import tune
+from dnnjit.frontends.torch.weights import Prepared
+from dnnjit.graph.graph import Graph
+from dnnjit.graph.tensor import Tensor
+from dnnjit.runtime.arrays import HOST
+from dnnjit.runtime.executor import Executor
+from dnnjit.runtime.handle import Handle, get_stream
+
+Values: TypeAlias = dict[Node, Any]
+_Ports: TypeAlias = list[tuple[Tensor, Node]]
+
+KEPT_SHAPES = 64
+
+
+def run_in_torch(node: Node, values: Values) -> None:
+    values[node] = node.target(*map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__))
+
+
+def in_eager_layout(tensor: Any, shaped: Shaped) -> Any:
+    """Torch's nodes were traced for eager code's layouts, which dnnjit does not keep for its own tensors."""
+    if not isinstance(shaped, Shaped) or tensor.stride() == shaped.strides or len(shaped.dims) < 3:
+        return tensor
+    order = eager_order(shaped)
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+@dataclass(eq=False)
+class _Built:
+    graph: Graph
+    constants: _Ports
+    variables: _Ports  # with the outputs that overwrite them
+    outputs: list[tuple[Tensor, Node, list[int], list[int], torch.dtype]]
+    numbers: dict[Tensor, int]
+    wants_tuning: bool
+    host_scalars: _Ports
+    unbound: Executor | None = None
+
+    def by_value(self, values: Values) -> dict[Tensor, Any]:
+        return self.numbers | {tensor: values[node].item() for tensor, node in self.host_scalars}
+
+
+class Region:
+    def __init__(
+        self,
+        piece: Piece,
+        formulas: Formulas,
+        device: torch.device,
+        options: Options,
+        name: str,
+        constants: Collection[Node] = (),
+        recycled: Collection[Node] = (),
+    ) -> None:
+        self._piece, self._device, self._options, self._name = piece, device, options, name
+        self._constants = {node for node in piece.inputs if node in constants}
+        self._variables = [node for node in piece.inputs if node not in constants]
+        self._types = {node: formulas.example[node].dtype for node in [*piece.inputs, *piece.in_place.values()]}
+        self._is_dynamic = any(map(formulas.varies, piece.nodes))
+        self._built: dict[object, _Built | None] = {}
+        self._spares = {node: Spare() for node in piece.outputs if node in recycled and device.type == "cpu"}
+        # An address is quickest, but a GPU that is given the host's tensors must see that they need copying.
+        is_copied = device.type == "cpu" and options.device and self._current_handle().device.dlpack != HOST
+        self._passed: Callable[[Any], Any] = (lambda tensor: tensor) if is_copied else torch.Tensor.data_ptr
+        self._lock = threading.Lock()
+
+    def _current_handle(self) -> Handle:
+        device, stream = torch_place(self._device)
+        chosen = shared_handle(self._options.device or device, stream)
+        # An architecture that is only being recorded for leaves the results to the tensors' own device.
+        return chosen if chosen.device.can_execute or self._options.record is None else shared_handle(device, stream)
+
+    def __call__(self, values: Values, sizes: Sizes, prepared: Prepared | None) -> None:
+        if unusual := [node for node, dtype in self._types.items() if not is_plain(values[node], dtype)]:
+            return self._run_on_copies(unusual, values, sizes)
+        with self._lock:
+            if built := self._built_for(values, sizes):
+                for _, node, dims, strides, dtype in built.outputs:
+                    allocate = self._spares.get(node, torch.empty_strided)
+                    values[node] = allocate(dims, strides, dtype=dtype, device=self._device)
+                prepared = prepared if built.constants else None
+                given = built.variables if prepared else built.variables + built.constants
+                if built.wants_tuning:
+                    self._tune(built, values, given, built.constants if prepared else [])
+                run = self._bound(built, values, prepared) if prepared else self._unbound(built)
+        if built is None:
+            return self._run_in_torch(values, sizes)
+        pack: dict[Any, Any] = {tensor: self._passed(values[node]) for tensor, node in given}
+        pack.update({output[0]: self._passed(values[output[1]]) for output in built.outputs})
+        pack.update(built.by_value(values))
+        run(pack, handle=self._current_handle())
+
+    def derive(self, values: Values, sizes: Sizes, known: dict[object, list[Any]]) -> Values:
+        """The piece's results. If `known` has those of an equal graph on the same memory, it does not run."""
+        with self._lock:
+            built = self._built_for(values, sizes)
+        key: object = self
+        nodes = self._piece.outputs
+        if built:
+            position = {tensor: at for at, tensor in enumerate(built.graph._resolved().tensors)}
+            pack = {tensor: values[node].data_ptr() for tensor, node in built.variables} | built.by_value(values)
+            key = built.graph.key(), frozenset((position[tensor], given) for tensor, given in pack.items())
+            nodes = [output[1] for output in sorted(built.outputs, key=lambda output: position[output[0]])]
+        if key not in known:
+            self(values, sizes, None)
+            self._finish()
+            known[key] = [values[node] for node in nodes]
+        return dict(zip(nodes, known[key]))
+
+    def _finish(self) -> None:
+        """What is kept may next be read on another stream."""
+        handle = self._current_handle()
+        handle.device.synchronize(get_stream(handle))
+
+    def _built_for(self, values: Values, sizes: Sizes) -> _Built | None:
+        key = (sizes.key, *[values[node].stride() for node in self._variables])
+        built = self._built.pop(key) if key in self._built else self._build(values, sizes)
+        _keep(self._built, key, built)
+        return built
+
+    def _unbound(self, built: _Built) -> Executor:
+        if built.unbound is None:
+            built.unbound = built.graph._bind_sharing(None, None, self._options.capture)
+        return built.unbound
+
+    def _bound(self, built: _Built, values: Values, prepared: Prepared) -> Executor:
+        bindings: dict[_Built, Executor] = prepared.users.setdefault(self, {})
+        if (run := bindings.pop(built, None)) is None:
+            constants = {tensor: self._passed(values[node]) for tensor, node in built.constants}
+            self._finish()  # binding works on the stream that the graph was built on
+            run = built.graph._bind_sharing(constants, prepared.packed, self._options.capture)
+        _keep(bindings, built, run)
+        return run
+
+    def _tune(self, built: _Built, values: Values, given: _Ports, bound: _Ports) -> None:
+        built.wants_tuning = False
+        given = [*given, *(output[:2] for output in built.outputs)]
+        pack, constants = ({tensor: values[node] for tensor, node in ports} for ports in (given, bound))
+        tune(built.graph, pack, constants, built.by_value(values), self._passed)
+
+    def _build(self, values: Values, sizes: Sizes) -> _Built | None:
+        piece = self._piece
+        graph = Graph(
+            self._name, torch.float32, handle=self._current_handle(), is_dynamic_shape_enabled=self._is_dynamic
+        )
+        self._options.restrict(graph.set_weights_vary(not self._constants))
+        translation = Translation(graph, sizes)
+        try:
+            inputs = [(translation.add_input(node, values[node].stride()), node) for node in piece.inputs]
+            for node in piece.nodes:
+                translation.add_node(node)
+            made = {node: translation.add_output(node, any_layout=node in piece.any_layout) for node in piece.outputs}
+            used = set(graph._resolved().tensors)
+        except (GraphError, NotSupportedError) as error:
+            self._options.leave_to_torch(f"{len(piece.nodes)} operations at these input sizes: {error}")
+            return None
+        if self._options.record is not None:
+            folder = Path(self._options.record)
+            folder.mkdir(parents=True, exist_ok=True)
+            write_whole(folder / f"{self._name}-{graph.key()[:16]}.json", graph.to_json().encode())
+        graph.build()
+        host_scalars = [(tensor, node) for tensor, node in inputs if tensor in used and sizes.is_host_scalar(node)]
+        used -= {tensor for tensor, _ in host_scalars}
+        variables = [(tensor, node) for tensor, node in inputs if tensor in used and node not in self._constants]
+        variables += [(made.pop(new), old) for new, old in piece.in_place.items()]
+        outputs = [
+            (tensor, node, list(sizes[node].dims), tensor.get_stride()[: len(sizes[node].dims)], sizes[node].dtype)
+            for node, tensor in made.items()
+        ]
+        constants = [(tensor, node) for tensor, node in inputs if tensor in used and node in self._constants]
+        numbers = {tensor: number for tensor, number in translation.numbers.items() if tensor in used}
+        # A shape that shares its kernels with one that was tuned finds that record too.
+        wants_tuning = self._options.autotune and self._name != "weights" and graph.get_plan_name() != "tuned"
+        return _Built(graph, constants, variables, outputs, numbers, wants_tuning, host_scalars)
+
+    def _run_on_copies(self, unusual: list[Node], values: Values, sizes: Sizes) -> None:
+        """A copy applies a tensor's flags. What a wrapper means, only torch knows."""
+        own = values | {node: values[node].to(self._types[node], copy=True) for node in unusual}
+        if not all(is_plain(own[node], self._types[node]) for node in unusual):
+            self._options.leave_to_torch(f"{len(self._piece.nodes)} operations on a tensor that wraps another")
+            return self._run_in_torch(values, sizes)
+        self(own, sizes, None)
+        values.update({node: own[node] for node in self._piece.outputs if node not in self._piece.in_place})
+        for old in set(unusual).intersection(self._piece.in_place.values()):
+            values[old].copy_(own[old])
+
+    def _run_in_torch(self, values: Values, sizes: Sizes) -> None:
+        own = {node: in_eager_layout(values[node], sizes[node]) for node in self._piece.inputs}
+        for node in self._piece.nodes:
+            own.update({number: sizes[number] for number in node.all_input_nodes if number not in own})
+            run_in_torch(node, own)
+        values.update({node: own[node] for node in self._piece.outputs})
+        for new, old in self._piece.in_place.items():
+            values[old].copy_(own[new])
+
+
+def _keep(recent: dict[Any, Any], key: object, value: object) -> None:
+    recent[key] = value
+    if len(recent) > KEPT_SHAPES:
+        del recent[next(iter(recent))]

@@ -1,0 +1,121 @@
+"""Graphs in hipDNN's JSON, read leniently and written strictly. docs/formats.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dnnjit._errors import GraphError
+from dnnjit._spec import NodeSpec, TensorSpec
+from dnnjit.graph.builder import MAX_NODES, Builder
+from dnnjit.graph.json.fields import TYPE_NAMES, Fields
+from dnnjit.graph.json.nodes import FORMS, PREFIX, Json, json_number, port_keys
+from dnnjit.graph.json.reader import VALUE_TYPES, Reader
+from dnnjit.graph.methods import Methods
+from dnnjit.graph.tensor import Tensor
+
+MAX_BYTES = 64 * 2**20
+VERSION = 1  # of the node types and keys that dnnjit adds
+_MAX_TENSORS = 12 * MAX_NODES  # no operation but concatenate has more ports
+_VERSION_KEY = PREFIX + "version"
+
+
+class Flags(NamedTuple):
+    """Those that are set are keys of the graph."""
+
+    is_dynamic_shape_enabled: bool = False
+    weights_vary: bool = False
+
+
+def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
+    written: Json = {
+        "uid": tensor.get_uid(),
+        "name": tensor.get_name(),
+        "data_type": TYPE_NAMES[spec.dtype],
+        "dims": list(spec.dims),
+        "strides": list(spec.strides),
+        "virtual": tensor.get_is_virtual(),
+        "alignment": spec.alignment,
+        "is_runtime_pass_by_value": tensor.get_is_pass_by_value() and spec.value is None,
+    }
+    if spec.value is None:
+        return written
+    if math.isfinite(spec.value):
+        return written | {"value_type": VALUE_TYPES.get(spec.dtype, "Int32Value"), "value": spec.value}
+    return written | {PREFIX + "value": json_number(spec.value)}
+
+
+def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequence[int]) -> Json:
+    form = FORMS[node.op]
+
+    def ports(names: str, positions: Sequence[int | None]) -> Json:
+        given = [None if at is None else uids[at] for at in positions]
+        if node.op == "concatenate" and names == form.inputs:
+            return dict.fromkeys(port_keys(names), given)
+        named = dict(zip(port_keys(names), [*given, None, None]))
+        # An absent port is null, except where hipDNN leaves it out or does not know it.
+        has_nulls = node.op != "rmsnorm" and not form.is_flat
+        return {k: uid for k, uid in named.items() if uid is not None or (has_nulls and PREFIX not in k)}
+
+    is_native = form.hipdnn_type and form.hipdnn_can_say(node, tensors)
+    kind = form.hipdnn_type if is_native else PREFIX + node.op
+    parameters = form.write(node, tensors)
+    inputs = ports(form.inputs, node.inputs) | parameters.pop("inputs", {})
+    outputs = ports(form.outputs, node.outputs)
+    connections = inputs | outputs if form.is_flat else {"inputs": inputs, "outputs": outputs}
+    return {"name": name, "type": kind, "compute_data_type": TYPE_NAMES[node.compute], **connections, **parameters}
+
+
+def _described(graph: Builder) -> list[Json]:
+    """The tensors that the nodes use, and the inputs that were declared beside them."""
+    resolved = graph._resolved()
+    used = set(resolved.tensors)
+    unused = (t for t in graph._tensors.values() if t not in used and t._declared.dims and not t.get_is_virtual())
+    return [_tensor(tensor, resolved[tensor]) for tensor in (*resolved.tensors, *unused)]
+
+
+def to_json(graph: Builder, flags: Flags) -> str:
+    """Every type, dimension and stride is written out, so that no reader has to infer them as dnnjit does."""
+    resolved, tensors = graph._resolved(), _described(graph)
+    uids = [tensor.get_uid() for tensor in resolved.tensors]
+    nodes = [
+        _node(node.name, spec, resolved.spec.tensors, uids) for node, spec in zip(graph._nodes, resolved.spec.nodes)
+    ]
+    document: Json = {"name": graph.get_name()}
+    document |= {f"{key}_data_type": TYPE_NAMES[dtype] for key, dtype in vars(graph._types).items()}
+    words = (word for entry in (*tensors, *nodes) for word in (entry.get("type", ""), *entry, *entry.get("inputs", ())))
+    if any(flags) or any(word.startswith(PREFIX) for word in words):
+        document[_VERSION_KEY] = VERSION
+    document |= {PREFIX + name: True for name, is_set in flags._asdict().items() if is_set}
+    return json.dumps(document | {"tensors": tensors, "nodes": nodes}, indent=1, allow_nan=False)
+
+
+def _parse(text: str | bytes) -> object:
+    if not isinstance(text, str | bytes | bytearray):
+        raise GraphError(f"a graph in JSON is a string or bytes, not a {type(text).__name__}")
+    if len(text) > MAX_BYTES:
+        raise GraphError(f"a graph file may have at most {MAX_BYTES // 2**20} MiB")
+    try:
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except RecursionError:
+        raise GraphError("this JSON is nested too deeply to be a graph") from None
+    except ValueError as error:
+        raise GraphError(f"this is not valid JSON: {error}") from None
+
+
+def load_json(graph: Methods, text: str | bytes) -> Flags:
+    """Fill an empty graph and validate it."""
+    fields = Fields("the graph", _parse(text))
+    if (version := fields.get(_VERSION_KEY, int, VERSION)) > VERSION:
+        fields.refuse(f"a newer dnnjit wrote it: {_VERSION_KEY} is {version}, and this one reads up to {VERSION}")
+    nodes, tensors = fields.get("nodes", list), fields.get("tensors", list)
+    for what, count, limit in (("nodes", len(nodes), MAX_NODES), ("tensors", len(tensors), _MAX_TENSORS)):
+        if count > limit:
+            fields.fail(f"it has {count:,} {what}; the limit is {limit:,}")
+    graph.set_name(fields.get("name", str, ""))
+    graph._set_types(**{key: fields.data_type(f"{key}_data_type", f"{key}_type") for key in vars(graph._types)})
+    Reader(graph, tensors, nodes).read()
+    _described(graph)  # so that whatever loads can be saved
+    return Flags(*(fields.get(PREFIX + name, bool, False) for name in Flags._fields))

@@ -1,0 +1,164 @@
+"""Turns the tensors and nodes of a JSON graph into calls on a builder."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit._dtypes import DataType
+from dnnjit._errors import Error
+from dnnjit.graph.json.fields import Fields
+from dnnjit.graph.json.nodes import AXIS, FORMS, OPERATION_OF_TYPE, PREFIX, SUFFIX, port_keys
+from dnnjit.graph.json.ranks import ROW_NORMS, fit_parameters
+from dnnjit.graph.methods import Methods
+from dnnjit.graph.tensor import Tensor
+
+VALUE_TYPES = {
+    DataType.FLOAT: "Float32Value",
+    DataType.HALF: "Float16Value",
+    DataType.BFLOAT16: "BFloat16Value",
+    DataType.DOUBLE: "Float64Value",
+    DataType.INT32: "Int32Value",
+    DataType.INT64: "Int64Value",
+    DataType.BOOLEAN: "BoolValue",
+}
+
+
+@dataclass
+class _Node:
+    op: str
+    fields: Fields
+    inputs: list[int | None]
+    outputs: list[int | None]
+
+
+def _parse_node(number: int, given: object) -> _Node:
+    fields = Fields(f"node {number}", given)
+    if name := fields.get("name", str, ""):
+        fields.place = f"node {name!r}"
+    kind = fields.get("type", str)
+    if kind not in OPERATION_OF_TYPE:
+        fields.refuse(f"dnnjit has no {'attention' if kind.startswith('Sdpa') else 'operation'} of the type {kind!r}")
+    op = OPERATION_OF_TYPE[kind]
+    # hipDNN's releases disagree on which of these a key belongs in.
+    fields.flatten("inputs", "outputs", "parameters", "attributes")
+    inputs, outputs = port_keys(FORMS[op].inputs), port_keys(FORMS[op].outputs)
+    # Saved statistics already hold the epsilon that a backward node may name.
+    known = {*inputs, *outputs, AXIS, *(["epsilon" + SUFFIX] if op in ROW_NORMS else [])}
+    for key, value in fields.present.items():
+        if key.endswith(SUFFIX) and key not in known and value != []:
+            fields.refuse(f"dnnjit's {op} has no {key.removesuffix(SUFFIX)!r} tensor")
+
+    def uids(ports: dict[str, bool]) -> list[int | None]:
+        return [
+            None if optional and key not in fields.present else fields.get(key, int) for key, optional in ports.items()
+        ]
+
+    sources: list[int | None] = [*fields.integers("x" + SUFFIX)] if op == "concatenate" else uids(inputs)
+    return _Node(op, fields, sources, uids(outputs))
+
+
+def _in_order(nodes: Sequence[_Node]) -> Iterator[_Node]:
+    """Producers before consumers, and otherwise as the file has them."""
+    producer: dict[int | None, _Node] = {}
+    for node in nodes:
+        for uid in node.outputs:
+            if uid in producer:
+                node.fields.fail(f"tensor {uid} is already an output of {producer[uid].fields.place}")
+            if uid is not None:
+                producer[uid] = node
+    waiting: list[set[int | None]] = [{uid for uid in node.inputs if uid in producer} for node in nodes]
+    readers = defaultdict(list)
+    for at, uids in enumerate(waiting):
+        for uid in uids:
+            readers[uid].append(at)
+    ready = [at for at, uids in enumerate(waiting) if not uids]
+    while ready:
+        yield (node := nodes[heapq.heappop(ready)])
+        for uid in node.outputs:
+            for at in readers.pop(uid, ()):
+                waiting[at].remove(uid)
+                if not waiting[at]:
+                    heapq.heappush(ready, at)
+    for node, uids in zip(nodes, waiting):
+        if uids:
+            node.fields.fail(f"the graph has a cycle, so its input, tensor {uids.pop()}, can never be computed")
+
+
+class Reader:
+    def __init__(self, graph: Methods, tensors: Sequence[object], nodes: Sequence[object]) -> None:
+        self._graph = graph
+        self._nodes = [_parse_node(number, node) for number, node in enumerate(nodes)]
+        self._described: dict[int, Fields] = {}
+        self._tensors: dict[int, Tensor] = {}
+        for number, given in enumerate(tensors):
+            fields = Fields(f"entry {number} of the tensors", given)
+            uid = fields.get("uid", int)
+            if uid in self._described:
+                fields.fail(f"the uid {uid} is used twice")
+            fields.place, self._described[uid] = f"tensor {uid}", fields
+
+    def read(self) -> None:
+        for node in self._nodes:
+            for uid in (*node.inputs, *node.outputs):
+                if uid is not None and uid not in self._described:
+                    node.fields.fail(f"no tensor has the uid {uid}")
+        computed = {uid for node in self._nodes for uid in node.outputs}
+        for uid in self._described:
+            if uid not in computed:
+                self._describe(uid, self._graph.tensor([1]))
+        counts = []
+        for node in _in_order(self._nodes):
+            self._add(node)
+            counts.append(node.fields.get("normalized_dim_count", int, 0))
+        fit_parameters(self._graph._nodes, counts)
+
+    def _dims(self, uid: int | None) -> list[int]:
+        return [] if uid is None else self._described[uid].integers("dims", [])
+
+    def _describe(self, uid: int, tensor: Tensor) -> None:
+        fields = self._described[uid]
+        for key in fields.present:
+            if key.endswith(SUFFIX):
+                fields.refuse(f"dnnjit's tensors have no {key!r}")
+        self._tensors[uid] = tensor.set_uid(uid).set_name(fields.get("name", str, ""))
+        if fields.integers("dims", [] if tensor.get_is_virtual() else None):
+            tensor.set_dim(self._dims(uid))
+        tensor.set_stride(fields.integers("strides", [])).set_data_type(dtype := fields.data_type("data_type"))
+        tensor.set_alignment(fields.get("alignment", int, 16)).set_is_virtual(fields.get("virtual", bool, False))
+        value = fields.number("value" if "value" in fields.present else PREFIX + "value")
+        if fields.get("is_runtime_pass_by_value", bool, False):
+            tensor.set_is_pass_by_value(True)
+        elif value is not None:
+            if dtype is DataType.NOT_SET:
+                types = {name.lower(): dtype for dtype, name in VALUE_TYPES.items()}
+                tensor.set_data_type(fields.choice("value_type", types, "Float64Value"))
+            tensor._declare(value=value)
+
+    def _add(self, node: _Node) -> None:
+        fields = node.fields
+        operands: list[Any] = [None if uid is None else self._tensors[uid] for uid in node.inputs]
+        keywords = FORMS[node.op].read(fields, self._dims(node.outputs[0]) or self._dims(node.inputs[0]))
+        keywords |= {"name": fields.get("name", str, ""), "compute_data_type": fields.data_type("compute_data_type")}
+        if phase := keywords.pop("norm_forward_phase", None):
+            operands.insert(0, phase)
+        if node.op == "concatenate":
+            operands = [operands]
+        if node.op == "resample_bwd":
+            keywords["index"] = operands.pop()
+        while operands[-1] is None:  # the method has a default for it
+            operands.pop()
+        try:
+            made = getattr(Methods, node.op)(self._graph, *operands, **keywords)  # a subclass may have other defaults
+        except Error as error:
+            raise type(error)(f"{fields.place}: {str(error).removeprefix(fields.place + ': ')}") from None
+        results = made if isinstance(made, tuple) else (made,)
+        for key, uid, result in zip(port_keys(FORMS[node.op].outputs), node.outputs, results):
+            if uid is None:
+                continue
+            if result is None:
+                fields.fail(f"its inputs do not give the output {key.removesuffix(SUFFIX)!r}")
+            self._describe(uid, result)

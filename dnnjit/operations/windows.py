@@ -1,0 +1,43 @@
+"""The geometry of a sliding window, which convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dnnjit.ir.index import Index, below
+from dnnjit.operations.base import Dims, Shapes
+
+
+@dataclass(frozen=True)
+class Window:
+    pre: int
+    post: int
+    stride: int
+    dilation: int = 1
+
+    def source(self, pixel: Index, tap: Index) -> Index:
+        return pixel * self.stride + tap * self.dilation - self.pre
+
+
+def windows(attrs: Mapping[str, Any]) -> list[Window]:
+    keys = [key for key in ("pre_padding", "post_padding", "stride", "dilation") if key in attrs]
+    return [Window(*numbers) for numbers in zip(*(attrs[key] for key in keys))]
+
+
+def output_sizes(node: Shapes, sizes: Dims, taps: Dims) -> Dims:
+    result = []
+    for axis, (size, count, window) in enumerate(zip(sizes, taps, windows(node.attrs))):
+        padded, span = size + window.pre + window.post, (count - 1) * window.dilation + 1
+        if span > padded:
+            node.fail(
+                f"along axis {axis + 2} the filter spans {span}, longer than the input: {padded} with its padding"
+            )
+        result.append((padded - span) // window.stride + 1)
+    return tuple(result)
+
+
+def inside(sliding: Sequence[Window], sources: Sequence[Index], sizes: Sequence[Index]) -> list[Index]:
+    """The conditions under which `sources` are not padding."""
+    return [*sources, *(below(at, size) for at, size, window in zip(sources, sizes, sliding) if window.post)]

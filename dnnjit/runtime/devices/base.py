@@ -1,0 +1,145 @@
+"""What the rest of dnnjit needs from a device and its compiler."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from dnnjit._errors import NotSupportedError
+
+if TYPE_CHECKING:
+    from dnnjit.backends import Target
+
+Slots: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
+Run: TypeAlias = Callable[[int], None]  # takes a stream
+
+
+class Compiler(Protocol):
+    @property
+    def identity(self) -> str:
+        """Differs whenever the same source and options could give other code. Quick, and compiles nothing.
+
+        Raises CompileError, saying how to get the compiler, if there is none.
+        """
+
+    @property
+    def options(self) -> tuple[str, ...]: ...
+
+    def compile(self, source: str) -> bytes:
+        """Calls from several threads run in parallel. Any failure, a crash included, is a CompileError."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How far a pointer argument reaches. The simulator checks accesses against it."""
+
+    nbytes: int
+    is_written: bool
+    is_workspace: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel and where its arguments are: in consecutive slots, each in the low bytes of its own."""
+
+    function: object  # from `Device.load`
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    scratch: int
+    first_slot: int
+    arguments: tuple[Extent | None, ...]  # None for a number
+
+
+class Memory(Protocol):
+    """An allocation, aligned to 256 bytes, that is freed after its last reference goes."""
+
+    @property
+    def address(self) -> int: ...
+
+
+class Stream(Protocol):
+    """A stream that is destroyed after its last reference goes."""
+
+    @property
+    def handle(self) -> int: ...
+
+
+class _OnlyStream:
+    handle = 0
+
+
+class Device(abc.ABC):
+    """Every method may be called from any thread. A stream is an integer, 0 being the default one."""
+
+    name: str  # as create_handle takes it
+    model: str  # the product's name, which tuning records are kept under
+    dlpack: tuple[int, int] = (1, 0)  # DLPack's device type and number; (1, 0) for one that works in host memory
+    can_execute: bool = True
+    can_capture: bool = False
+
+    @property
+    @abc.abstractmethod
+    def architecture(self) -> str:
+        """The target's name. Unlike `target`, it never needs the compiler."""
+
+    @property
+    @abc.abstractmethod
+    def target(self) -> Target: ...
+
+    @property
+    @abc.abstractmethod
+    def compiler(self) -> Compiler:
+        """What makes the binaries that `load` takes."""
+
+    @abc.abstractmethod
+    def load(self, binary: bytes, name: str) -> object:
+        """A function that stays loaded while it is referenced. Raises DeviceError if the binary is refused."""
+
+    @abc.abstractmethod
+    def prepare(self, calls: Sequence[Call], slots: Slots) -> Run:
+        """Something that launches the calls in order, with whatever the slots then hold.
+
+        It neither allocates nor synchronises, and the slots may change as soon as it returns.
+        """
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def allocate_for(self, nbytes: int, stream: int) -> Memory:
+        """Memory whose first use is on this stream. It leaves a capture of the stream intact."""
+        return self.allocate(nbytes)
+
+    def borrow(self, nbytes: int, stream: int) -> Memory | None:
+        """Memory from torch's allocator, if this is torch's stream. Let it go once the work that uses it is queued.
+
+        That allocator holds most of a card, hands the memory on in stream order, and knows about captures.
+        """
+        return None
+
+    @abc.abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
+        """In stream order, between any two of host and device memory. Synchronise before the host touches either."""
+
+    @abc.abstractmethod
+    def synchronize(self, stream: int) -> None: ...
+
+    def wait(self, stream: int, other: int) -> None:
+        """Makes later work on `stream` wait for what `other` holds now."""
+        self.synchronize(other)
+
+    def create_stream(self) -> Stream:
+        return _OnlyStream()
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def capture(self, work: Callable[[], None], stream: int) -> Run:
+        """Records what `work` launches on a stream other than 0, without running it. The result replays it."""
+        raise NotSupportedError(f"{self.name} has no graph capture")
+
+    @abc.abstractmethod
+    def time(self, work: Callable[[], None], stream: int) -> float:
+        """The seconds that the device spends on what `work` launches."""

@@ -1,1 +1,0 @@
-"""Targets as data, and the choice of tiles."""

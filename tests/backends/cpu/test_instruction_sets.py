@@ -1,0 +1,34 @@
+"""The CPU's kernels are right with narrower vectors than this processor's, and with other numbers of threads."""
+
+import pytest
+
+from tests import catalogue
+from tests.operations.test_operations import form_for
+from tests.operations.test_random_graphs import random_graph
+from tests.operations.test_random_layers import random_layer
+from tests.support import check, new_graph
+
+pytestmark = pytest.mark.parametrize(
+    "cpu", ["cpu/avx2/3", "cpu/baseline/1", pytest.param("cpu/avx512/16", marks=pytest.mark.slow)]
+)
+
+
+def sampled(cases, sample):
+    return [pytest.param(case, marks=() if case in sample else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("name", sampled(catalogue.GRAPHS, ["pointwise", "dgrad_strided", "batchnorm_spatial"]))
+def test_operation(name, cpu):
+    dtype, layout = form_for(name, cpu)
+    check(catalogue.fill(new_graph(cpu, dtype), name, layout))
+
+
+def test_every_conversion(cpu):
+    g = new_graph(cpu)
+    check(g, given=catalogue.conversions(g))
+
+
+@pytest.mark.parametrize("seed", sampled(range(40), [0, 1]))
+@pytest.mark.parametrize("make", [random_graph, random_layer])
+def test_random(make, seed, cpu):
+    check(make(cpu, 1000 * len(cpu) + seed))
