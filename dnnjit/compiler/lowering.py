@@ -8,7 +8,6 @@ from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.compiler.fusion import Fused, fuse
 from dnnjit.ir.anchors import Define, Stage
-from dnnjit.ir.scalar import SIXTEEN_BIT
 from dnnjit.ir.value import Value
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.base import Lowering
@@ -31,11 +30,11 @@ def _narrowed(spec: GraphSpec, given: Sequence[Value]) -> list[Value]:
         picks = OPERATIONS[node.op].only_picks(node.attrs)
         # From anything wider than float32, one rounding would differ from two.
         held = {values[at].dtype for at in node.inputs if at is not None} if picks else set()
-        is_float = node.compute is DataType.FLOAT and held <= {DataType.FLOAT, *SIXTEEN_BIT}
+        is_float = node.compute is DataType.FLOAT and all(x.is_float and DataType.FLOAT.holds(x) for x in held)
         for at in results:
             value, (dtype, *others) = values[at], wanted[at] or [DataType.FLOAT]
             is_spare = value.role is Role.VIRTUAL and value.dtype is DataType.FLOAT
-            if is_float and is_spare and not others and dtype in SIXTEEN_BIT:
+            if is_float and is_spare and not others and dtype.is_narrow_float:
                 values[at] = replace(value, dtype=dtype)
         for source in node.inputs:
             wanted[source].add(values[results[0]].dtype if picks and is_float else DataType.FLOAT)

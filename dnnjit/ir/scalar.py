@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,11 @@ import numpy as np
 
 from dnnjit._dtypes import DataType
 from dnnjit.ir.index import NEVER, Guard, Index, Var, guard
+from dnnjit.ir.primitives import PRIMITIVES
 from dnnjit.ir.value import Value
 
 FLOAT, BOOLEAN = DataType.FLOAT, DataType.BOOLEAN
-SIXTEEN_BIT = (DataType.HALF, DataType.BFLOAT16)
-COSTLY = frozenset(
-    {"div", "mod", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "erf"}
-)
+_COSTLY = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_costly)
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
@@ -74,11 +72,20 @@ class Expr(metaclass=_Interned):
     def __ge__(self, other: Operand) -> Expr:
         return apply("le", other, self)
 
-    def __and__(self, other: Expr) -> Expr:
+    def __and__(self, other: Operand) -> Expr:
         return apply("and", self, other)
 
-    def __or__(self, other: Expr) -> Expr:
+    def __or__(self, other: Operand) -> Expr:
         return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return apply("xor", self, other)
+
+    def __lshift__(self, count: Operand) -> Expr:
+        return apply("shift_left", self, count)
+
+    def __rshift__(self, count: Operand) -> Expr:
+        return apply("shift_right", self, count)
 
     def __invert__(self) -> Expr:
         return apply("not", self)
@@ -146,15 +153,14 @@ class Load(Expr):
 
 def const(number: float, dtype: DataType) -> Expr:
     """`number`, rounded to `dtype`."""
-    if dtype in SIXTEEN_BIT:
+    if dtype.is_narrow_float:
         return cast(const(number, DataType.DOUBLE), dtype)
     if dtype is BOOLEAN:
         return Const(dtype, (), str(int(number != 0)))
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return Const(dtype, (), repr(float(dtype.numpy.type(number))))
-    limits = np.iinfo(dtype.numpy)
-    return Const(dtype, (), str(round(min(max(number, limits.min), limits.max)) if number == number else 0))
+    return Const(dtype, (), str(round(min(max(number, dtype.least), dtype.greatest)) if number == number else 0))
 
 
 def zero(dtype: DataType) -> Expr:
@@ -195,31 +201,21 @@ def where(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
     return Where(inside.dtype, (inside, outside), checked)
 
 
-_FOLDED: dict[str, Callable[[float, float], float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "ne": operator.ne,
-}
-_PREDICATES = {"lt", "le", "eq", "ne"}
-
-
 def apply(name: str, *operands: Operand) -> Expr:
     """A primitive operation. Python numbers take the type of the other operands."""
     operand_type = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     args = tuple(operand if isinstance(operand, Expr) else const(operand, operand_type) for operand in operands)
-    dtype = BOOLEAN if name in _PREDICATES else operand_type
-    if name in _FOLDED:
+    primitive = PRIMITIVES[name]
+    assert len(args) == primitive.arity, name
+    dtype = primitive.result or operand_type
+    if primitive.arity == 2:
         a, b = (arg.number if isinstance(arg, Const) else None for arg in args)
-        if a is not None and b is not None and operand_type.is_float and (name != "div" or b != 0):
-            return const(_FOLDED[name](a, b), dtype)
-        if (name, b) in (("mul", 1), ("div", 1), ("add", 0), ("sub", 0)):
+        if a is not None and b is not None and primitive.fold and operand_type.is_float:
+            with contextlib.suppress(ZeroDivisionError):
+                return const(primitive.fold(a, b), dtype)
+        if b is not None and b == primitive.neutral[1]:
             return args[0]
-        if (name, a) in (("mul", 1), ("add", 0)):
+        if a is not None and a == primitive.neutral[0]:
             return args[1]
     return Op(dtype, args, name)
 
@@ -246,10 +242,7 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 def _is_widening(x: Expr) -> bool:
     """Whether `x` is a conversion that loses nothing."""
-    if not (isinstance(x, Op) and x.name == "convert"):
-        return False
-    source = x.args[0].dtype
-    return source.itemsize < x.dtype.itemsize and (x.dtype.is_float or not source.is_float)
+    return isinstance(x, Op) and x.name == "convert" and x.dtype.holds(x.args[0].dtype)
 
 
 def cast(x: Expr, dtype: DataType) -> Expr:
@@ -258,10 +251,10 @@ def cast(x: Expr, dtype: DataType) -> Expr:
         return x
     if _is_widening(x) and x.args[0].dtype is dtype:
         return x.args[0]
-    if x.dtype in SIXTEEN_BIT:
+    if x.dtype.is_narrow_float:
         return cast(Op(FLOAT, (x,), "convert"), dtype)
-    if dtype in SIXTEEN_BIT:
-        if x.dtype is not FLOAT and x.dtype.itemsize >= 4:  # rounding to odd makes two roundings act as one
+    if dtype.is_narrow_float:
+        if not FLOAT.holds(x.dtype):  # rounding to odd makes two roundings act as one
             x = Op(FLOAT, (cast(x, DataType.DOUBLE),), "round_to_odd")
         return Op(dtype, (cast(x, FLOAT),), "convert")
     if isinstance(x, Const):
@@ -272,19 +265,24 @@ def cast(x: Expr, dtype: DataType) -> Expr:
         return select(x, const(1, dtype), 0)
     if dtype.is_float:
         return Op(dtype, (x,), "convert")
-    limits = np.iinfo(dtype.numpy)
-    if x.dtype.itemsize < 4:
+    if x.dtype.bits < 32:
         return cast(Op(DataType.INT32, (x,), "convert"), dtype)
-    if x.dtype.is_float and dtype.itemsize < 4:  # both limits are exact in the float
-        fitted = select(x > limits.min, x, limits.min)
-        fitted = select(is_nan(x), 0, select(fitted < limits.max, fitted, limits.max))
+    if x.dtype.is_float and dtype.bits < 32:  # both limits are exact in the float
+        fitted = select(x > dtype.least, x, dtype.least)
+        fitted = select(is_nan(x), 0, select(fitted < dtype.greatest, fitted, dtype.greatest))
         return Op(dtype, (apply("rint", fitted),), "convert")
     if x.dtype.is_float:
-        fitted = apply("rint", select(x < limits.max, select(x > limits.min, x, limits.min), 0))
-        return select(x >= limits.max, limits.max, Op(dtype, (fitted,), "convert"))
-    if dtype.itemsize < x.dtype.itemsize:
-        x = select(x < limits.min, limits.min, select(x > limits.max, limits.max, x))
+        fitted = apply("rint", select(x < dtype.greatest, select(x > dtype.least, x, dtype.least), 0))
+        return select(x >= dtype.greatest, dtype.greatest, Op(dtype, (fitted,), "convert"))
+    if not dtype.holds(x.dtype):
+        x = select(x < dtype.least, dtype.least, select(x > dtype.greatest, dtype.greatest, x))
     return Op(dtype, (x,), "convert")
+
+
+def bit_cast(x: Expr, dtype: DataType) -> Expr:
+    """The same bits, read as another type of the same size."""
+    assert x.dtype.bits == dtype.bits and BOOLEAN not in (x.dtype, dtype)
+    return x if x.dtype is dtype else Op(dtype, (x,), "bit_cast")
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
@@ -367,4 +365,4 @@ def indices(roots: Iterable[Expr]) -> list[Index]:
 
 
 def is_costly(roots: Iterable[Expr]) -> bool:
-    return any(isinstance(expr, Op) and expr.name in COSTLY for expr in walk(roots))
+    return any(isinstance(expr, Op) and expr.name in _COSTLY for expr in walk(roots))

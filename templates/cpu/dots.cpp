@@ -1,7 +1,7 @@
 {% extends "cpu/kernel.cpp" %}
 {% block helpers %}
 
-using Element = {{ c_type(element) }};
+using Element = {{ element.cpu }};
 constexpr int ROWS = {{ dots.height }}, COLS = {{ cols }}, SEGMENT = {{ dots.segment }}, SEGMENTS = {{ segments }};
 constexpr int RESULTS = (ROWS * COLS + L - 1) / L * L;
 alignas(64) static const Element PADDING[SEGMENT] = {};

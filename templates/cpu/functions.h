@@ -32,6 +32,13 @@ INLINE Floats exp(Floats x) {
     const Ints power = Ints(shifted) - 0x4b400000, half = power >> 1;  // in two steps, to reach the subnormals
     return near * Floats((half + 127) << 23) * Floats((power - half + 127) << 23);
 }
+INLINE Floats exp2(Floats x) {
+    x = at_most(x < -151 ? splat(-151.f) : x, 128);
+    const Floats shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);  // the series is that of exp(r ln 2)
+    const Floats near = polynomial(r, 1, 0.693147181f, 0.240226507f, 0.0555041087f, 0.00961812911f, 0.00133335581f, 1.54035304e-4f, 1.52527338e-5f);
+    const Ints power = Ints(shifted) - 0x4b400000, half = power >> 1;
+    return near * Floats((half + 127) << 23) * Floats((power - half + 127) << 23);
+}
 INLINE Floats expm1(Floats x) {
     const Floats series = polynomial(x, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f, 1 / 40320.f, 1 / 362880.f);
     return abs(x) < 0.7f ? x * x * series + x : exp(x) - 1;

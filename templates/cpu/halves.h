@@ -5,22 +5,22 @@ INLINE Vec<u16> to_bfloat16(Floats x) {
     return convert<u16, u32>((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 {% if "f16c" in target.features %}
-INLINE Floats from_half(Vec<u16> x) {
+INLINE Floats from_float16(Vec<u16> x) {
     Floats wide;
     asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
     return wide;
 }
-INLINE Vec<u16> to_half(Floats x) {
+INLINE Vec<u16> to_float16(Floats x) {
     Vec<u16> narrow;
     asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
     return narrow;
 }
 {% else %}
-INLINE Floats from_half(Vec<u16> x) {
+INLINE Floats from_float16(Vec<u16> x) {
     const Ints bits = convert<i32, u16>(x), size = (bits & 0x7fff) << 13;
     return Floats((size >= 0x0f800000 ? size | 0x7f800000 : Ints(Floats(size) * 0x1p112f)) | (bits & 0x8000) << 16);
 }
-INLINE Vec<u16> to_half(Floats x) {
+INLINE Vec<u16> to_float16(Floats x) {
     const Ints size = Ints(x) & 0x7fffffff;
     const Ints subnormal = Ints(Floats(size) + 0.5f) - 0x3f000000;  // the addition rounds at 2^-24
     const Ints normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;

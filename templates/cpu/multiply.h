@@ -1,7 +1,7 @@
 {# The register-blocked heart of every matrix product. It needs `registers`, `table_pitch`, `step` and `ahead_step`. #}
 {% set kind = registers.element.name if registers.group > 1 else "" %}
-using Element = {{ c_type(registers.element) }};
-using Sum = {{ c_type(registers.accumulator) }};
+using Element = {{ registers.element.cpu }};
+using Sum = {{ registers.accumulator.cpu }};
 using Word = {{ "i32" if kind else "Element" }};  // {{ registers.group }} of the elements
 constexpr int GROUP = {{ registers.group }}, LANES_OF_SUMS = {{ registers.lanes }}, VECTORS = {{ registers.vectors }}, PANEL = {{ registers.panel }}, ROWS = {{ registers.rows }};
 using Sums = Vec<{{ "float" if registers.sums_in_float else "Sum" }}, LANES_OF_SUMS>;

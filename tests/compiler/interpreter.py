@@ -36,7 +36,8 @@ def _round_to_odd(x):
 
 _PRIMITIVES = {
     **{name: getattr(np, name) for name in ("add", "abs", "ceil", "floor", "rint", "sqrt")},
-    **{name: _in_double(getattr(np, name)) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh")},
+    **{name: _in_double(getattr(np, name)) for name in ("exp", "exp2", "expm1", "log", "log1p")},
+    **{name: _in_double(getattr(np, name)) for name in ("sin", "cos", "tan", "tanh")},
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
@@ -49,9 +50,12 @@ _PRIMITIVES = {
     "le": np.less_equal,
     "eq": np.equal,
     "ne": np.not_equal,
-    "and": np.logical_and,
-    "or": np.logical_or,
-    "not": np.logical_not,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "select": np.where,
     "convert": lambda x: x,
     "round_to_odd": _round_to_odd,
@@ -97,7 +101,9 @@ class _Points:
             case scalar.Op():
                 operands = expr.args[1:] if expr.name == "select" else expr.args
                 assert len({arg.dtype for arg in operands}) == 1, f"{expr.name} mixes types"
-                assert expr.name == "convert" or operands[0].dtype not in scalar.SIXTEEN_BIT
+                if expr.name == "bit_cast":
+                    return args[0].view(expr.dtype.numpy)
+                assert expr.name == "convert" or not operands[0].dtype.is_narrow_float
                 return _PRIMITIVES[expr.name](*args)
             case scalar.Where():
                 assert expr.args[0].dtype is expr.args[1].dtype

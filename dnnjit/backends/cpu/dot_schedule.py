@@ -35,7 +35,7 @@ def dots_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget) -> Dots |
     cols, depth = extent(anchor.cols).value, extent(anchor.over).value
     if not (anchor.b_is_weights and anchor.accumulator is DataType.FLOAT and cols and depth):
         return None
-    if not (isinstance(load, scalar.Load) and load.dtype in (DataType.FLOAT, *scalar.SIXTEEN_BIT)):
+    if not (isinstance(load, scalar.Load) and load.dtype.is_float and DataType.FLOAT.holds(load.dtype)):
         return None
     if any(load.offset.stride(axis) in (1, 2) for axis in anchor.rows if axis.extent != 1):
         return None  # vectors can run along the rows

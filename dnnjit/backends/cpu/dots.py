@@ -19,7 +19,7 @@ def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -
     a, b = anchor.operands
     weights, packing = copied(scalar.cast(b, DataType.FLOAT), anchor.batch + anchor.cols + dots.over, target)
     source = Source(target, [store.value for store in kernel.stores])
-    if a.dtype in scalar.SIXTEEN_BIT:
+    if a.dtype.is_narrow_float:
         source.headers.add("halves.h")
     add_row_finder(source, Domain(anchor.batch, dots.rows, dots.over), a, dots.segment)
     segment = Var("segment", extent(dots.over) // dots.segment)

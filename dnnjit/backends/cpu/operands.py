@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnjit.backends.cpu.axes import flat
 from dnnjit.backends.cpu.maps import emit_map
-from dnnjit.backends.cpu.source import C_TYPES, Source
+from dnnjit.backends.cpu.source import Source
 from dnnjit.backends.cpu.sweeps import Domain
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.launch import Launch, Purpose
@@ -32,6 +32,6 @@ def add_row_finder(source: Source, domain: Domain, expr: Expr, segment: int) -> 
         result = f"{source.name(load.value)} + {source.index(load.offset)}"
         if load.guard:
             result = f"({' | '.join(map(source.index, load.guard))}) >= 0 ? {result} : padding"
-    pointer = f"const {C_TYPES[expr.dtype]}*"
+    pointer = f"const {expr.dtype.cpu}*"
     head = f"INLINE {pointer} find_row(const u64* arguments, i64 batch, i64 row, i64 segment, {pointer} padding)"
     source.add_function(head, [f"return {result};"])

@@ -13,18 +13,6 @@ from dnnjit.backends.templates import render
 from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Size, Var
 from dnnjit.ir.value import Value
 
-C_TYPES = {
-    DataType.FLOAT: "float",
-    DataType.DOUBLE: "double",
-    DataType.HALF: "u16",
-    DataType.BFLOAT16: "u16",
-    DataType.INT8: "i8",
-    DataType.UINT8: "u8",
-    DataType.INT32: "i32",
-    DataType.INT64: "i64",
-    DataType.BOOLEAN: "i32",
-}
-
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
@@ -72,14 +60,14 @@ class Source:
     def scratch(self, dtype: DataType, count: int) -> str:
         """C++ for a pointer to that many elements of the thread's own memory."""
         start, self._scratch = self._scratch, self._scratch + round_up(count * dtype.itemsize, 64)
-        return f"({C_TYPES[dtype]}*)(scratch + {start})"
+        return f"({dtype.cpu}*)(scratch + {start})"
 
     def declarations(self, text: str) -> list[str]:
         """Those of the arguments that `text` mentions."""
         used, lines = set(re.findall(r"\b(?:size|in|out)\d+\b", text)), []
         for slot, (given, name) in enumerate(self._names.items()):
             if name in used:
-                c_type = "i64" if isinstance(given, Size) else C_TYPES[given.storage]
+                c_type = "i64" if isinstance(given, Size) else given.storage.cpu
                 if isinstance(given, Value) and given.role is not Role.BY_VALUE:
                     c_type = f"{c_type}*" if given in self.written else f"const {c_type}*"
                 lines.append(f"const auto {name} = argument<{c_type}>(arguments[{slot}]);")
@@ -116,7 +104,6 @@ class Source:
             index=self.index,
             scratch=self.scratch,
             name_of=self.name,
-            c_type=C_TYPES.__getitem__,
             **variables,
         )
         head, entry, body = re.split(r'(extern "C" .*\n)', text)

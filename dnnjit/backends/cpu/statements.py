@@ -8,22 +8,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from dnnjit._dtypes import DataType
-from dnnjit.backends.cpu.source import C_TYPES, Source
+from dnnjit.backends.cpu.source import Source
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Store
 from dnnjit.ir.index import NEVER, ZERO, Guard, Index, Var
-from dnnjit.ir.scalar import SIXTEEN_BIT, Expr
+from dnnjit.ir.primitives import PRIMITIVES, spell
+from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
-
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
-_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_VECTOR_FUNCTIONS = {"abs", "floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf"}
-_LIBM_NAMES = {"abs": "fabs", "mod": "fmod"}
 
 
 def _literal(const: scalar.Const) -> str:
     number = const.number
-    if const.dtype in SIXTEEN_BIT or const.dtype is DataType.BOOLEAN:
+    if const.dtype.is_narrow_float or const.dtype is DataType.BOOLEAN:
         return str(-int(number))
     if not const.dtype.is_float:
         return f"{number + 1} - 1" if number == -(2**63) else str(number)
@@ -57,7 +53,7 @@ class Statements:
             if expr is not None and expr not in self._known:
                 text, own = self._text(expr)
                 inner = max([own, *(self._known[arg][1] for arg in expr.args)])
-                self._define(expr, f"Vec<{C_TYPES[expr.dtype]}>", "v", text, inner)
+                self._define(expr, f"Vec<{expr.dtype.cpu}>", "v", text, inner)
         self.lines[depth] += [self._store(store) for store in stores]
 
     def leave(self, depth: int) -> list[str]:
@@ -94,7 +90,7 @@ class Statements:
 
     def _load(self, load: scalar.Load) -> str:
         pointer, step = self._pointer(load.value), load.offset.stride(self._lane)
-        c_type, start = C_TYPES[load.dtype], self._at_first_lane(load.offset)
+        c_type, start = load.dtype.cpu, self._at_first_lane(load.offset)
         varies = step != 0 or any(self._lane in condition.vars for condition in load.guard)
         mask = self._mask(load.guard, self.live if varies else "")
         if step == 0:
@@ -123,7 +119,7 @@ class Statements:
 
     def _text(self, expr: Expr) -> tuple[str, int]:
         """C++ for one node, and the depth that its own indices need."""
-        c_type, args = C_TYPES[expr.dtype], [self._known[arg][0] for arg in expr.args]
+        c_type, args = expr.dtype.cpu, [self._known[arg][0] for arg in expr.args]
         if isinstance(expr, scalar.Const):
             return f"splat<{c_type}>({_literal(expr)})", 0
         if isinstance(expr, scalar.Argument):
@@ -140,29 +136,17 @@ class Statements:
         return self._operation(expr.name, expr.dtype, expr.args[-1].dtype, args), 0
 
     def _operation(self, name: str, dtype: DataType, operand: DataType, args: Sequence[str]) -> str:
-        if name in _INFIX:
-            return f" {_INFIX[name]} ".join(args)
-        if name in _COMPARISONS:
-            compared = f" {_COMPARISONS[name]} ".join(args)
-            return compared if operand.itemsize == 4 else f"__builtin_convertvector({compared}, Ints)"
-        if name in ("neg", "not"):
-            return ("-" if name == "neg" else "~") + args[0]
-        if name.startswith(("select", "spread")):
-            return f"{name}({', '.join(args)})"
-        if name == "round_to_odd" or dtype in SIXTEEN_BIT or operand in SIXTEEN_BIT:
+        if name.startswith("spread"):  # this back end's own, from sweeps.py
+            return f"{name}({args[0]})"
+        if name == "convert" and (dtype.is_narrow_float or operand.is_narrow_float):
             self._source.headers.add("halves.h")
-            if name == "convert":
-                name = f"to_{dtype.name.lower()}" if dtype in SIXTEEN_BIT else f"from_{operand.name.lower()}"
-            return f"{name}({args[0]})"
-        if name == "convert":
-            return f"convert<{C_TYPES[dtype]}, {C_TYPES[operand]}>({args[0]})"
-        if name == "rsqrt":
-            return "1 / " + self._operation("sqrt", dtype, operand, args)
-        if not dtype.is_float:
-            return " % ".join(args)
-        if dtype is DataType.FLOAT and name in _VECTOR_FUNCTIONS:
-            self._source.headers.add("functions.h")
-            return f"{name}({args[0]})"
-        function = f"__builtin_{_LIBM_NAMES.get(name, name)}{'f' * (dtype is DataType.FLOAT)}"
-        elements = ", ".join(f"{arg}[lane]" for arg in args)
-        return f"by_lane<{C_TYPES[dtype]}>([&](i64 lane) {{ return {function}({elements}); }})"
+            return f"to_{dtype.value}({args[0]})" if dtype.is_narrow_float else f"from_{operand.value}({args[0]})"
+        primitive = PRIMITIVES[name]
+        if primitive.by_lane and dtype.is_float and not (dtype is DataType.FLOAT and primitive.cpu_header):
+            element = spell(primitive.by_lane, [f"{arg}[lane]" for arg in args], operand, dtype.cpu, operand.cpu)
+            return f"by_lane<{dtype.cpu}>([&](i64 lane) {{ return {element}; }})"
+        if primitive.cpu_header:
+            self._source.headers.add(primitive.cpu_header)
+        text = spell(primitive.cpu, args, operand, dtype.cpu, operand.cpu)
+        is_other_width = primitive.result is DataType.BOOLEAN and operand.bits != 32
+        return f"__builtin_convertvector({text}, Ints)" if is_other_width else text

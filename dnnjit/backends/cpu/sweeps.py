@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.axes import Accesses, flat
-from dnnjit.backends.cpu.source import C_TYPES, Source, tile
+from dnnjit.backends.cpu.source import Source, tile
 from dnnjit.backends.cpu.statements import Statements
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent, with_exprs, with_results
@@ -56,7 +56,7 @@ def add_sweep(
 ) -> None:
     """Add `name(arguments, batch, row_begin, row_end, col_begin, col_end, tiles...)`."""
     tile_names = {value: f"tile{at}" for at, value in enumerate(tiles)}
-    parameters = "".join(f", {C_TYPES[value.dtype]}* {label}" for value, label in tile_names.items())
+    parameters = "".join(f", {value.dtype.cpu}* {label}" for value, label in tile_names.items())
     ranges = "i64 batch, i64 row_begin, i64 row_end, i64 col_begin, i64 col_end"
     lines = _Nest(source, domain, stores, tile_names, merge).lines()
     source.add_function(f"static inline void {name}(const u64* arguments, {ranges}{parameters})", lines)
