@@ -30,7 +30,7 @@ from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache
 from dnnjit.frontends.cudnn.objects import ReshapeMode as reshape_mode
 from dnnjit.frontends.cudnn.objects import ScalarType as scalar_type
 from dnnjit.frontends.cudnn.objects import TensorReordering as tensor_reordering
-from dnnjit.frontends.cudnn.wrapper import Graph
+from dnnjit.frontends.cudnn.wrapper import GraphWrapper as Graph
 from dnnjit.graph.engines import Knob as knob
 
 __version__ = "1.23.0"  # the release of cuDNN frontend whose interface this follows

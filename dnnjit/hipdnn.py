@@ -29,7 +29,7 @@ from dnnjit.frontends.hipdnn.attributes import (
     RMSNormAttributes,
     RMSNormBackwardAttributes,
 )
-from dnnjit.frontends.hipdnn.graph import Graph
+from dnnjit.frontends.hipdnn.graph import HipdnnGraph as Graph
 from dnnjit.frontends.hipdnn.objects import (
     DeviceBuffer,
     Error,

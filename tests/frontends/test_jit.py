@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import dnnjit
 from dnnjit import ops
-from dnnjit.frontends.callers import allocator, leader
+from dnnjit.frontends.shared.callers import allocator, leader
 from dnnjit.graph.methods import Methods
 
 rng = np.random.default_rng(0)

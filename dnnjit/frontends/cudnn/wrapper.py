@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from dnnjit._errors import GraphError
-from dnnjit.frontends.callers import allocator, leader
 from dnnjit.frontends.cudnn.graph import PyGraph
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES, is_array, mapped
+from dnnjit.frontends.jit.tracing import OPERATION_NAMES
+from dnnjit.frontends.shared.callers import allocator, is_array, leader, mapped
 from dnnjit.graph.tensor import Tensor
 
 
-class Graph:
+class GraphWrapper:
     """A port is named `node::keyword` or `node::position`, and a result `node::Y` and the like."""
 
     def __init__(
@@ -35,6 +35,9 @@ class Graph:
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
         self._is_built = False
+
+    def __repr__(self) -> str:
+        return f"<dnnjit.cudnn.Graph {self._graph.get_name()!r}>"
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dnnjit import _errors
@@ -13,9 +13,11 @@ from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.hipdnn.attributes import Attributes
 from dnnjit.frontends.hipdnn.objects import DeviceBuffer, Error, ErrorCode, Knob, KnobSetting, Tensor
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES, leaves, mapped
-from dnnjit.graph import graph as core
+from dnnjit.frontends.jit.tracing import OPERATION_NAMES
+from dnnjit.frontends.shared.callers import leaves, mapped
 from dnnjit.graph.enums import BuildPlanPolicy, KnobType, NormForwardPhase, ResampleMode
+from dnnjit.graph.graph import Graph
+from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor as CoreTensor
 from dnnjit.runtime.arrays import describe
@@ -51,6 +53,9 @@ class _NotSet(GraphError):
     pass
 
 
+_CODES = {_NotSet: "ATTRIBUTE_NOT_SET", GraphError: "INVALID_VALUE", NotSupportedError: "GRAPH_NOT_SUPPORTED"}
+
+
 class _Results(tuple[Any, ...]):
     """A tuple that also joins with lists, for programs that take every operation's results for a list."""
 
@@ -67,12 +72,7 @@ def _reporting(step: Callable[..., object]) -> Callable[..., Error]:
         try:
             step(*arguments, **keywords)
         except _errors.Error as error:
-            codes = {
-                _NotSet: "ATTRIBUTE_NOT_SET",
-                GraphError: "INVALID_VALUE",
-                NotSupportedError: "GRAPH_NOT_SUPPORTED",
-            }
-            code = next((code for kind, code in codes.items() if isinstance(error, kind)), "HIPDNN_BACKEND_ERROR")
+            code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), "HIPDNN_BACKEND_ERROR")
             return Error(ErrorCode[code], str(error))
         return Error()
 
@@ -100,7 +100,7 @@ class _Call:
             return 2
         return _RESULTS.get(self.operation, 1)
 
-    def replay(self, graph: core.Graph, twin: Callable[[Any], Any]) -> Sequence[Any]:
+    def replay(self, graph: Graph, twin: Callable[[Any], Any]) -> Sequence[Any]:
         keywords = dict(self.keywords)
         for key in _REQUIRED.get(self.operation, ()) if self.has_attributes else ():
             if key not in keywords:
@@ -121,16 +121,19 @@ def _declare(twin: CoreTensor, tensor: Tensor) -> None:
             getattr(twin, f"set_{key}")(value)
 
 
-class Graph:
+class HipdnnGraph:
     """An operation takes its tensors and then an attributes object, or dnnjit's keywords."""
 
     def __init__(self) -> None:
-        self._name, self._types = "", [DataType.NOT_SET] * 3
+        self._name, self._types = "", GraphTypes()
         self._calls: list[_Call] = []
         self._handle: Handle | None = None
-        self._lowered: core.Graph | None = None
+        self._lowered: Graph | None = None
         self._twins: dict[Tensor, CoreTensor] = {}
         self._is_loaded = self._benchmarks = False
+
+    def __repr__(self) -> str:
+        return f"<dnnjit.hipdnn.Graph {self._name!r}>"
 
     def __getattr__(self, name: str) -> Any:
         if name in OPERATION_NAMES:
@@ -169,18 +172,15 @@ class Graph:
         self._calls.append(call)
         if operation not in _RESULTS or (operation == "resample" and len(made) == 1 and not attributes):
             return made[0]
-        return (
-            list(call.results) if operation.startswith("batchnorm") else _Results(call.results)
-        )  # as hipDNN gives them
+        return (list if operation.startswith("batchnorm") else _Results)(call.results)  # as hipDNN gives them
 
     def resample_fwd(self, x: Tensor, attributes: Attributes) -> Any:
         return self._add("resample", x, attributes)[0]
 
-    def _core(self) -> core.Graph:
+    def _core(self) -> Graph:
         if self._lowered is not None:
             return self._lowered
-        io, intermediate, compute = self._types
-        graph = core.Graph(self._name, io, intermediate, compute, self._handle)
+        graph = Graph(self._name, self._types.io, self._types.intermediate, self._types.compute, self._handle)
         twins: dict[Tensor, CoreTensor] = {}
 
         def twin(given: Any) -> Any:
@@ -226,28 +226,28 @@ class Graph:
             self._lowered.set_name(name)
         return self
 
-    def _set_type(self, which: int, data_type: object) -> Self:
+    def _set_type(self, which: str, data_type: object) -> Self:
         self._changed()
-        self._types[which] = to_data_type(data_type)
+        self._types = replace(self._types, **{which: to_data_type(data_type)})
         return self
 
     def set_io_data_type(self, data_type: object) -> Self:
-        return self._set_type(0, data_type)
+        return self._set_type("io", data_type)
 
     def set_intermediate_data_type(self, data_type: object) -> Self:
-        return self._set_type(1, data_type)
+        return self._set_type("intermediate", data_type)
 
     def set_compute_data_type(self, data_type: object) -> Self:
-        return self._set_type(2, data_type)
+        return self._set_type("compute", data_type)
 
     def get_io_data_type(self) -> DataType:
-        return self._types[0]
+        return self._types.io
 
     def get_intermediate_data_type(self) -> DataType:
-        return self._types[1]
+        return self._types.intermediate
 
     def get_compute_data_type(self) -> DataType:
-        return self._types[2]
+        return self._types.compute
 
     @_reporting
     def validate(self) -> None:
@@ -329,12 +329,8 @@ class Graph:
     def from_json(self, handle: Any, text: Any = None) -> None:
         """`from_json([handle,] text)`"""
         handle, text = (self._handle, handle) if text is None else (handle, text)
-        graph = core.Graph.from_json(text, handle)
+        graph = Graph.from_json(text, handle)
         self._lowered, self._handle, self._name, self._is_loaded = graph, handle, graph.get_name(), True
-        self._types, self._calls, self._twins = (
-            [graph._types.io, graph._types.intermediate, graph._types.compute],
-            [],
-            {},
-        )
+        self._types, self._calls, self._twins = graph._types, [], {}
 
     from_binary = from_json

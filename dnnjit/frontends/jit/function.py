@@ -12,8 +12,8 @@ import numpy as np
 
 from dnnjit._errors import GraphError
 from dnnjit._forking import Lock
-from dnnjit.frontends.callers import allocator, leader, shared_handle
-from dnnjit.frontends.jit.tracing import Trace, Traced, is_array, leaves, mapped
+from dnnjit.frontends.jit.tracing import Trace, Traced
+from dnnjit.frontends.shared.callers import allocator, is_array, leader, leaves, mapped, shared_handle
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import is_torch

@@ -12,6 +12,7 @@ import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
+from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import VIEWS, index_of
 from dnnjit.graph.methods import Methods
@@ -27,27 +28,6 @@ _NEITHER_HOLDS_THE_OTHER = {
     frozenset({DataType.UINT8, DataType.INT8}): DataType.INT32,
 }
 _SUMS = ("reduction", "genstats")
-
-
-def is_array(given: object) -> bool:
-    kinds = ("__dlpack__", "__cuda_array_interface__")
-    return not isinstance(given, type) and any(hasattr(type(given), kind) for kind in kinds)
-
-
-def mapped(function: Callable[[Any], Any], given: Any) -> Any:
-    """`given` with each leaf of its tuples, lists and dictionaries passed through `function`."""
-    if isinstance(given, tuple | list):
-        parts = [mapped(function, part) for part in given]
-        return given._make(parts) if hasattr(given, "_make") else type(given)(parts)
-    if isinstance(given, dict):
-        return {key: mapped(function, part) for key, part in given.items()}
-    return function(given)
-
-
-def leaves(given: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, given)
-    return found
 
 
 def _promoted(types: Iterable[DataType]) -> DataType:

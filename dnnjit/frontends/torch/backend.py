@@ -11,8 +11,8 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from dnnjit.frontends.torch import rewrites, tracing
+from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.options import Options
-from dnnjit.frontends.torch.program import Program
 
 
 def backend(
@@ -29,15 +29,15 @@ def backend(
         rewrites.settle_types(joint, as_on_gpu=as_on_gpu)
         return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
 
-    def inference(graph: GraphModule, _: Any) -> Program:
+    def inference(graph: GraphModule, _: Any) -> CompiledModule:
         rewrites.settle_types(graph, as_on_gpu=as_on_gpu)
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        return Program(graph, settings, "inference", weights if settings.prepare_weights else ())
+        return CompiledModule(graph, settings, "inference", weights if settings.prepare_weights else ())
 
     rewrites.keep_layers_whole(module)
     compiler = aot_autograd(
-        fw_compiler=lambda graph, _: Program(graph, settings, "forward", visible=visible),
-        bw_compiler=lambda graph, _: Program(graph, settings, "backward"),
+        fw_compiler=lambda graph, _: CompiledModule(graph, settings, "forward", visible=visible),
+        bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),
         inference_compiler=inference,
         partition_fn=partition,
         decompositions=rewrites.decompositions(),

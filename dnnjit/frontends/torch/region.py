@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit._forking import Lock
 from dnnjit.cache.bundle import write_whole
-from dnnjit.frontends.callers import shared_handle, torch_place
+from dnnjit.frontends.shared.callers import shared_handle, torch_place
 from dnnjit.frontends.torch.memory import Spare
 from dnnjit.frontends.torch.operands import is_plain
 from dnnjit.frontends.torch.options import Options
@@ -83,7 +83,7 @@ class Region:
         # An address is quickest, but a GPU that is given the host's tensors must see that they need copying.
         is_copied = device.type == "cpu" and options.device and self._current_handle().device.dlpack != HOST
         self._passed: Callable[[Any], Any] = (lambda tensor: tensor) if is_copied else torch.Tensor.data_ptr
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def _current_handle(self) -> Handle:
         device, stream = torch_place(self._device)

@@ -12,7 +12,7 @@ import pytest
 
 import dnnjit
 from dnnjit.cache import binary_for
-from dnnjit.frontends.callers import shared_handle
+from dnnjit.frontends.shared.callers import shared_handle
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime.devices import cuda, hip
 from dnnjit.runtime.devices.base import Call, Extent

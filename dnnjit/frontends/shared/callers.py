@@ -1,4 +1,4 @@
-"""The library, device and stream that a caller's arrays belong to, and new arrays like them."""
+"""A caller's arrays: finding them among its arguments, their library, device and stream, and new ones like them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,27 @@ from dnnjit._errors import GraphError
 from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import is_torch
 from dnnjit.runtime.handle import Handle, create_handle, open_device, set_stream
+
+
+def is_array(given: object) -> bool:
+    kinds = ("__dlpack__", "__cuda_array_interface__")
+    return not isinstance(given, type) and any(hasattr(type(given), kind) for kind in kinds)
+
+
+def mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """`given` with each leaf of its tuples, lists and dictionaries passed through `function`."""
+    if isinstance(given, tuple | list):
+        parts = [mapped(function, part) for part in given]
+        return given._make(parts) if hasattr(given, "_make") else type(given)(parts)
+    if isinstance(given, dict):
+        return {key: mapped(function, part) for key, part in given.items()}
+    return function(given)
+
+
+def leaves(given: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, given)
+    return found
 
 
 def shared_handle(device: str, stream: int = 0) -> Handle:

@@ -18,7 +18,7 @@ from dnnjit.frontends.torch.sizes import Formulas, Sizes
 from dnnjit.frontends.torch.weights import Prepared, prepared_for
 
 
-class Program:
+class CompiledModule:
     def __init__(
         self,
         module: GraphModule,

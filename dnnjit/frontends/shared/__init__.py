@@ -1,0 +1,1 @@
+"""The layer under the front ends. It imports none of their libraries."""
