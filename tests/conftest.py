@@ -1,5 +1,6 @@
 """What every test shares: one cache, the devices to run on, and public data."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -7,6 +8,11 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The references are small, and idle threads of NumPy and torch would spin on the other workers' cores.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+gc.set_threshold(100_000)  # with torch loaded, each full collection takes half a second
 
 settings.register_profile(
     "dnnjit", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -32,6 +38,10 @@ def pytest_configure(config):
     for name in ("DNNJIT_BUNDLE", "DNNJIT_NO_COMPILE", "DNNJIT_LOG_GRAPH_DIR"):
         os.environ.pop(name, None)
     os.environ["DNNJIT_DEVICE"] = config.getoption("--device") or "cpu"
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -6,15 +6,12 @@ from tests import catalogue
 from tests.operations.test_operations import form_for
 from tests.operations.test_random_graphs import random_graph
 from tests.operations.test_random_layers import random_layer
+from tests.sweeps import sampled, slow
 from tests.support import check, new_graph
 
 pytestmark = pytest.mark.parametrize(
-    "cpu", ["cpu/avx2/3", "cpu/baseline/1", pytest.param("cpu/avx512/16", marks=pytest.mark.slow)]
+    "cpu", ["cpu/avx2/3", "cpu/baseline/1", slow("cpu/avx512/16")]
 )
-
-
-def sampled(cases, sample):
-    return [pytest.param(case, marks=() if case in sample else pytest.mark.slow) for case in cases]
 
 
 @pytest.mark.parametrize("name", sampled(catalogue.GRAPHS, ["pointwise", "dgrad_strided", "batchnorm_spatial"]))
@@ -28,7 +25,7 @@ def test_every_conversion(cpu):
     check(g, given=catalogue.conversions(g))
 
 
-@pytest.mark.parametrize("seed", sampled(range(40), [0, 1]))
+@pytest.mark.parametrize("seed", sampled(range(40), [0]))
 @pytest.mark.parametrize("make", [random_graph, random_layer])
 def test_random(make, seed, cpu):
     check(make(cpu, 1000 * len(cpu) + seed))

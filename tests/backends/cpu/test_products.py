@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import dnnjit
 from dnnjit import data_type, numerical_note
 from dnnjit.graph.verification import Trial
+from tests.backends.cpu.levels import at_every_level
+from tests.sweeps import slow
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, output, strides, tensor
 
 INT8 = data_type.INT8
@@ -49,19 +51,20 @@ def check_between_fences(g, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("direction", "x", "w", "dtype", "layout", "geometry"),
-    [
-        ("fprop", [2, 37, 13, 35], [45, 37, 3, 3], FLOAT, "first", {"padding": 1}),
-        ("fprop", [2, 3, 29, 31], [70, 3, 7, 7], BFLOAT16, "last", {"padding": 3, "stride": 2}),
-        ("fprop", [1, 1300, 9, 9], [33, 1300, 1, 1], INT8, "last", {}),
-        ("dgrad", [2, 18, 11, 19], [20, 18, 3, 3], HALF, "first", {"padding": 1, "stride": 2}),
-        ("wgrad", [3, 10, 23, 21], [19, 10, 3, 3], INT8, "last", {"padding": 1}),
-        ("fprop", [2, 21, 15, 18], [21, 1, 3, 3], HALF, "last", {"padding": 1}),
-        ("fprop", [2, 21, 9, 31], [21, 1, 5, 5], FLOAT, "last", {"padding": 2, "stride": 2}),
-        ("fprop", [2, 1, 700], [20, 1, 9], FLOAT, "last", {"padding": 4}),
-        ("fprop", [2, 20, 15, 18], [20, 4, 3, 3], FLOAT, "last", {"padding": 1}),
-        ("dgrad", [2, 22, 9, 8], [22, 2, 3, 3], HALF, "last", {"padding": 1, "stride": 2}),
-    ],
+    ("processor", "direction", "x", "w", "dtype", "layout", "geometry"),
+    at_every_level(
+        ("avx512", "fprop", [2, 37, 13, 35], [45, 37, 3, 3], FLOAT, "first", {"padding": 1}),
+        ("avx512bf16", "fprop", [2, 3, 29, 31], [70, 3, 7, 7], BFLOAT16, "last", {"padding": 3, "stride": 2}),
+        ("avx512vnni", "fprop", [1, 1300, 9, 9], [33, 1300, 1, 1], INT8, "last", {}),
+        ("avx2", "dgrad", [2, 18, 11, 19], [20, 18, 3, 3], HALF, "first", {"padding": 1, "stride": 2}),
+        ("baseline", "wgrad", [3, 10, 23, 21], [19, 10, 3, 3], INT8, "last", {"padding": 1}),
+        ("avx512", "fprop", [2, 21, 15, 18], [21, 1, 3, 3], HALF, "last", {"padding": 1}),
+        ("baseline", "fprop", [2, 21, 9, 31], [21, 1, 5, 5], FLOAT, "last", {"padding": 2, "stride": 2}),
+        ("avx2", "fprop", [2, 1, 700], [20, 1, 9], FLOAT, "last", {"padding": 4}),
+        ("avx2", "fprop", [2, 20, 15, 18], [20, 4, 3, 3], FLOAT, "last", {"padding": 1}),
+        ("avx512", "dgrad", [2, 22, 9, 8], [22, 2, 3, 3], HALF, "last", {"padding": 1, "stride": 2}),
+    ),
+    indirect=["processor"],
 )
 def test_each_instruction_set_stays_inside_its_tensors(processor, direction, x, w, dtype, layout, geometry):
     check_between_fences(convolution(processor, direction, x, w, dtype, layout, **geometry))
@@ -83,11 +86,12 @@ def uses_dots(g):
 
 
 @pytest.mark.parametrize(
-    ("direction", "x", "w", "dtype", "geometry"),
-    [
-        ("dgrad", [2, 3, 21, 40], [37, 3, 3, 4], FLOAT, {"padding": 1, "stride": [2, 1]}),
-        ("fprop", [2, 38, 9, 23], [2, 19, 3, 3], HALF, {"padding": 2, "dilation": 2, "is_dynamic": True}),
-    ],
+    ("processor", "direction", "x", "w", "dtype", "geometry"),
+    at_every_level(
+        ("avx2", "dgrad", [2, 3, 21, 40], [37, 3, 3, 4], FLOAT, {"padding": 1, "stride": [2, 1]}),
+        ("baseline", "fprop", [2, 38, 9, 23], [2, 19, 3, 3], HALF, {"padding": 2, "dilation": 2, "is_dynamic": True}),
+    ),
+    indirect=["processor"],
 )
 def test_a_few_channels_come_from_dot_products(processor, direction, x, w, dtype, geometry):
     g = convolution(processor, direction, x, w, dtype, **geometry)
@@ -104,7 +108,9 @@ def test_dot_products_take_views_and_feed_statistics():
     assert uses_dots(g)
 
 
-@pytest.mark.parametrize("depth", [1152, 4608])
+@pytest.mark.parametrize(
+    ("processor", "depth"), at_every_level(("avx2", 1152), ("avx512vnni", 4608)), indirect=["processor"]
+)
 def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
     g = dnnjit.Graph(io_data_type=INT8, handle=processor)
     x, w = tensor(g, [1, depth, 4, 4], "last"), tensor(g, [32, depth, 1, 1], "last")
@@ -113,7 +119,7 @@ def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
     np.testing.assert_array_equal(trial.outputs[y], 127 * 127 * depth)
 
 
-@pytest.mark.parametrize("layout", ["last", pytest.param("first", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["last", slow("first")])
 def test_every_ranked_schedule_is_right(layout):
     def graph():
         return convolution(handle("cpu"), "fprop", [2, 40, 11, 14], [72, 40, 3, 3], layout=layout, padding=1)
@@ -146,7 +152,7 @@ def problems(draw):
     }
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, slow(300)])
 def test_random_convolutions_of_several_tiles(count):
     @settings(max_examples=count)
     @given(problems())
@@ -156,7 +162,7 @@ def test_random_convolutions_of_several_tiles(count):
     run()
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, slow(120)])
 def test_random_convolutions_into_a_few_channels(count):
     @settings(max_examples=count)
     @given(
@@ -219,7 +225,7 @@ def test_winograd_keeps_what_is_not_finite_to_the_results_that_it_belongs_to(lay
         g.execute(trial.pack)
         padded = np.pad(data[x], [(0, 0), (0, 0), (1, 1), (1, 1)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
-        expected = np.einsum("nchwrs,kcrs->nkhw", windows, data[w])
+        expected = np.einsum("nchwrs,kcrs->nkhw", windows, data[w], optimize=True)
         if np.isfinite(number):  # Beside so large a number, Winograd's error covers the rest of its tile.
             assert np.isfinite(trial.outputs[y]).all()
         else:

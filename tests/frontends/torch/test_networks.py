@@ -100,7 +100,8 @@ def test_two_ranks_train_from_one_cold_cache(tmp_path):
 def test_resnet50_is_one_graph_of_at_most_60_kernels(tmp_path, monkeypatch):
     """The model is only captured: nothing compiles or runs."""
     with monkeypatch.context() as patch:
-        for step in ("build", "execute", "bind"):
+        patch.setenv("DNNJIT_NO_COMPILE", "1")
+        for step in ("build", "execute", "bind", "_bind_sharing"):
             patch.setattr(dnnjit.Graph, step, lambda *_, **__: lambda *_, **__: None)
         compiled(models.resnet50().eval(), record=tmp_path)(torch.randn(1, 3, 224, 224))
     (graph,) = recorded(tmp_path, "inference", "gfx942")
