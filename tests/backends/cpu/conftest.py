@@ -4,7 +4,6 @@ import dnnjit
 from tests.backends.cpu.levels import LEVELS, OFFERED
 
 
-
 @pytest.fixture(params=LEVELS)
 def processor(request, monkeypatch):
     """A handle for each instruction set that this processor can run."""

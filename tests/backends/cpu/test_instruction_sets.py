@@ -6,12 +6,10 @@ from tests import catalogue
 from tests.operations.test_operations import form_for
 from tests.operations.test_random_graphs import random_graph
 from tests.operations.test_random_layers import random_layer
-from tests.sweeps import sampled, slow
 from tests.support import check, new_graph
+from tests.sweeps import sampled, slow
 
-pytestmark = pytest.mark.parametrize(
-    "cpu", ["cpu/avx2/3", "cpu/baseline/1", slow("cpu/avx512/16")]
-)
+pytestmark = pytest.mark.parametrize("cpu", ["cpu/avx2/3", "cpu/baseline/1", slow("cpu/avx512/16")])
 
 
 @pytest.mark.parametrize("name", sampled(catalogue.GRAPHS, ["pointwise", "dgrad_strided", "batchnorm_spatial"]))

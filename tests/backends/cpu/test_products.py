@@ -12,8 +12,8 @@ import dnnjit
 from dnnjit import data_type, numerical_note
 from dnnjit.graph.verification import Trial
 from tests.backends.cpu.levels import at_every_level
-from tests.sweeps import slow
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, output, strides, tensor
+from tests.sweeps import slow
 
 INT8 = data_type.INT8
 

@@ -9,15 +9,19 @@ from benchmarks.layers import square
 from dnnjit.backends.gpu.targets import TARGETS
 from dnnjit.toolchain import code_objects
 from tests.support import FLOAT, HALF, LAYOUTS, main_kernels, new_graph, output, tensor
+from tests.sweeps import slow, spread
 from tests.toolchain.toolchains import needs_hiprtc, needs_nvrtc
 
 WINDOW, POINT, FIRST = square(256, 64, 56, 64, 3), square(256, 256, 14, 1024, 1), LAYERS[0]
 SHORT = square(256, 64, 56, 64, 1)
 SAMPLE = {
-    *(Case(architecture, layout, "forward", WINDOW) for architecture in ARCHITECTURES for layout in LAYOUTS),
-    *(Case(architecture, "last", "forward", POINT, "bfloat16") for architecture in ARCHITECTURES),
-    *(Case("gfx942", layout, "forward", layer) for layout in LAYOUTS for layer in (POINT, FIRST)),
-    *(Case("gfx942", "last", direction, layer) for direction in DIRECTIONS for layer in (WINDOW, SHORT)),
+    *(Case(architecture, layout, "forward", WINDOW) for architecture, layout in zip(ARCHITECTURES, LAYOUTS[::-1] * 2)),
+    Case("gfx1100", "last", "forward", POINT, "bfloat16"),
+    *(
+        Case("gfx942", layout, "forward", layer)
+        for layout, layer in (("first", POINT), ("last", FIRST), ("last", SHORT))
+    ),
+    *(Case("gfx942", "last", direction, WINDOW) for direction in DIRECTIONS),
 }
 CASES = [
     case
@@ -79,7 +83,7 @@ def _targets():
 
 
 @pytest.mark.parametrize("architecture", list(_targets()))
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "float16", "bfloat16"])
 def test_every_target_compiles(architecture, dtype):
     g = layer_graph(Case(architecture, "last", "forward", square(1, 32, 8, 32, 3), dtype))
     g.build()
@@ -111,9 +115,11 @@ def test_maps_move_16_bytes_a_lane(layout, size, has_batchnorm):
 
 
 @needs_hiprtc
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("x", "w"), [((256, 64, 56, 56), (64, 64, 3, 3)), ((251, 256, 14, 14), (1024, 256, 1, 1))])
-def test_gathering_statistics_spills_nothing(architecture, x, w):
+@pytest.mark.parametrize(
+    ("layer", "architecture"), spread([WINDOW, square(251, 256, 14, 1024, 1)], ARCHITECTURES[::-1]), ids=str
+)
+def test_gathering_statistics_spills_nothing(layer, architecture):
+    x, w = layer.x, layer.w
     g = new_graph(architecture, HALF)
     y = output(g.conv_fprop(tensor(g, x, "last"), tensor(g, w, "last"), padding=w[2] // 2))
     output(*g.batchnorm(y, *(tensor(g, (1, w[0], 1, 1), dtype=FLOAT) for _ in range(2))))

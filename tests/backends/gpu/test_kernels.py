@@ -9,6 +9,7 @@ from dnnjit import data_type, numerical_note
 from dnnjit.runtime.sim import simulation
 from tests.backends.gpu.convolutions import INT8, Convolution, random_convolution, small_gpu
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, main_kernels, output, strides, tensor
+from tests.sweeps import spread
 
 GPUS = ("sim:gfx942", "sim:gfx1100", "sim:sm_90", "sim:gfx1201", "sim:gfx1030", "sim:gfx90a", "sim:gfx908")
 LAYER = Convolution((2, 64, 12, 16), 136, (3, 3), 1)
@@ -39,15 +40,6 @@ PATHS = {
 }
 
 
-def spread(names, devices=GPUS, sample=3):
-    """Every pair, with one device for each name in the quick run."""
-    return [
-        pytest.param(name, device, marks=() if at % sample == place else pytest.mark.slow)
-        for at, name in enumerate(names)
-        for place, device in enumerate(devices)
-    ]
-
-
 @pytest.fixture
 def gpu(where, pytestconfig):
     chosen = pytestconfig.getoption("--device") or where
@@ -56,7 +48,7 @@ def gpu(where, pytestconfig):
     return chosen
 
 
-@pytest.mark.parametrize(("name", "where"), spread(PATHS))
+@pytest.mark.parametrize(("name", "where"), spread(PATHS, GPUS, among=3))
 def test_path(name, gpu):
     convolution, words = PATHS[name]
     g = convolution.graph(small_gpu(gpu))
@@ -76,7 +68,7 @@ def test_instruction(dtype, gpu):
 
 @pytest.mark.parametrize(
     ("seed", "where"),
-    [pytest.param(seed, GPUS[seed % 7], marks=() if seed < 14 else pytest.mark.slow) for seed in range(300)],
+    [pytest.param(seed, GPUS[seed % 7], marks=() if seed < 7 else pytest.mark.slow) for seed in range(300)],
 )
 def test_random_convolution(seed, gpu):
     check(random_convolution(seed).graph(small_gpu(gpu) if seed % 3 else handle(gpu)), integers=True)
@@ -102,7 +94,7 @@ def test_a_note_that_is_refused_takes_the_matrix_instruction_with_it():
     assert "mfma" not in main_kernels(g)[0].source
 
 
-@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS))
+@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS, GPUS))
 def test_a_map_shares_parameters_between_vectors(layout, gpu):
     g = dnnjit.Graph(io_data_type=HALF, handle=small_gpu(gpu))
     x = tensor(g, (7, 104, 7, 7), layout)
@@ -111,7 +103,7 @@ def test_a_map_shares_parameters_between_vectors(layout, gpu):
     assert not gpu.startswith("sim:") or "4x8" in g.kernels[0].schedule
 
 
-@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS))
+@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS, GPUS))
 def test_a_change_of_layout_is_wide_on_both_sides(layout, gpu):
     g, dims = dnnjit.Graph(io_data_type=HALF, handle=handle(gpu)), (3, 24, 6, 12)
     output(g.identity(tensor(g, dims, layout)).set_stride(strides(dims, "first" if layout == "last" else "last")))
@@ -119,7 +111,7 @@ def test_a_change_of_layout_is_wide_on_both_sides(layout, gpu):
     assert "8x8" in g.kernels[0].schedule
 
 
-@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS))
+@pytest.mark.parametrize(("layout", "where"), spread(LAYOUTS, GPUS))
 def test_statistics_are_split_to_fill_the_device(layout, gpu):
     g = dnnjit.Graph(io_data_type=HALF, handle=handle(gpu))
     x = tensor(g, (9, 8, 104, 77), layout)

@@ -17,7 +17,7 @@ def sample_or_all(some, every):
 
 
 @needs_hiprtc
-@pytest.mark.parametrize(("architectures", "is_exhaustive"), sample_or_all(["gfx942", "gfx1201"], FAMILIES))
+@pytest.mark.parametrize(("architectures", "is_exhaustive"), sample_or_all(["gfx1201"], FAMILIES))
 def test_rocm_6(architectures, is_exhaustive):
     assert list(faults(architectures, is_exhaustive)) == []
 
@@ -25,7 +25,7 @@ def test_rocm_6(architectures, is_exhaustive):
 @needs_rocm7
 @pytest.mark.parametrize(
     ("architectures", "is_exhaustive"),
-    sample_or_all(["gfx950", "gfx1201"], [*FAMILIES, "gfx950", "gfx90c", "gfx1152", "gfx1153"]),
+    sample_or_all(["gfx950"], [*FAMILIES, "gfx950", "gfx90c", "gfx1152", "gfx1153"]),
 )
 def test_rocm_7(architectures, is_exhaustive):
     command = [ROCM7_PYTHON, "-m", "tests.backends.gpu.families", "all" if is_exhaustive else "some", *architectures]

@@ -21,6 +21,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value
 from tests.support import HALF, LAYOUTS
+from tests.sweeps import spread
 
 
 def kernel_of(case):
@@ -69,10 +70,11 @@ def worst_conflict(layout, swizzle):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["gfx942", "gfx1201", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gfx1100", "sm_90"))]
+    ("form", "architecture"),
+    spread(["last forward", "first forward", "last weights"], ["gfx942", "gfx1201", "gfx1100", "sm_90"], among=2),
 )
-@pytest.mark.parametrize(("layout", "direction"), [("last", "forward"), ("first", "forward"), ("last", "weights")])
-def test_lds_has_no_bank_conflicts(architecture, layout, direction):
+def test_lds_has_no_bank_conflicts(form, architecture):
+    layout, direction = form.split()
     target, unswizzled = gpu_target(architecture), 1
     for layer in (
         square(256, *sizes) for sizes in ((64, 56, 64, 1), (64, 56, 64, 3), (64, 56, 256, 1), (512, 7, 512, 3))
