@@ -5,6 +5,7 @@ Every atom is non-negative and knows its range, so divisions fold wherever the r
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
@@ -41,11 +42,19 @@ class Size(Atom):
 
 
 class Var(Atom):
-    """A variable that runs from 0 to `extent` - 1. A greater `depth` means that it changes in a deeper loop."""
+    """A variable that runs from 0 to `extent` - 1, and is equal only to itself.
+
+    `name` is what source code calls it. A greater `depth` means that it changes in a deeper loop.
+    """
+
+    _serials = itertools.count()
 
     def __init__(self, name: str, extent: IndexLike, depth: int = 0) -> None:
         self.name, self.extent, self.depth = name, Index.of(extent), depth
-        self.key, self.lo, self.hi = f"{name}<{self.extent}>", 0, self.extent.hi - 1
+        # Terms are written in the order of their keys. Coming last and at a fixed width, the serial number only puts
+        # namesakes in the order in which they were made, so no source depends on what was compiled before.
+        self.key = f"{name}<{self.extent}>{next(self._serials):012x}"
+        self.lo, self.hi = 0, self.extent.hi - 1
         self.vars = frozenset([self])
 
 

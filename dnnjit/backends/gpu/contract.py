@@ -43,7 +43,7 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
         before.append(emit_map(walk.pack(), target, choice, Purpose.PREPARE))
     if tiling.splits > 1:
         axes = anchor.batch + tiling.sides[1 - tiling.near] + tiling.sides[tiling.near]
-        stores, finish = split_in_two(kernel, axes, combiners.sums(anchor.accumulator), Var("split", tiling.splits))
+        stores, finish = split_in_two(kernel, axes, combiners.sums(anchor.accumulator), walk.split)
         after = emit_finish(finish, target, choice)
     gathering = None
     if kernel.statistics and tiling.splits == 1 and tiling.near == 1:
@@ -91,6 +91,7 @@ class _Walk:
         digits = {axis: Var(f"{axis.name}_step", axis.extent.ceil_div(sides[axis])) for axis in box.order}
         self.digits: Axes = tuple(digits.values())
         self.depth: Axes = tuple(Var(f"{axis.name}_within", side) for axis, side in box.sides)
+        self.split = Var("split", tiling.splits)
         self.phase = box.unrolled or Var("phase", 1)
         bindings = [
             tiled([axis], digits[axis].index * side + within.index, side)
@@ -111,7 +112,7 @@ class _Writer:
         self.tiling, self.walk, self.signature = tiling, walk, signature
         self.layouts = [Layout(tiling, signature.target, operand) for operand in (0, 1)]
         self.tiles = [Var(f"{name}_tile", count) for name, count in zip("ab", tiling.counts)]
-        self.product, self.split = Var("product", extent(tiling.anchor.batch)), Var("split", tiling.splits)
+        self.product, self.split = Var("product", extent(tiling.anchor.batch)), walk.split
         # Neighbouring blocks share a tile of the larger operand.
         self.digits = (self.product, self.split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
         self.lane, self.thread = Var("lane", signature.target.wave).index, Var("thread", self.layouts[0].threads).index

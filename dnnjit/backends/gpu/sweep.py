@@ -185,12 +185,11 @@ class _ReduceWriter:
             other = tuple(scalar.register(f"other{at}", x.dtype) for at, x in enumerate(identity))
             self._assign(merge, [own], [self.anchor.combiner.merge(own, other)])
 
-        stores = bind_stores(self.kernel.stores, _lay_out(epilogue, plan.patch, self.item)[0])
+        bindings, within = _lay_out(epilogue, plan.patch, self.item)
+        stores = bind_stores(self.kernel.stores, bindings)
         epilogue.know(_names(list(itertools.chain(*self.states))))
         results = (dict(zip(self.anchor.results, state)) for state in self.states)
-        epilogue.store(
-            [s for point, own in zip(access.points(self.within), results) for s in stores_at(stores, point, own)]
-        )
+        epilogue.store([s for point, own in zip(access.points(within), results) for s in stores_at(stores, point, own)])
 
         per_block = THREADS // plan.team
         blocks = plan.patch.items.ceil_div(per_block) * plan.splits
