@@ -15,23 +15,25 @@ from dnnjit._errors import CompileError, DeviceError, Error, GraphError, NotSupp
 from dnnjit.cache import cache_info
 from dnnjit.graph.enums import BehaviorNote as behavior_note
 from dnnjit.graph.enums import BuildPlanPolicy as build_plan_policy
-from dnnjit.graph.enums import ConvolutionMode as convolution_mode
 from dnnjit.graph.enums import HeurMode as heur_mode
 from dnnjit.graph.enums import KnobType as knob_type
-from dnnjit.graph.enums import NormForwardPhase as norm_forward_phase
 from dnnjit.graph.enums import NumericalNote as numerical_note
-from dnnjit.graph.enums import PaddingMode as padding_mode
-from dnnjit.graph.enums import PointwiseMode as pointwise_mode
-from dnnjit.graph.enums import ReductionMode as reduction_mode
-from dnnjit.graph.enums import ResampleMode as resample_mode
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations.convolution import ConvolutionMode as convolution_mode
+from dnnjit.operations.normalization import NormForwardPhase as norm_forward_phase
+from dnnjit.operations.pointwise import PointwiseMode as pointwise_mode
+from dnnjit.operations.pooling import PaddingMode as padding_mode
+from dnnjit.operations.pooling import ResampleMode as resample_mode
+from dnnjit.operations.reduction import ReductionMode as reduction_mode
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream
 
 if TYPE_CHECKING:
-    from dnnjit import ops
     from dnnjit.frontends.jit.function import jit
+    from dnnjit.operations import Operations
+
+    ops: Operations[Any]  # a module, whose functions take what these methods do
 
 __version__ = "0.1.0"
 

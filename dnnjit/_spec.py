@@ -1,47 +1,18 @@
 """A validated graph as frozen data: the input of both the compiler and the reference.
 
 Every type, dimension and stride is resolved. Nodes are in topological order and name tensors by position.
-An optional input or output that is absent is None. The operations are:
+An optional input or output that is absent is None. Each operation's entry names its ports.
 
-    op                      inputs                                      outputs
-    pointwise               one to three                                y
-    conv_fprop              x, w                                        y
-    conv_dgrad              dy, w                                       dx
-    conv_wgrad              x, dy                                       dw
-    matmul                  a, b                                        c
-    reduction               x                                           y
-    genstats                x                                           sum, sum of squares
-    resample                x                                           y, and with generate_index an index
-    resample_bwd            dy, index?                                  dx
-    resample_backward       dy, x                                       dx
-    batchnorm               x, scale, bias, mean?, var?, eps, momentum? y, mean, inv_variance, mean?, var?
-    batchnorm_inference     x, mean, inv_variance, scale, bias          y
-    batchnorm_inference_variance_ext    x, mean, var, scale, bias, eps  y
-    batchnorm_backward      dy, x, scale, mean?, inv_variance?, eps?    dx, dscale, dbias
-    layernorm, instancenorm x, scale, bias, eps                         y, mean?, inv_variance?
-    adalayernorm            x, scale, bias?, eps                        y, mean?, inv_variance?
-    (the three)_backward    dy, x, scale, mean, inv_variance            dx, dscale, dbias
-    rmsnorm                 x, scale, bias?, eps                        y, inv_variance?
-    rmsnorm_backward        dy, x, scale, inv_variance                  dx, dscale, dbias?
-    prelu                   x, weight                                   y
-    prelu_backward          dy, x, weight                               dx, dweight
-    reshape, view, transpose, slice, upsample     x                     y
-    concatenate             any number                                  y
-
-Their attributes are:
+A node's attributes are its method's arguments by the same names, except for these:
 
     pointwise       mode (a pointwise_mode's name), and where they apply lower_clip, upper_clip and slope (ReLU),
                     beta (swish, softplus), alpha (ELU), axis (GEN_INDEX). An absent one has its default.
     conv_*          pre_padding, post_padding, stride, dilation, and flip (true convolution)
-    reduction       mode (a reduction_mode's name)
     resample*       mode (a resample_mode's name), window, stride, pre_padding, post_padding, and only where true
                     pads_with_zeros (padding competes for the maximum), generate_index and last_nan_wins
     *norm*          axes, those that the statistics are taken over; absent for the inference batchnorms
     view            orders, the axes of x and those of y, each from the outermost in memory
-    transpose       permutation
     slice           start and step, for each axis
-    upsample        factor, for each axis: y[i] = x[i // factor]
-    concatenate     axis
 
 Operands broadcast as in NumPy, aligned at their last axis, but PReLU's weight runs along axis 1.
 """

@@ -4,7 +4,7 @@ from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
 from dnnjit.frontends.jit.function import operation as _operation
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES as _NAMES
+from dnnjit.operations import OPERATION_NAMES as _NAMES
 
 __all__ = list(_NAMES)
 

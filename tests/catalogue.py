@@ -7,9 +7,9 @@ packs many checks into one compile.
 import numpy as np
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph.enums import ReductionMode
 from dnnjit.ir import layouts
-from dnnjit.operations.pointwise import FORMULAS
+from dnnjit.operations.formulas import FORMULAS
+from dnnjit.operations.reduction import ReductionMode
 
 GRAPHS = {}
 FLOAT = DataType.FLOAT

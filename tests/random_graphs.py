@@ -4,9 +4,10 @@ import math
 import random
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph.enums import ReductionMode, ResampleMode
 from dnnjit.ir import layouts
-from dnnjit.operations.pointwise import FORMULAS
+from dnnjit.operations.formulas import FORMULAS
+from dnnjit.operations.pooling import ResampleMode
+from dnnjit.operations.reduction import ReductionMode
 
 EVERY_TYPE = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]
 _EVERYDAY_MODES = ("ADD", "MUL", "SUB", "RELU_FWD", "RELU_BWD", "SWISH_FWD", "IDENTITY", "MAX")

@@ -5,18 +5,18 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from dnnjit._spec import GraphSpec, Role, TensorSpec
+from dnnjit.compiler.symbols import SymbolicSizes
 from dnnjit.ir import layouts
-from dnnjit.ir.index import Index, Size
+from dnnjit.ir.index import Index, Size, product
 from dnnjit.ir.value import Value, packed_strides
-from dnnjit.operations import OPERATIONS
-from dnnjit.operations.base import Dims
 
-Place: TypeAlias = tuple[int, int]  # a tensor and one of its axes
+# A constant, a run-time size's name, or a product: a constant and then names.
+Dim: TypeAlias = int | str | tuple[int | str, ...]
 
 _ROW_MULTIPLE = 8  # elements in the widest access to a 16-bit tensor
 _LARGE = 2**14  # pixels in a batch, from which large tiles fill a GPU
@@ -33,85 +33,51 @@ class Variant:
     is_wide: bool = False
 
 
-class _Classes:
-    """The sizes that must be equal, as disjoint sets. The operations' link rules fill it."""
-
-    inputs: Sequence[int | None]
-    outputs: Sequence[int | None]
-    attrs: Mapping[str, Any]
-
-    def __init__(self, spec: GraphSpec) -> None:
-        self._spec = spec
-        self._parent: dict[Place, Place] = {}
-        self._fixed: list[Place] = []
-        self._freed: list[Place] = []
-        for node in spec.nodes:
-            self.inputs, self.outputs, self.attrs = node.inputs, node.outputs, node.attrs
-            OPERATIONS[node.op].link(self)
-        channels = {self.root((at, 1)) for at, tensor in enumerate(spec.tensors) if len(tensor.dims) > 1}
-        self.static = (channels - set(map(self.root, self._freed))) | set(map(self.root, self._fixed))
-
-    def root(self, place: Place) -> Place:
-        while (parent := self._parent.get(place, place)) != place:
-            self._parent[place], place = self._parent.get(parent, parent), parent
-        return place
-
-    def _places(self, places: Iterable[tuple[int | None, int]]) -> list[Place]:
-        ranked = [(tensor, axis, len(self.dims(tensor))) for tensor, axis in places if tensor is not None]
-        return [(t, axis % rank) for t, axis, rank in ranked if -rank <= axis < rank and self.dims(t)[axis] > 1]
-
-    def dims(self, tensor: int | None) -> Dims:
-        return () if tensor is None else self._spec.tensors[tensor].dims
-
-    def same(self, *places: tuple[int | None, int]) -> None:
-        for first, other in itertools.pairwise(self._places(places)):
-            self._parent[self.root(other)] = self.root(first)
-
-    def broadcast(self, tensors: Iterable[int | None], skip_last: int = 0) -> None:
-        tensors = list(tensors)
-        for back in range(skip_last, max(len(self.dims(tensor)) for tensor in tensors)):
-            self.same(*((tensor, -1 - back) for tensor in tensors))
-
-    def fix(self, tensor: int | None, axes: Iterable[int] | None = None) -> None:
-        self._fixed += self._places(
-            (tensor, axis) for axis in (range(len(self.dims(tensor))) if axes is None else axes)
-        )
-
-    def free(self, tensor: int | None, axis: int) -> None:
-        self._freed += self._places([(tensor, axis)])
+def _factors(dim: Dim) -> tuple[int | str, ...]:
+    return dim if isinstance(dim, tuple) else (dim,)
 
 
 class Family:
     """The graphs that share kernels with this one: itself alone, unless shapes are dynamic."""
 
-    def __init__(self, spec: GraphSpec, is_dynamic: bool) -> None:
+    def __init__(self, spec: GraphSpec, is_dynamic: bool, has_products: bool = True) -> None:
+        """Without `has_products`, the sizes that a reshape merges or splits are constant."""
         self.spec = spec
-        self._dims: list[tuple[int | str, ...]] = [tensor.dims for tensor in spec.tensors]
+        self._dims: list[tuple[Dim, ...]] = [tensor.dims for tensor in spec.tensors]
         self._strides: list[tuple[int | str, ...] | None] = [tensor.strides for tensor in spec.tensors]
         self._sizes: dict[str, int] = {}
         self._rows: set[str] = set()
         self.key = spec.key
         if is_dynamic:
-            self._name_sizes()
+            self._name_sizes(SymbolicSizes(spec, has_products))
 
     @property
     def is_dynamic(self) -> bool:
         return bool(self._sizes)
 
+    @property
+    def has_products(self) -> bool:
+        return any(isinstance(dim, tuple) for dims in self._dims for dim in dims)
+
     def _name(self, size: int) -> str:
         self._sizes[name := f"size{len(self._sizes)}"] = size
         return name
 
-    def _name_sizes(self) -> None:
-        classes = _Classes(self.spec)
-        names: dict[Place, str] = {}
+    def _name_sizes(self, symbolic: SymbolicSizes) -> None:
+        names: dict[int, str] = {}  # by the symbol's id
+
+        def named(size: int) -> Dim:
+            varying = symbolic.varying(size)
+            for symbol in varying:
+                names[id(symbol)] = names.get(id(symbol)) or self._name(int(symbol))
+            constant, factors = size // math.prod(varying), [names[id(symbol)] for symbol in varying]
+            return (
+                constant if not factors else factors[0] if (constant, len(factors)) == (1, 1) else (constant, *factors)
+            )
+
         described = []
         for at, tensor in enumerate(self.spec.tensors):
-            roots = [classes.root((at, axis)) for axis in range(len(tensor.dims))]
-            for root, dim in zip(roots, tensor.dims):
-                if dim > 1 and root not in classes.static and root not in names:
-                    names[root] = self._name(dim)
-            dims = self._dims[at] = tuple(names.get(root, dim) for root, dim in zip(roots, tensor.dims))
+            dims = self._dims[at] = tuple(map(named, symbolic.dims[at]))
             if dims != tensor.dims:
                 self._rows.update(d for d, stride in zip(dims, tensor.strides) if isinstance(d, str) and stride == 1)
                 is_packed = layouts.is_packed(tensor.dims, tensor.strides)
@@ -122,7 +88,7 @@ class Family:
             self.key = hashlib.sha256(repr((described, GraphSpec((), self.spec.nodes).key)).encode()).hexdigest()
 
     def _run_time_dims(self) -> Iterator[list[str]]:
-        return ([dim for dim in dims if isinstance(dim, str)] for dims in self._dims)
+        return ([x for dim in dims for x in _factors(dim) if isinstance(x, str)] for dims in self._dims)
 
     def variant(self, is_gpu: bool) -> Variant:
         if not self.is_dynamic:
@@ -151,7 +117,7 @@ class Family:
 
     def values(self, variant: Variant) -> list[Value]:
         """The tensors, with symbols whose hints depend on the variant alone, so that the source does too."""
-        batches = {dims[0] for dims in self._dims if len(dims) > 2}
+        batches = {x for dims in self._dims if len(dims) > 2 for x in _factors(dims[0])}
         most = max(self._run_time_dims(), key=len)
         pixels = _TYPICAL_PIXELS[variant.is_large] // (4 if batches.intersection(most) else 1)
         side = round(pixels ** (1 / max(1, len(set(most) - batches))))
@@ -162,7 +128,9 @@ class Family:
             return Size(size, max(1, hint // self._unit(size, variant))).index * self._unit(size, variant)
 
         def value(at: int, tensor: TensorSpec) -> Value:
-            dims = tuple(symbol(dim, 4 if dim in batches else side) for dim in self._dims[at])
+            dims = tuple(
+                product(symbol(x, 4 if x in batches else side) for x in _factors(dim)) for dim in self._dims[at]
+            )
             strides = self._strides[at]
             if strides == tensor.strides:
                 laid_out = tuple(map(Index.of, tensor.strides))

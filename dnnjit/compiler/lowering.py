@@ -10,7 +10,7 @@ from dnnjit.compiler.fusion import Fused, fuse
 from dnnjit.ir.anchors import Define, Stage
 from dnnjit.ir.value import Value
 from dnnjit.operations import OPERATIONS
-from dnnjit.operations.base import Lowering
+from dnnjit.operations.lowering import Lowering
 
 
 def fused_kernels(spec: GraphSpec, values: Sequence[Value], *, is_gpu: bool) -> list[Fused]:

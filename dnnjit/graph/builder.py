@@ -15,12 +15,14 @@ from dnnjit._errors import GraphError
 from dnnjit._spec import Role, TensorSpec
 from dnnjit.graph.inference import GraphTypes, Inference, Resolved
 from dnnjit.graph.tensor import Declared, Node, Tensor
+from dnnjit.operations import OPERATIONS, Operations
+from dnnjit.operations.entry import Attrs, Options
 from dnnjit.runtime.arrays import describe
 
 MAX_NODES = 10_000
 
 
-class Builder:
+class Builder(Operations[Tensor]):
     _new_inference: type[Inference] = Inference
 
     def __init__(self, name: str, types: GraphTypes) -> None:
@@ -160,27 +162,24 @@ class Builder:
             raise GraphError(f"node {label!r} is given a number that is too large for any type") from None
 
     def _add_node(
-        self,
-        op: str,
-        inputs: Sequence[object],
-        outputs: Sequence[str | None],
-        name: str,
-        compute_data_type: object,
-        attrs: dict[str, Any] | None = None,
-        optional: Sequence[int] = (),
-    ) -> Any:
-        """Add a node and give its new outputs, one for each port name. Only the `optional` inputs may be None."""
+        self, op: str, inputs: Sequence[object], options: Attrs, gives: Sequence[bool] = (), **attrs: Any
+    ) -> tuple[Any, ...]:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{op} got an unexpected keyword argument {min(unknown)!r}")
         if len(self._nodes) >= MAX_NODES:
             raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
-        attrs = attrs or {}
-        name = str(name) or f"{attrs['mode'].lower() if op == 'pointwise' else op}_{len(self._nodes)}"
-        compute = to_data_type(compute_data_type)
+        operation, compute = OPERATIONS[op], to_data_type(options.get("compute_data_type"))
+        name = (
+            str(options.get("name", "")) or f"{attrs['mode'].lower() if op == 'pointwise' else op}_{len(self._nodes)}"
+        )
+        optional = [at for at, port in enumerate(operation.inputs) if port.is_optional]
         checked = [None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs)]
         operands = tuple(self._new_tensor("", x) if isinstance(x, Declared) else x for x in checked)
         results = tuple(
-            self._new_tensor(f"{name}::{port}", Declared(is_virtual=True)) if port else None for port in outputs
+            self._new_tensor(f"{name}::{port.name.upper()}", Declared(is_virtual=True)) if is_given else None
+            for port, is_given in zip(operation.outputs, gives or itertools.repeat(True))
         )
         self._nodes.append(Node(op, name, operands, results, attrs, compute))
         self._inference.add(self._nodes[-1])
         self._changed()
-        return results[0] if len(results) == 1 else results
+        return results

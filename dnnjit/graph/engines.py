@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.backends.choice import Choice
 from dnnjit.graph.enums import BehaviorNote, KnobType, NumericalNote
-from dnnjit.graph.methods import choice
 from dnnjit.graph.provider import Provider
+from dnnjit.operations.arguments import choice
 from dnnjit.runtime.executor import Executor
 from dnnjit.runtime.plan import Plan
 

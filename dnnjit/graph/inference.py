@@ -11,12 +11,12 @@ from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.ir import layouts
 from dnnjit.operations import OPERATIONS
-from dnnjit.operations.base import Dims, Shapes
+from dnnjit.operations.shapes import Dims, Shapes
 
 NOT_SET = DataType.NOT_SET
 MAX_BYTES = 2**48
 _COMPUTE_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
-VIEWS = ("reshape", "view", "transpose", "slice", "upsample", "concatenate")
+VIEWS = tuple(name for name, operation in OPERATIONS.items() if operation.is_view)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any, Self
 from dnnjit import cache
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._forking import Lock
+from dnnjit.graph.builder import Builder
 from dnnjit.graph.engines import ENGINES, Candidate, Candidates, Filters, Knob, within
 from dnnjit.graph.enums import BehaviorNote, BuildPlanPolicy, HeurMode, NumericalNote
 from dnnjit.graph.inference import GraphTypes
-from dnnjit.graph.methods import Methods, choice
 from dnnjit.graph.provider import Provider
+from dnnjit.operations.arguments import choice
 from dnnjit.runtime.executor import AMBIGUOUS, UNUSED, Executor, Names, Pack
 from dnnjit.runtime.handle import Handle, checked, create_handle
 from dnnjit.runtime.plan import Plan
@@ -24,7 +25,7 @@ def _several(kind: Any, given: Any) -> list[Any]:
     return [choice(kind, x) for x in (given if isinstance(given, Iterable) and not isinstance(given, str) else [given])]
 
 
-class Lifecycle(Methods):
+class Lifecycle(Builder):
     _takes_any_shape = False
 
     def __init__(self, name: str, types: GraphTypes, handle: Handle | None, is_dynamic: bool) -> None:

@@ -59,6 +59,16 @@ class Provider:
             self._platforms = [target.name for target in device.targets]
         else:
             self._platforms = ["sim-" * device.name.startswith("sim:") + device.architecture.partition(":")[0]]
+        if self.family.has_products and self._bundles and not self._is_in(self._bundles):
+            self._use_a_narrower_family()
+
+    def _use_a_narrower_family(self) -> None:
+        """If a bundle has it. Those from before sizes could be products hold the reshaped sizes as constants."""
+        wider = self.family, self.variant
+        self.family = Family(self.family.spec, True, has_products=False)
+        self.variant = self.family.variant(self._is_gpu)
+        if not self._is_in(self._bundles):
+            self.family, self.variant = wider
 
     def _plan(self, recipe: Recipe) -> Plan:
         return Plan(recipe, self.family.spec.tensors, self.family.sizes(self.variant), self.device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -10,15 +9,9 @@ from typing import Any, Protocol, Self
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
 from dnnjit._spec import TensorSpec
+from dnnjit.operations.arguments import integers
 
 MAX_RANK = 8
-
-
-def integers(given: Any, what: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, given))
-    except TypeError:
-        raise GraphError(f"{what} must be a list of integers, not {given!r}") from None
 
 
 @dataclass

@@ -1,10 +1,22 @@
-"""The table of operations: for each, its shape rule, its lowering, and how its sizes are related."""
+"""The table of operations. Each is one entry, which docs/architecture.md describes."""
 
-from dnnjit.operations import convolution, matmul, normalization, pointwise, pooling, reduction, views
-from dnnjit.operations.base import Operation
+from dnnjit.operations.convolution import Convolutions
+from dnnjit.operations.entry import OPERATIONS, T
+from dnnjit.operations.matmul import Products
+from dnnjit.operations.normalization import Normalizations
+from dnnjit.operations.pointwise import Pointwise
+from dnnjit.operations.pooling import Pooling
+from dnnjit.operations.prelu import Prelu
+from dnnjit.operations.reduction import Reductions
+from dnnjit.operations.views import Views
 
-OPERATIONS: dict[str, Operation] = {
-    name: operation
-    for module in (convolution, matmul, normalization, pointwise, pooling, reduction, views)
-    for name, operation in module.OPERATIONS.items()
-}
+__all__ = ["OPERATIONS", "OPERATION_NAMES", "Operations"]
+
+
+class Operations(
+    Convolutions[T], Products[T], Normalizations[T], Pointwise[T], Pooling[T], Prelu[T], Reductions[T], Views[T]
+):
+    """Every operation as a method. docs/operations.md says what each computes."""
+
+
+OPERATION_NAMES = tuple(name for name in dir(Operations) if not name.startswith("_"))

@@ -1,31 +1,39 @@
-"""Convolution and its two gradients: one matrix product under three index maps."""
+"""Convolution and its two gradients."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import enum
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Unpack
 
-from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Contract, Map, Part
-from dnnjit.ir.index import Index, Var, below, guard, total
-from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes
-from dnnjit.operations.matmul import operand_type
-from dnnjit.operations.windows import Window, inside, output_sizes, windows
+from dnnjit._spec import NodeSpec
+from dnnjit.operations.arguments import Named, PerAxis, both_sides, choice, per_axis
+from dnnjit.operations.convolution_lowering import lower_dgrad, lower_fprop, lower_wgrad
+from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T
+from dnnjit.operations.json_form import Json, JsonForm, Reading, Tensors, spellings, written
+from dnnjit.operations.shapes import Dims, Shapes
+from dnnjit.operations.windows import GEOMETRY, output_sizes, read_geometry, windows
 
 
-def _require_ranks(node: Shapes) -> int:
-    """Checks what all three directions share, and gives the number of spatial axes."""
+class ConvolutionMode(Named):
+    CROSS_CORRELATION = enum.auto()
+    CONVOLUTION = enum.auto()
+
+
+class ConvolutionOptions(Options, total=False):
+    pre_padding: PerAxis | None
+    post_padding: PerAxis | None
+    convolution_mode: ConvolutionMode | str
+
+
+def _require_ranks(node: Shapes) -> None:
     rank = len(node.inputs[0])
     if not 3 <= rank <= 5 or len(node.inputs[1]) != rank or len(node.given or node.inputs[0]) != rank:
         given = f", giving {list(node.given)}" if node.given else ""
         node.fail(f"{node.show(0)} and {node.show(1)}{given} must all have 3, 4 or 5 dimensions")
     for key, least in (("pre_padding", 0), ("post_padding", 0), ("stride", 1), ("dilation", 1)):
         node.per_axis(key, rank - 2, least)
-    return rank - 2
 
 
 def _forward_dims(node: Shapes, x: Dims, w: Dims) -> Dims:
@@ -33,11 +41,12 @@ def _forward_dims(node: Shapes, x: Dims, w: Dims) -> Dims:
         node.fail(f"the filter {list(w)} takes {w[1]} channels, which does not divide the {x[1]} of {list(x)}")
     if w[0] % (x[1] // w[1]):
         node.fail(f"{x[1] // w[1]} groups ({x[1]} channels, {w[1]} in each) do not divide the {w[0]} filters")
+    node.sizes.fix(*w, x[1])
     return (x[0], w[0], *output_sizes(node, x[2:], w[2:]))
 
 
 def _require_loss(node: Shapes, at: int, x: Dims, w: Dims) -> None:
-    if (y := _forward_dims(node, x, w)) != node.inputs[at]:
+    if not node.same(y := _forward_dims(node, x, w), node.inputs[at]):
         node.fail(f"an image {list(x)} and a filter {list(w)} give {list(y)}, but the loss is {node.show(at)}")
 
 
@@ -70,139 +79,77 @@ def _wgrad_shape(node: Shapes) -> list[Dims]:
     return [dw]
 
 
-class _Problem:
-    """The axes of a convolution of `x` with `w` into `y`, whichever of the three is to be computed."""
-
-    def __init__(self, node: Lowering, x: Value, w: Value, y: Value) -> None:
-        self._node, self._type = node, operand_type(node)
-        self.x, self.w, self.windows = x, w, windows(node.attrs)
-        groups = x.dims[1].const // w.dims[1].const
-        self.group, self.image = Var("g", groups), Var("n", x.dims[0])
-        self.channel, self.filter = Var("c", w.dims[1]), Var("k", w.dims[0].const // groups)
-        self.pixels = tuple(Var(f"o{axis}", dim) for axis, dim in enumerate(y.dims[2:]))
-        self.taps = tuple(Var(f"t{axis}", dim) for axis, dim in enumerate(w.dims[2:]))
-
-    def x_at(self, pixels: Sequence[Index]) -> tuple[Index, ...]:
-        return (self.image.index, self.group.index * self.channel.extent + self.channel.index, *pixels)
-
-    def y_at(self, pixels: Sequence[Index]) -> tuple[Index, ...]:
-        return (self.image.index, self.group.index * self.filter.extent + self.filter.index, *pixels)
-
-    def w_at(self, taps: Sequence[Index]) -> tuple[Index, ...]:
-        if self._node.attrs["flip"]:
-            taps = [dim - 1 - tap for tap, dim in zip(taps, self.w.dims[2:])]
-        return (self.y_at(())[1], self.channel.index, *taps)
-
-    def operand(self, value: Value, coords: Sequence[Index], conditions: Sequence[Index] = ()) -> Expr:
-        # The mask goes outside, so that padding stays zero whatever is fused in front of it.
-        return scalar.where(conditions, self._node.read(value, coords, self._type), scalar.zero(self._type))
-
-    def unfolded_x(self) -> Expr:
-        at = [s.source(pixel.index, tap.index) for s, pixel, tap in zip(self.windows, self.pixels, self.taps)]
-        return self.operand(self.x, self.x_at(at), inside(self.windows, at, self.x.dims[2:]))
+def _mode(attrs: Attrs) -> str:
+    return "CONVOLUTION" if attrs["flip"] else "CROSS_CORRELATION"
 
 
-def _coords(axes: Sequence[Var]) -> list[Index]:
-    return [axis.index for axis in axes]
+def _gradient(roles: str, node: Backward) -> list[Any]:
+    """Of an image x, a filter w and a result y, each one's gradient is the convolution of the other two."""
+    geometry = {key: node.attrs[key] for key in (*GEOMETRY, "dilation")} | {"convolution_mode": _mode(node.attrs)}
+    x, w, y = (dict(zip(roles, [*node.inputs, node.loss]))[role] for role in "xwy")
+    others = {"x": (node.g.conv_dgrad, y, w), "w": (node.g.conv_wgrad, x, y), "y": (node.g.conv_fprop, x, w)}
+    return [
+        convolve(a, b, **geometry).set_dim(given.get_dim())
+        for (convolve, a, b), given in zip(map(others.__getitem__, roles), node.inputs)
+    ]
 
 
-def _lower_fprop(node: Lowering) -> None:
-    (x, w), (y,) = node.inputs, node.outputs
-    p = _Problem(node, x, w, y)
-    operands = (p.unfolded_x(), p.operand(w, p.w_at(_coords(p.taps))))
-    anchor = Contract((p.group,), (p.image, *p.pixels), (p.filter,), (*p.taps, p.channel), operands, node.compute, True)
-    node.copy(y, *node.anchor(y, anchor, p.y_at(_coords(p.pixels))))
+def _write(node: NodeSpec, tensors: Tensors) -> Json:
+    return {"parameters": {"conv_mode": _mode(node.attrs), **written(node, (*GEOMETRY, "dilation"))}}
 
 
-def _lower_wgrad(node: Lowering) -> None:
-    (x, dy), (dw,) = node.inputs, node.outputs
-    p = _Problem(node, x, dw, dy)
-    operands = (p.operand(dy, p.y_at(_coords(p.pixels))), p.unfolded_x())
-    anchor = Contract((p.group,), (p.filter,), (*p.taps, p.channel), (p.image, *p.pixels), operands, node.compute)
-    node.copy(dw, *node.anchor(dw, anchor, p.w_at(_coords(p.taps))))
+def _read(node: Reading) -> Json:
+    modes = spellings(ConvolutionMode.__members__) | {"unset": "CROSS_CORRELATION"}
+    return {"convolution_mode": node.fields.choice("conv_mode", modes, "unset"), **read_geometry(node, "dilation")}
 
 
-@dataclass(frozen=True)
-class _Phases:
-    """Along one axis, the stride phases that have the same number of taps. They read dy at the same places."""
-
-    step: Var
-    phase: Var
-    turn: Var
-    tap: Index
-    pixel: Index  # of dx
-    source: Index  # of dy
+_product = partial(Operation, is_matrix_product=True)
+_json = partial(JsonForm, write=_write, read=_read)
 
 
-def _phases(axis: int, window: Window, size: Index, taps: int) -> Iterator[_Phases]:
-    """Taps `period` apart land on pixels of one phase, so no inserted zero is ever multiplied."""
-    common = math.gcd(window.stride, window.dilation)
-    period, gap = window.stride // common, window.dilation // common
-    turns, longer = divmod(taps, period)
-    for first, count, length in ((0, longer, turns + 1), (longer, period - longer, turns)):
-        if not (count and length):
-            continue
-        reach = window.pre - (first + count - 1) * window.dilation
-        # Rounding down costs an empty row, but leaves at least one step for any run-time size.
-        start = reach // window.stride if size.value is None else -(-reach // window.stride)
-        steps = (size - 1 + window.pre - first * window.dilation) // window.stride - start + 1
-        if steps.hi < 1:
-            continue
-        step, phase, turn = Var(f"q{axis}", steps), Var(f"r{axis}", count), Var(f"j{axis}", length)
-        back = length - 1 - turn.index  # so that dy is walked forwards
-        pixel = window.source(step.index + start, phase.index + first)
-        yield _Phases(step, phase, turn, phase.index + first + back * period, pixel, step.index + start - back * gap)
+class Convolutions(Entries[T]):
+    @_product("x w -> y", _fprop_shape, lower_fprop, partial(_gradient, "xwy"), _json("ConvolutionFwdAttributes"))
+    def conv_fprop(
+        self,
+        image: T,
+        weight: T,
+        padding: PerAxis | None = None,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        **options: Unpack[ConvolutionOptions],
+    ) -> T:
+        return self._convolution("conv_fprop", [image, weight], padding, stride, dilation, **options)
 
+    @_product("dy w -> dx", _dgrad_shape, lower_dgrad, partial(_gradient, "ywx"), _json("ConvolutionBwdAttributes"))
+    def conv_dgrad(
+        self,
+        loss: T,
+        filter: T,
+        padding: PerAxis | None = None,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        **options: Unpack[ConvolutionOptions],
+    ) -> T:
+        """The image's gradient, which is also transposed convolution. Its set_dim chooses size and groups."""
+        return self._convolution("conv_dgrad", [loss, filter], padding, stride, dilation, **options)
 
-def _lacks_taps(window: Window, pixel: Index, taps: int) -> Index:
-    """Positive where no tap reaches `pixel`, else zero."""
-    common = math.gcd(window.stride, window.dilation)
-    period, padded = window.stride // common, pixel + window.pre
-    first_tap = padded // common * pow(window.dilation // common, -1, period) % period
-    return padded % common + (first_tap + max(period - taps, 0)) // period
+    @_product("x dy -> dw", _wgrad_shape, lower_wgrad, partial(_gradient, "xyw"), _json("ConvolutionWrwAttributes"))
+    def conv_wgrad(
+        self,
+        image: T,
+        loss: T,
+        padding: PerAxis | None = None,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        **options: Unpack[ConvolutionOptions],
+    ) -> T:
+        """The filter's gradient. Its set_dim chooses size and groups."""
+        return self._convolution("conv_wgrad", [image, loss], padding, stride, dilation, **options)
 
-
-def _lower_dgrad(node: Lowering) -> None:
-    (dy, w), (dx,) = node.inputs, node.outputs
-    p = _Problem(node, dx, w, dy)
-    taps = [dim.const for dim in w.dims[2:]]
-    parts = []
-    for phases in itertools.product(*map(_phases, itertools.count(), p.windows, dx.dims[2:], taps)):
-        sources, pixels = [ph.source for ph in phases], [ph.pixel for ph in phases]
-        anchor = Contract(
-            batch=(p.group,),
-            rows=(p.image, *(ph.step for ph in phases)),
-            cols=(*(ph.phase for ph in phases), p.channel),
-            over=(*(ph.turn for ph in phases), p.filter),
-            operands=(
-                p.operand(dy, p.y_at(sources), [*sources, *map(below, sources, dy.dims[2:])]),
-                p.operand(w, p.w_at([ph.tap for ph in phases])),
-            ),
-            accumulator=node.compute,
-            b_is_weights=True,
-        )
-        parts.append(Part(anchor, p.x_at(pixels), guard([*pixels, *map(below, pixels, dx.dims[2:])])))
-    holes = total(map(_lacks_taps, p.windows, dx.coords[2:], taps))
-    if holes.hi > 0:
-        parts.append(Part(Map(dx.axes, (scalar.zero(node.compute),)), dx.coords, guard([holes - 1])))
-    node.copy(dx, *node.stage(dx.dims, dx.order, parts))
-
-
-def _link(links: Links, x: int | None, w: int | None, y: int | None) -> None:
-    links.same((x, 0), (y, 0))
-    links.fix(w)
-    links.fix(x, [1])
-    links.fix(y, [1])
-
-
-OPERATIONS = {
-    "conv_fprop": Operation(
-        _fprop_shape, _lower_fprop, lambda n: _link(n, n.inputs[0], n.inputs[1], n.outputs[0]), is_matrix_product=True
-    ),
-    "conv_dgrad": Operation(
-        _dgrad_shape, _lower_dgrad, lambda n: _link(n, n.outputs[0], n.inputs[1], n.inputs[0]), is_matrix_product=True
-    ),
-    "conv_wgrad": Operation(
-        _wgrad_shape, _lower_wgrad, lambda n: _link(n, n.inputs[0], n.outputs[0], n.inputs[1]), is_matrix_product=True
-    ),
-}
+    def _convolution(
+        self, op: str, inputs: Sequence[T], padding: PerAxis | None, stride: PerAxis, dilation: PerAxis, **options: Any
+    ) -> T:
+        mode = choice(ConvolutionMode, options.pop("convolution_mode", "CROSS_CORRELATION"))
+        geometry = both_sides(padding, options.pop("pre_padding", None), options.pop("post_padding", None))
+        geometry |= per_axis(stride=stride, dilation=dilation)
+        return self._add(op, inputs, options, flip=mode is ConvolutionMode.CONVOLUTION, **geometry)

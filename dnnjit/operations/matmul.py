@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any, Unpack
+
 from dnnjit._dtypes import DataType
 from dnnjit.ir.anchors import Contract
 from dnnjit.ir.index import Var
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes, broadcast
+from dnnjit.operations.entry import Backward, Entries, Operation, Options, T
+from dnnjit.operations.json_form import JsonForm
+from dnnjit.operations.lowering import Lowering
+from dnnjit.operations.shapes import Dims, Shapes
 
 _NARROW = {DataType.FLOAT: (DataType.HALF, DataType.BFLOAT16), DataType.INT32: (DataType.INT8,)}
 
@@ -18,10 +23,12 @@ def operand_type(node: Lowering) -> DataType:
 
 def _shape(node: Shapes) -> list[Dims]:
     a, b = node.inputs
-    if min(len(a), len(b)) < 2 or a[-1] != b[-2]:
+    if min(len(a), len(b)) < 2 or not node.same(a[-1:], b[-2:-1]):
         node.fail(f"{node.show(0)} and {node.show(1)} must be [..., M, K] and [..., K, N]")
-    if (batch := broadcast(a[:-2], b[:-2])) is None:
+    if (batch := node.broadcast(a[:-2], b[:-2])) is None:
         node.fail(f"the batch dimensions of {node.show(0)} and {node.show(1)} do not broadcast")
+    node.sizes.fix(*b[-2:])
+    node.sizes.free(a[-2])
     return [(*batch, a[-2], b[-1])]
 
 
@@ -40,14 +47,16 @@ def _lower(node: Lowering) -> None:
     node.copy(c, *node.anchor(c, anchor, c.coords))
 
 
-def _link(links: Links) -> None:
-    (a, b), (c,) = links.inputs, links.outputs
-    links.broadcast([a, b, c], skip_last=2)
-    links.same((a, -2), (c, -2))
-    links.free(c, -2)
-    links.fix(a, [-1])
-    links.fix(b, [-2, -1])
-    links.fix(c, [-1])
+def _gradient(node: Backward) -> list[Any]:
+    def transposed(x: Any) -> Any:
+        *batch, row, col = range(len(x.get_dim()))
+        return node.g.transpose(x, [*batch, col, row])
+
+    a, b = node.inputs
+    return [node.g.matmul(node.loss, transposed(b)), node.g.matmul(transposed(a), node.loss)]
 
 
-OPERATIONS = {"matmul": Operation(_shape, _lower, _link, is_matrix_product=True)}
+class Products(Entries[T]):
+    @Operation("a b -> c", _shape, _lower, _gradient, JsonForm("MatmulAttributes"), is_matrix_product=True)
+    def matmul(self, A: T, B: T, **options: Unpack[Options]) -> T:
+        return self._add("matmul", [A, B], options)

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
 
-from dnnjit.ir import combiners, scalar
-from dnnjit.ir.index import Index, product
-from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes, aligned, link_broadcast, never
+from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit._json import Fields
+from dnnjit._spec import NodeSpec
+from dnnjit.operations.arguments import Named, choice
+from dnnjit.operations.entry import Backward, Entries, Operation, Options, T, never
+from dnnjit.operations.json_form import PREFIX, SUFFIX, Json, JsonForm, Reading, Tensors, spellings
+from dnnjit.operations.normalization_lowering import (
+    lower_backward,
+    lower_batchnorm,
+    lower_forward,
+    lower_inference,
+    lower_inference_from_variance,
+    lower_rmsnorm,
+    lower_rmsnorm_backward,
+)
+from dnnjit.operations.shapes import Dims, Shapes, aligned
 
-Coords = Sequence[Index]
 ChooseAxes = Callable[[Dims], Dims]  # from the scale's dimensions
+
+
+class NormForwardPhase(Named):
+    INFERENCE = enum.auto()
+    TRAINING = enum.auto()
 
 
 def _where_scale_is_shared(scale: Dims) -> Dims:
@@ -36,11 +55,14 @@ def _statistics_dims(node: Shapes, x: int, choose: ChooseAxes) -> Dims:
     node.require_parameter(x + 1, of=x)
     dims = node.inputs[x]
     axes = node.attrs["axes"] = choose(aligned(node.inputs[x + 1], len(dims)))
+    if choose in (_where_scale_varies, _within_a_sample):  # over rows, of which there may be any number
+        node.sizes.fix(*(dims[axis] for axis in axes))
+        node.sizes.free(*dims[1:2])
     return tuple(1 if axis in axes else size for axis, size in enumerate(dims))
 
 
 def _require_statistic(node: Shapes, at: int, dims: Dims) -> None:
-    if node.inputs[at] and aligned(node.inputs[at], len(dims)) != dims:
+    if node.inputs[at] and not node.same(aligned(node.inputs[at], len(dims)), dims):
         node.fail(f"{node.show(at)} must have the dimensions of the statistics, {list(dims)}")
 
 
@@ -87,156 +109,276 @@ def _backward_shape(choose: ChooseAxes) -> Callable[[Shapes], list[Dims]]:
     return shape
 
 
-def _count(node: Lowering, x: Value) -> Expr:
-    return scalar.index_value(product(x.dims[axis] for axis in node.attrs["axes"]), node.compute)
+def _gradient(op: str, node: Backward) -> list[Any]:
+    g, (x, scale, bias, *rest), statistics = node.g, node.inputs, node.outputs[1:3]
+    if not all(statistics):  # the inference phase saved none
+        _, *statistics = getattr(g, op)("TRAINING", x, scale, bias, *rest)
+    dx, dscale, dbias = getattr(g, f"{op}_backward")(node.loss, x, scale, *statistics)
+    return [dx, dscale, dbias if dbias and bias and bias.get_dim() == scale.get_dim() else node.loss]
 
 
-def _undefined_with(node: Lowering, mean: Value, squares: Value) -> Value:
-    """Deviations from an infinite mean are NaN. Merging may leave them infinite, which would give a finite inverse."""
-    return node.temporary(squares, lambda at: node.read(squares, at) + node.read(mean, at) * 0)
+def _inference_gradient(node: Backward) -> list[Any]:
+    g, dy, (x, mean, spread, scale, _, *epsilon) = node.g, node.loss, node.inputs
+    inverse = g.rsqrt(g.add(spread, *epsilon)) if epsilon else spread
+    dx, centred = g.mul(dy, g.mul(inverse, scale)), g.mul(dy, g.sub(x, mean))
+    by_spread = g.mul(scale, g.mul(g.pow(inverse, 3), -0.5)) if epsilon else scale
+    return [dx, g.neg(dx), g.mul(centred, by_spread), g.mul(centred, inverse), dy]
 
 
-def _inverse_deviation(node: Lowering, x: Value, squares: Value, epsilon: Value) -> Value:
-    return node.temporary(
-        squares, lambda at: scalar.apply("rsqrt", node.read(squares, at) / _count(node, x) + node.read(epsilon))
+def _trailing(node: NodeSpec, tensors: Tensors) -> int:
+    """How many of the last axes are normalised, or 0 if the normalised axes are not the last."""
+    axes, dims = node.attrs["axes"], tensors[node.inputs[0] or 0].dims
+    trailing = range(min(axes, default=len(dims)), len(dims))
+    return len(trailing) if all(axis in axes or dims[axis] == 1 for axis in trailing) else 0
+
+
+def _write_phase(node: NodeSpec, tensors: Tensors) -> Json:
+    return {"forward_phase": "INFERENCE" if node.outputs[1] is None else "TRAINING"}
+
+
+def _write_layernorm(node: NodeSpec, tensors: Tensors) -> Json:
+    return {"normalized_dim_count": _trailing(node, tensors), "forward_phase": 1 + (node.outputs[1] is not None)}
+
+
+def _read_phase(node: Reading) -> Json:
+    given = Fields(node.fields.place, {"forward_phase": str(node.fields.present.get("forward_phase", 0))})
+    others = {"0": "INFERENCE", "1": "INFERENCE", "2": "TRAINING", "not_set": "INFERENCE"}
+    phase = given.choice("forward_phase", spellings(NormForwardPhase.__members__) | others)
+    node.arguments.insert(0, "TRAINING" if any(map(node.has, ("mean", "inv_variance", "inv_rms"))) else phase)
+    return {}
+
+
+def _no_peers(node: NodeSpec, tensors: Tensors) -> Json:
+    return {"inputs": {"peer_stats" + SUFFIX: []}}
+
+
+def _refuse_peers(peer_stats: Sequence[object]) -> None:
+    if peer_stats:
+        raise NotSupportedError("batchnorm does not share statistics between devices: peer_stats must be empty")
+
+
+_forward = partial(Operation, is_exact_on_integers=never)
+_backward = partial(_forward, layout_from=1)
+_BACKWARD_PORTS = "dy x scale mean inv_variance -> dx dscale dbias"
+_PHASED = JsonForm("", _write_phase, _read_phase)
+_OVER_ROWS = replace(_PHASED, hipdnn_can_say=lambda node, tensors: _trailing(node, tensors) > 0)
+# Only the newest hipDNN has the gradients of rows. The epsilon that it names is already in the saved statistics.
+_read_only = partial(JsonForm, hipdnn_can_say=lambda node, tensors: False, other_keys=["epsilon" + SUFFIX])
+
+
+class Normalizations(Entries[T]):
+    @_forward(
+        "x scale bias prev_running_mean? prev_running_variance? epsilon momentum?"
+        " -> y mean? inv_variance? next_running_mean? next_running_var?",
+        _batchnorm_shape,
+        lower_batchnorm,
+        partial(_gradient, "batchnorm"),
+        JsonForm("BatchnormAttributes", _no_peers, port_names={"next_running_var": "next_running_variance"}),
     )
+    def batchnorm(
+        self,
+        input: T,
+        scale: T | float,
+        bias: T | float,
+        in_running_mean: T | None = None,
+        in_running_var: T | None = None,
+        epsilon: T | float = 1e-5,
+        momentum: T | float | None = None,
+        peer_stats: Sequence[T] = (),
+        **options: Unpack[Options],
+    ) -> tuple[T, T, T, T | None, T | None]:
+        """Gives y, mean, inv_variance, next running mean and next running variance."""
+        _refuse_peers(peer_stats)
+        tracks = not (in_running_mean is None and in_running_var is None)
+        if tracks and None in (in_running_mean, in_running_var, momentum):
+            raise GraphError("batchnorm needs in_running_mean, in_running_var and momentum together")
+        inputs = [input, scale, bias, in_running_mean, in_running_var, epsilon, momentum if tracks else None]
+        return self._add_node("batchnorm", inputs, options, [True, True, True, tracks, tracks])
 
-
-def _normalize(node: Lowering, x: Value, mean: Value | None, inverse: Value, scale: Value, bias: Value | None) -> None:
-    def y(at: Coords) -> Expr:
-        scaled = _centred(node, x, mean, at) * (node.read(inverse, at) * node.read(scale, at))
-        return scaled + node.read(bias, at) if bias else scaled
-
-    node.define(node.outputs[0], y)
-
-
-def _centred(node: Lowering, x: Value, mean: Value | None, at: Coords) -> Expr:
-    return node.read(x, at) - node.read(mean, at) if mean else node.read(x, at)
-
-
-def _lower_statistics(
-    node: Lowering, x: Value, scale: Value, bias: Value | None, epsilon: Value
-) -> tuple[Value, Value]:
-    state = combiners.observation(node.read(x, x.coords))
-    _, mean, squares = node.reduce(x, node.attrs["axes"], combiners.moments(node.compute), state)
-    squares = _undefined_with(node, mean, squares)
-    inverse = _inverse_deviation(node, x, squares, epsilon)
-    node.copy(node.outputs[1], mean)
-    node.copy(node.outputs[2], inverse)
-    _normalize(node, x, mean, inverse, scale, bias)
-    return mean, squares
-
-
-def _lower_forward(node: Lowering) -> None:
-    _lower_statistics(node, *node.inputs)
-
-
-def _lower_batchnorm(node: Lowering) -> None:
-    x, scale, bias, running_mean, running_variance, epsilon, momentum = node.inputs
-    mean, squares = _lower_statistics(node, x, scale, bias, epsilon)
-
-    def blended(previous: Value, batch: Expr, at: Coords) -> Expr:
-        return (1 - node.read(momentum)) * node.read(previous, at) + node.read(momentum) * batch
-
-    node.define(node.outputs[3], lambda at: blended(running_mean, node.read(mean, at), at))
-    node.define(
-        node.outputs[4], lambda at: blended(running_variance, node.read(squares, at) / (_count(node, x) - 1), at)
+    @_forward(
+        "x mean inv_variance scale bias -> y",
+        _inference_shape,
+        lower_inference,
+        _inference_gradient,
+        JsonForm("BatchnormInferenceAttributes"),
     )
+    def batchnorm_inference(
+        self,
+        input: T,
+        mean: T | float,
+        inv_variance: T | float,
+        scale: T | float,
+        bias: T | float,
+        **options: Unpack[Options],
+    ) -> T:
+        return self._add("batchnorm_inference", [input, mean, inv_variance, scale, bias], options)
 
+    @_forward(
+        "x mean variance scale bias epsilon -> y",
+        _inference_shape,
+        lower_inference_from_variance,
+        _inference_gradient,
+        JsonForm("BatchnormInferenceAttributesVarianceExt"),
+    )
+    def batchnorm_inference_variance_ext(
+        self,
+        input: T,
+        mean: T | float,
+        variance: T | float,
+        scale: T | float,
+        bias: T | float,
+        epsilon: T | float = 1e-5,
+        **options: Unpack[Options],
+    ) -> T:
+        return self._add("batchnorm_inference_variance_ext", [input, mean, variance, scale, bias, epsilon], options)
 
-def _lower_inference(node: Lowering) -> None:
-    _normalize(node, *node.inputs)
+    @_backward(
+        "dy x scale mean? inv_variance? epsilon? -> dx dscale dbias",
+        _backward_shape(_where_scale_is_shared),
+        lower_backward,
+        json=JsonForm(
+            "BatchnormBackwardAttributes",
+            _no_peers,
+            hipdnn_can_say=lambda node, tensors: node.inputs[5] is None or tensors[node.inputs[5]].value == 1e-5,
+            port_names={"epsilon": PREFIX + "epsilon"},
+        ),
+    )
+    def batchnorm_backward(
+        self,
+        grad: T,
+        input: T,
+        scale: T,
+        mean: T | None = None,
+        inv_variance: T | None = None,
+        epsilon: T | float = 1e-5,
+        peer_stats: Sequence[T] = (),
+        **options: Unpack[Options],
+    ) -> tuple[T, T, T]:
+        """Gives dx, dscale and dbias. Without the saved statistics it recomputes them."""
+        _refuse_peers(peer_stats)
+        if (mean is None) != (inv_variance is None):
+            raise GraphError("batchnorm_backward needs mean and inv_variance together, or neither")
+        inputs = [grad, input, scale, mean, inv_variance, epsilon if mean is None else None]
+        return self._add_node("batchnorm_backward", inputs, options)
 
+    def _normalized(self, op: str, phase: object, inputs: Sequence[object], options: Options) -> tuple[Any, ...]:
+        is_training = choice(NormForwardPhase, phase) is NormForwardPhase.TRAINING
+        return self._add_node(op, inputs, options, [True, is_training, is_training])
 
-def _lower_inference_from_variance(node: Lowering) -> None:
-    x, mean, variance, scale, bias, epsilon = node.inputs
-    inverse = node.temporary(variance, lambda at: scalar.apply("rsqrt", node.read(variance, at) + node.read(epsilon)))
-    _normalize(node, x, mean, inverse, scale, bias)
+    @_forward(
+        "x scale bias epsilon -> y mean? inv_variance?",
+        _forward_shape(_where_scale_varies),
+        lower_forward,
+        partial(_gradient, "layernorm"),
+        replace(_OVER_ROWS, hipdnn_type="LayernormAttributes", write=_write_layernorm),
+    )
+    def layernorm(
+        self,
+        norm_forward_phase: NormForwardPhase | str,
+        input: T,
+        scale: T,
+        bias: T | float,
+        epsilon: T | float = 1e-5,
+        **options: Unpack[Options],
+    ) -> tuple[T, T | None, T | None]:
+        """Gives y, mean and inv_variance, over the axes on which the scale's size is not 1."""
+        return self._normalized("layernorm", norm_forward_phase, [input, scale, bias, epsilon], options)
 
+    @_forward(
+        "x scale bias? epsilon -> y mean? inv_variance?",
+        _forward_shape(_within_a_sample),
+        lower_forward,
+        partial(_gradient, "adalayernorm"),
+        _PHASED,
+    )
+    def adalayernorm(
+        self,
+        norm_forward_phase: NormForwardPhase | str,
+        input: T,
+        scale: T,
+        bias: T | float | None = None,
+        epsilon: T | float = 1e-5,
+        **options: Unpack[Options],
+    ) -> tuple[T, T | None, T | None]:
+        """As layernorm, but never over axis 0, so each sample may have its own scale and bias."""
+        return self._normalized("adalayernorm", norm_forward_phase, [input, scale, bias, epsilon], options)
 
-def _lower_rmsnorm(node: Lowering) -> None:
-    x, scale, bias, epsilon = node.inputs
-    element = node.read(x, x.coords)
-    (squares,) = node.reduce(x, node.attrs["axes"], combiners.sums(node.compute), [element * element])
-    inverse = _inverse_deviation(node, x, squares, epsilon)
-    node.copy(node.outputs[1], inverse)
-    _normalize(node, x, None, inverse, scale, bias)
+    @_forward(
+        "x scale bias epsilon -> y mean? inv_variance?",
+        _forward_shape(_spatial),
+        lower_forward,
+        partial(_gradient, "instancenorm"),
+        _PHASED,
+    )
+    def instancenorm(
+        self,
+        norm_forward_phase: NormForwardPhase | str,
+        input: T,
+        scale: T | float,
+        bias: T | float,
+        epsilon: T | float = 1e-5,
+        **options: Unpack[Options],
+    ) -> tuple[T, T | None, T | None]:
+        """Gives y, mean and inv_variance, over the spatial axes."""
+        return self._normalized("instancenorm", norm_forward_phase, [input, scale, bias, epsilon], options)
 
+    @_forward(
+        "x scale bias? epsilon -> y inv_variance?",
+        _forward_shape(_where_scale_varies),
+        lower_rmsnorm,
+        partial(_gradient, "rmsnorm"),
+        replace(
+            _OVER_ROWS,
+            hipdnn_type="RMSNormAttributes",
+            port_names={"inv_variance": "inv_rms"},
+            writes_absent_ports=False,
+        ),
+    )
+    def rmsnorm(
+        self,
+        norm_forward_phase: NormForwardPhase | str,
+        input: T,
+        scale: T,
+        bias: T | float | None = None,
+        epsilon: T | float = 1e-5,
+        **options: Unpack[Options],
+    ) -> tuple[T, T | None]:
+        return self._normalized("rmsnorm", norm_forward_phase, [input, scale, bias, epsilon], options)
 
-def _lower_gradients(node: Lowering, mean: Value | None, inverse: Value, sums: Sequence[Value] = ()) -> None:
-    """`sums` are those of dy and of dy times normalised x, over the axes that share a scale, if they are known."""
-    (dy, x, scale), (dx, dscale, dbias) = node.inputs[:3], node.outputs
-    rank, axes = len(x.dims), node.attrs["axes"]
-    shared = tuple(axis for axis in range(rank) if axis < rank - len(scale.dims) or scale.dims[axis - rank] == 1)
+    @_backward(
+        _BACKWARD_PORTS,
+        _backward_shape(_where_scale_varies),
+        lower_backward,
+        json=_read_only("LayernormBackwardAttributes"),
+    )
+    def layernorm_backward(
+        self, grad: T, input: T, scale: T, mean: T, inv_variance: T, **options: Unpack[Options]
+    ) -> tuple[T, T, T]:
+        return self._add_node("layernorm_backward", [grad, input, scale, mean, inv_variance], options)
 
-    def normalized(at: Coords) -> Expr:
-        return _centred(node, x, mean, at) * node.read(inverse, at)
+    @_backward(_BACKWARD_PORTS, _backward_shape(_within_a_sample), lower_backward)
+    def adalayernorm_backward(
+        self, grad: T, input: T, scale: T, mean: T, inv_variance: T, **options: Unpack[Options]
+    ) -> tuple[T, T, T]:
+        return self._add_node("adalayernorm_backward", [grad, input, scale, mean, inv_variance], options)
 
-    def sum_pair(along: Sequence[int], gradient: Expr) -> Sequence[Value]:
-        return node.reduce(x, along, combiners.sums(node.compute, 2), [gradient, gradient * normalized(x.coords)])
+    @_backward(_BACKWARD_PORTS, _backward_shape(_spatial), lower_backward)
+    def instancenorm_backward(
+        self, grad: T, input: T, scale: T | float, mean: T, inv_variance: T, **options: Unpack[Options]
+    ) -> tuple[T, T, T]:
+        return self._add_node("instancenorm_backward", [grad, input, scale, mean, inv_variance], options)
 
-    sums = sums or sum_pair(shared, node.read(dy, x.coords))
-    node.copy(dbias, sums[0])
-    node.copy(dscale, sums[1])
-    # Where one scale serves a whole statistic it factors out, and the parameters' sums serve dx too.
-    factors_out = shared == axes
-    if not factors_out:
-        sums = sum_pair(axes, node.read(dy, x.coords) * node.read(scale, x.coords))
-    shift, tilt = (node.temporary(s, lambda at, s=s: node.read(s, at) / _count(node, x)) for s in sums)  # type: ignore[misc]
-
-    def gradient(at: Coords) -> Expr:
-        weight = node.read(scale, at)
-        result = node.read(dy, at) * (1 if factors_out else weight) - normalized(at) * node.read(tilt, at)
-        return (result - node.read(shift, at) if mean else result) * (
-            node.read(inverse, at) * (weight if factors_out else 1)
-        )
-
-    node.define(dx, gradient)
-
-
-def _lower_backward(node: Lowering) -> None:
-    dy, x, _, mean, inverse = node.inputs[:5]
-    if mean is not None:
-        return _lower_gradients(node, mean, inverse)
-    # One pass gives the statistics and the gradient's sums together.
-    gradient = node.read(dy, x.coords)
-    state = (*combiners.observation(node.read(x, x.coords), gradient), gradient)
-    combiner = combiners.together(combiners.moments(node.compute, 2), combiners.sums(node.compute))
-    _, mean, squares, _, products, total = node.reduce(x, node.attrs["axes"], combiner, state)
-    squares = _undefined_with(node, mean, squares)
-    inverse = _inverse_deviation(node, x, squares, node.inputs[5])
-    weighted = node.temporary(mean, lambda at: node.read(products, at) * node.read(inverse, at))
-    _lower_gradients(node, mean, inverse, (total, weighted))
-
-
-def _link_rows(links: Links) -> None:
-    link_broadcast(links)
-    links.fix(links.outputs[0], links.attrs["axes"])
-    links.free(links.outputs[0], 1)
-
-
-def _operation(
-    shape: Callable[[Shapes], list[Dims]],
-    lower: Callable[[Lowering], None],
-    link: Callable[[Links], None] = link_broadcast,
-    data: int = 0,
-) -> Operation:
-    return Operation(shape, lower, link, data, never)
-
-
-OPERATIONS = {
-    "batchnorm": _operation(_batchnorm_shape, _lower_batchnorm),
-    "batchnorm_inference": _operation(_inference_shape, _lower_inference),
-    "batchnorm_inference_variance_ext": _operation(_inference_shape, _lower_inference_from_variance),
-    "batchnorm_backward": _operation(_backward_shape(_where_scale_is_shared), _lower_backward, data=1),
-    "instancenorm": _operation(_forward_shape(_spatial), _lower_forward),
-    "instancenorm_backward": _operation(_backward_shape(_spatial), _lower_backward, data=1),
-    "layernorm": _operation(_forward_shape(_where_scale_varies), _lower_forward, _link_rows),
-    "layernorm_backward": _operation(_backward_shape(_where_scale_varies), _lower_backward, _link_rows, 1),
-    "adalayernorm": _operation(_forward_shape(_within_a_sample), _lower_forward, _link_rows),
-    "adalayernorm_backward": _operation(_backward_shape(_within_a_sample), _lower_backward, _link_rows, 1),
-    "rmsnorm": _operation(_forward_shape(_where_scale_varies), _lower_rmsnorm, _link_rows),
-    "rmsnorm_backward": _operation(
-        _backward_shape(_where_scale_varies), lambda node: _lower_gradients(node, None, node.inputs[3]), _link_rows, 1
-    ),
-}
+    @_backward(
+        "dy x scale inv_variance -> dx dscale dbias?",
+        _backward_shape(_where_scale_varies),
+        lower_rmsnorm_backward,
+        json=_read_only(
+            "RMSNormBackwardAttributes",
+            read=lambda node: {"has_dbias": node.has("dbias")},
+            port_names={"inv_variance": "inv_rms"},
+        ),
+    )
+    def rmsnorm_backward(
+        self, grad: T, input: T, scale: T, inv_variance: T, has_dbias: bool = False, **options: Unpack[Options]
+    ) -> tuple[T, T, T | None]:
+        return self._add_node("rmsnorm_backward", [grad, input, scale, inv_variance], options, [True, True, has_dbias])

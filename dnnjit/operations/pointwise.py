@@ -1,48 +1,52 @@
-"""Pointwise operations. A new one is a row of FORMULAS and a member of pointwise_mode."""
+"""The pointwise modes. One line gives a mode its formula, gradient, method and member of `pointwise_mode`."""
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Unpack
 
 from dnnjit._dtypes import DataType
-from dnnjit.ir import combiners, scalar
-from dnnjit.ir.index import Index
+from dnnjit._errors import GraphError
+from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr, apply, select
-from dnnjit.ir.value import Value
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes, broadcast, never
+from dnnjit.operations.arguments import Named, choice
+from dnnjit.operations.entry import Entries, Options, T
+from dnnjit.operations.formulas import (
+    FORMULAS,
+    POINTWISE,
+    add_pointwise,
+    backward,
+    binary,
+    comparison,
+    mode,
+    numbered,
+    unary,
+)
 
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
-
-
-@dataclass(frozen=True)
-class Formula:
-    arity: int
-    compute: Callable[..., Expr]  # of the inputs, with the node's parameters as keywords
-    parameters: tuple[str, ...] = ()
-    on_integers: bool = False
 
 
 def _truth(x: Expr) -> Expr:
     return scalar.cast(x, DataType.BOOLEAN)
 
 
-def _primitive(name: str) -> Formula:
-    return Formula(1, lambda x: apply(name, x))
+def _primitive(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(name, x)
 
 
-def _rounding(name: str) -> Formula:
-    return Formula(1, lambda x: apply(name, x) if x.dtype.is_float else x, on_integers=True)
+def _magnitude(x: Expr) -> Expr:
+    return apply("abs", x) if x.dtype.is_float else select(x < 0, -x, x)
 
 
-def _exact(arity: int, compute: Callable[..., Expr]) -> Formula:
-    return Formula(arity, compute, on_integers=True)
+def _rounding(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(name, x) if x.dtype.is_float else x
 
 
-def _dividing(name: str) -> Formula:
+def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:
     def compute(a: Expr, b: Expr) -> Expr:
         if a.dtype.is_float:
             return apply(name, a, b)
@@ -51,7 +55,7 @@ def _dividing(name: str) -> Formula:
         result = apply(name, a, select(by_zero | by_minus_one, 1, b))
         return select(by_zero, 0, select(by_minus_one, -result, result))
 
-    return _exact(2, compute)
+    return compute
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -96,130 +100,212 @@ def _hardsigmoid(x: Expr) -> Expr:
     return _relu(x + 3, upper_clip=6) * (1 / 6)
 
 
-_CLIPS = ("lower_clip", "upper_clip", "slope")
-
-FORMULAS: dict[str, Formula] = {
-    **{name.upper(): _primitive(name) for name in ("cos", "erf", "exp", "log", "rsqrt", "sin", "sqrt", "tan")},
-    "ABS": _exact(1, lambda x: apply("abs", x) if x.dtype.is_float else select(x < 0, -x, x)),
-    "CEIL": _rounding("ceil"),
-    "FLOOR": _rounding("floor"),
-    "IDENTITY": _exact(1, lambda x: x),
-    "GEN_INDEX": Formula(1, lambda x, axis: x, ("axis",), on_integers=True),
-    "NEG": _exact(1, lambda x: -x),
-    "RECIPROCAL": Formula(1, lambda x: 1 / x),
-    "ADD": _exact(2, lambda a, b: a + b),
-    "ADD_SQUARE": _exact(2, lambda a, b: a + b * b),
-    "SUB": _exact(2, lambda a, b: a - b),
-    "MUL": _exact(2, lambda a, b: a * b),
-    "DIV": _dividing("div"),
-    "MOD": _dividing("mod"),
-    "POW": Formula(2, lambda a, b: a * a if b is scalar.const(2, b.dtype) else apply("pow", a, b)),
-    "MAX": _exact(2, scalar.maximum),
-    "MIN": _exact(2, scalar.minimum),
-    "CMP_EQ": _exact(2, lambda a, b: apply("eq", a, b)),
-    "CMP_NEQ": _exact(2, lambda a, b: apply("ne", a, b)),
-    "CMP_GT": _exact(2, lambda a, b: a > b),
-    "CMP_GE": _exact(2, lambda a, b: a >= b),
-    "CMP_LT": _exact(2, lambda a, b: a < b),
-    "CMP_LE": _exact(2, lambda a, b: a <= b),
-    "LOGICAL_AND": _exact(2, lambda a, b: _truth(a) & _truth(b)),
-    "LOGICAL_OR": _exact(2, lambda a, b: _truth(a) | _truth(b)),
-    "LOGICAL_NOT": _exact(1, lambda x: apply("eq", x, 0)),
-    "BINARY_SELECT": _exact(3, lambda a, b, mask: select(_truth(mask), a, b)),
-    "RELU_FWD": Formula(1, _relu, _CLIPS, on_integers=True),
-    "RELU_BWD": Formula(2, _relu_backward, _CLIPS, on_integers=True),
-    "ELU_FWD": Formula(1, lambda x, alpha=1: select(x > 0, x, apply("expm1", x) * alpha), ("alpha",)),
-    "ELU_BWD": Formula(2, lambda dy, x, alpha=1: dy * select(x > 0, 1, apply("exp", x) * alpha), ("alpha",)),
-    "GELU_FWD": Formula(1, lambda x: x * _normal_cdf(x)),
-    "GELU_BWD": Formula(
-        2, lambda dy, x: dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (_SQRT_2_OVER_PI / 2))
-    ),
-    "GELU_APPROX_TANH_FWD": Formula(1, lambda x: x * _gelu_tanh_gate(x)),
-    "GELU_APPROX_TANH_BWD": Formula(2, _gelu_tanh_backward),
-    "HARDSIGMOID_FWD": Formula(1, _hardsigmoid),
-    "HARDSIGMOID_BWD": Formula(2, lambda dy, x: dy * select((x > -3) & (x < 3), scalar.const(1 / 6, x.dtype), 0)),
-    "HARDSWISH_FWD": Formula(1, lambda x: x * _hardsigmoid(x)),
-    "HARDSWISH_BWD": Formula(2, lambda dy, x: dy * select(x <= -3, 0, select(x >= 3, 1, x * (1 / 3) + 0.5))),
-    "SIGMOID_FWD": Formula(1, _sigmoid),
-    "SIGMOID_BWD": Formula(2, lambda dy, x: dy * _sigmoid(x) * (1 - _sigmoid(x))),
-    "SOFTPLUS_FWD": Formula(1, _softplus, ("beta",)),
-    "SOFTPLUS_BWD": Formula(2, lambda dy, x, beta=1: dy * _sigmoid(x * beta), ("beta",)),
-    "SWISH_FWD": Formula(1, lambda x, beta=1: x * _sigmoid(x * beta), ("beta",)),
-    "SWISH_BWD": Formula(2, _swish_backward, ("beta",)),
-    "TANH_FWD": _primitive("tanh"),
-    "TANH_BWD": Formula(2, lambda dy, x: dy * (1 - apply("tanh", x) * apply("tanh", x))),
-}
+def _gelu_backward(dy: Expr, x: Expr) -> Expr:
+    return dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (_SQRT_2_OVER_PI / 2))
 
 
-def _shape(node: Shapes) -> list[Dims]:
-    if node.attrs.pop("is_parameter", False):
-        node.require_parameter(1, of=0)
-    if (dims := broadcast(*node.inputs)) is None:
-        node.fail(" and ".join(map(node.show, range(len(node.inputs)))) + " do not broadcast")
-    if node.given and len(node.given) >= len(dims) and all(d in (1, g) for d, g in zip(dims[::-1], node.given[::-1])):
-        dims = node.given
-    if node.attrs["mode"] == "GEN_INDEX":
-        node.axis(len(dims))
-    if node.attrs.get("lower_clip", 0) > node.attrs.get("upper_clip", math.inf):
-        node.fail(f"lower_clip {node.attrs.get('lower_clip', 0)} is above upper_clip {node.attrs['upper_clip']}")
-    if node.attrs["mode"] == "SOFTPLUS_FWD" and node.attrs.get("beta") == 0:
-        node.fail("softplus_beta divides the result, so it cannot be 0")
-    return [dims]
+def _hardsigmoid_backward(dy: Expr, x: Expr) -> Expr:
+    return dy * select((x > -3) & (x < 3), scalar.const(1 / 6, x.dtype), 0)
 
 
-def _lower(node: Lowering) -> None:
-    parameters = dict(node.attrs)
-    formula = FORMULAS[parameters.pop("mode")]
-    if "axis" in parameters:
-        node.define(node.outputs[0], lambda at: scalar.index_value(at[parameters["axis"]], node.compute))
-    else:
-        node.define(node.outputs[0], lambda at: formula.compute(*(node.read(x, at) for x in node.inputs), **parameters))
+def _hardswish_backward(dy: Expr, x: Expr) -> Expr:
+    return dy * select(x <= -3, 0, select(x >= 3, 1, x * (1 / 3) + 0.5))
 
 
-def _is_exact_on_integers(attrs: Mapping[str, Any]) -> bool:
-    return FORMULAS[attrs["mode"]].on_integers and all(float(attrs.get(key, 0)).is_integer() for key in _CLIPS)
+def _power(a: Expr, b: Expr) -> Expr:
+    return a * a if b is scalar.const(2, b.dtype) else apply("pow", a, b)
 
 
-def _prelu_shape(node: Shapes) -> list[Dims]:
-    x, weight = node.inputs[-2:]
-    if len(x) > 5:
-        node.fail(f"{node.show(-2)} must have 1 to 5 dimensions")
-    if weight not in ((1,), x[1:2]):
-        node.fail(f"{node.show(-1)} must be [1], or hold one weight for each channel of {node.show(-2)}")
-    node.require_same(0, -2)
-    return [x, weight]
+def sign(g: Any, x: Any) -> Any:
+    return g.sub(g.cmp_gt(x, 0), g.cmp_lt(x, 0))
 
 
-def _slope(node: Lowering, weight: Value, at: tuple[Index, ...]) -> Expr:
-    return node.read(weight, at[1:2])
+def _erf_gradient(g: Any, dy: Any, x: Any) -> Any:
+    return g.mul(dy, g.mul(g.exp(g.neg(g.mul(x, x))), 2 / math.sqrt(math.pi)))
 
 
-def _lower_prelu(node: Lowering) -> None:
-    x, weight = node.inputs
-    node.define(
-        node.outputs[0],
-        lambda at: select(node.read(x, at) > 0, node.read(x, at), node.read(x, at) * _slope(node, weight, at)),
+def _quotient_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return g.div(dy, b), g.neg(g.mul(g.div(dy, b), g.div(a, b)))
+
+
+def _remainder_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return dy, g.mul(dy, g.div(g.sub(g.mod(a, b), a), b))
+
+
+def _power_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """A power of 0, and 0 to a power, are constant."""
+    by_base, by_exponent = g.mul(b, g.pow(a, g.sub(b, 1))), g.mul(g.pow(a, b), g.log(a))
+    return g.binary_select(g.mul(dy, by_base), 0, b), g.binary_select(g.mul(dy, by_exponent), 0, a)
+
+
+def _greater_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """A tie gives each a half."""
+    first = g.mul(dy, g.mul(g.add(g.cmp_gt(a, b), g.cmp_ge(a, b)), 0.5))
+    return first, g.sub(dy, first)
+
+
+_exact = partial(mode, on_integers=True)
+
+
+class Pointwise(Entries[T]):
+    @POINTWISE
+    def pointwise(
+        self,
+        *inputs: T | float,
+        mode: PointwiseMode | str,
+        negative_slope: float | None = None,
+        lower_clip: float | None = None,
+        upper_clip: float | None = None,
+        swish_beta: float | None = None,
+        elu_alpha: float | None = None,
+        softplus_beta: float | None = None,
+        axis: int | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        """The general form. It ignores the parameters of other modes, and a unary mode ignores a second input."""
+        arity = FORMULAS[name := choice(PointwiseMode, mode).name].arity
+        if len(inputs) != arity and (arity, len(inputs)) != (1, 2):
+            raise GraphError(f"the pointwise mode {name} takes {arity} inputs, not {len(inputs)}")
+        given = {"negative_slope": negative_slope, "lower_clip": lower_clip, "upper_clip": upper_clip, "axis": axis}
+        given |= {"swish_beta": swish_beta, "elu_alpha": elu_alpha, "softplus_beta": softplus_beta}
+        return add_pointwise(self, inputs[:arity], {**options, "mode": name}, **given)
+
+    def bias(self, input: T, bias: T | float, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input, bias], {**options, "mode": "ADD"}, is_parameter=True)
+
+    def scale(self, input: T, scale: T | float, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input, scale], {**options, "mode": "MUL"}, is_parameter=True)
+
+    cos = mode("COS", _primitive("cos"), lambda g, dy, x: g.neg(g.mul(dy, g.sin(x))))(unary)
+    erf = mode("ERF", _primitive("erf"), _erf_gradient)(unary)
+    exp = mode("EXP", _primitive("exp"), lambda g, dy, x: g.mul(dy, g.exp(x)))(unary)
+    log = mode("LOG", _primitive("log"), lambda g, dy, x: g.div(dy, x))(unary)
+    rsqrt = mode("RSQRT", _primitive("rsqrt"), lambda g, dy, x: g.mul(dy, g.div(g.rsqrt(x), g.mul(x, -2))))(unary)
+    sin = mode("SIN", _primitive("sin"), lambda g, dy, x: g.mul(dy, g.cos(x)))(unary)
+    sqrt = mode("SQRT", _primitive("sqrt"), lambda g, dy, x: g.mul(dy, g.mul(g.rsqrt(x), 0.5)))(unary)
+    tan = mode("TAN", _primitive("tan"), lambda g, dy, x: g.mul(dy, g.add_square(1, g.tan(x))))(unary)
+    abs = _exact("ABS", _magnitude, lambda g, dy, x: g.mul(dy, sign(g, x)))(unary)
+    ceil = _exact("CEIL", _rounding("ceil"))(unary)
+    floor = _exact("FLOOR", _rounding("floor"))(unary)
+    identity = _exact("IDENTITY", lambda x: x, lambda g, dy, x: dy)(unary)
+
+    @_exact("GEN_INDEX", lambda x, axis=0: x)
+    def gen_index(self, input: T, axis: int, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input], options, axis=axis)
+
+    neg = _exact("NEG", lambda x: -x, lambda g, dy, x: g.neg(dy))(unary)
+    reciprocal = mode("RECIPROCAL", lambda x: 1 / x, lambda g, dy, x: _quotient_gradients(g, dy, 1, x)[1])(unary)
+    add = _exact("ADD", lambda a, b: a + b, lambda g, dy, a, b: (dy, dy))(binary)
+    add_square = _exact("ADD_SQUARE", lambda a, b: a + b * b, lambda g, dy, a, b: (dy, g.mul(dy, g.mul(b, 2))))(binary)
+    sub = _exact("SUB", lambda a, b: a - b, lambda g, dy, a, b: (dy, g.neg(dy)))(binary)
+    mul = _exact("MUL", lambda a, b: a * b, lambda g, dy, a, b: (g.mul(dy, b), g.mul(dy, a)))(binary)
+    div = _exact("DIV", _dividing("div"), _quotient_gradients)(binary)
+    mod = _exact("MOD", _dividing("mod"), _remainder_gradients)(numbered)
+    pow = mode("POW", _power, _power_gradients)(numbered)
+    max = _exact("MAX", scalar.maximum, _greater_gradients)(numbered)
+    min = _exact("MIN", scalar.minimum, lambda g, dy, a, b: _greater_gradients(g, dy, b, a))(numbered)
+    cmp_eq = _exact("CMP_EQ", lambda a, b: apply("eq", a, b))(comparison)
+    cmp_neq = _exact("CMP_NEQ", lambda a, b: apply("ne", a, b))(comparison)
+    cmp_gt = _exact("CMP_GT", lambda a, b: a > b)(comparison)
+    cmp_ge = _exact("CMP_GE", lambda a, b: a >= b)(comparison)
+    cmp_lt = _exact("CMP_LT", lambda a, b: a < b)(comparison)
+    cmp_le = _exact("CMP_LE", lambda a, b: a <= b)(comparison)
+    logical_and = _exact("LOGICAL_AND", lambda a, b: _truth(a) & _truth(b))(binary)
+    logical_or = _exact("LOGICAL_OR", lambda a, b: _truth(a) | _truth(b))(binary)
+    logical_not = _exact("LOGICAL_NOT", lambda x: apply("eq", x, 0))(unary)
+
+    @_exact(
+        "BINARY_SELECT",
+        lambda a, b, mask: select(_truth(mask), a, b),
+        lambda g, dy, a, b, mask: (g.binary_select(dy, 0, mask), g.binary_select(0, dy, mask)),
     )
+    def binary_select(self, input0: T | float, input1: T | float, mask: T | float, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input0, input1, mask], options)
+
+    @_exact("RELU_FWD", _relu)
+    def relu(
+        self,
+        input: T | float,
+        negative_slope: float | None = None,
+        lower_clip: float | None = None,
+        upper_clip: float | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        clips = {"lower_clip": lower_clip, "upper_clip": upper_clip}
+        return add_pointwise(self, [input], options, negative_slope=negative_slope, **clips)
+
+    @_exact("RELU_BWD", _relu_backward)
+    def relu_backward(
+        self,
+        loss: T | float,
+        input: T | float,
+        negative_slope: float | None = None,
+        lower_clip: float | None = None,
+        upper_clip: float | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        clips = {"lower_clip": lower_clip, "upper_clip": upper_clip}
+        return add_pointwise(self, [loss, input], options, negative_slope=negative_slope, **clips)
+
+    def leaky_relu(self, input: T | float, negative_slope: float = 0.01, **options: Unpack[Options]) -> T:
+        return self.relu(input, negative_slope, **options)
+
+    def leaky_relu_backward(
+        self, loss: T | float, input: T | float, negative_slope: float = 0.01, **options: Unpack[Options]
+    ) -> T:
+        return self.relu_backward(loss, input, negative_slope, **options)
+
+    @mode("ELU_FWD", lambda x, alpha=1: select(x > 0, x, apply("expm1", x) * alpha))
+    def elu(self, input: T | float, elu_alpha: float | None = None, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input], options, elu_alpha=elu_alpha)
+
+    @mode("ELU_BWD", lambda dy, x, alpha=1: dy * select(x > 0, 1, apply("exp", x) * alpha))
+    def elu_backward(
+        self, loss: T | float, input: T | float, elu_alpha: float | None = None, **options: Unpack[Options]
+    ) -> T:
+        return add_pointwise(self, [loss, input], options, elu_alpha=elu_alpha)
+
+    gelu = mode("GELU_FWD", lambda x: x * _normal_cdf(x))(unary)
+    gelu_backward = mode("GELU_BWD", _gelu_backward)(backward)
+    gelu_approx_tanh = mode("GELU_APPROX_TANH_FWD", lambda x: x * _gelu_tanh_gate(x))(unary)
+    gelu_approx_tanh_backward = mode("GELU_APPROX_TANH_BWD", _gelu_tanh_backward)(backward)
+    hardsigmoid = mode("HARDSIGMOID_FWD", _hardsigmoid)(unary)
+    hardsigmoid_backward = mode("HARDSIGMOID_BWD", _hardsigmoid_backward)(backward)
+    hardswish = mode("HARDSWISH_FWD", lambda x: x * _hardsigmoid(x))(unary)
+    hardswish_backward = mode("HARDSWISH_BWD", _hardswish_backward)(backward)
+    sigmoid = mode("SIGMOID_FWD", _sigmoid)(unary)
+    sigmoid_backward = mode("SIGMOID_BWD", lambda dy, x: dy * _sigmoid(x) * (1 - _sigmoid(x)))(backward)
+
+    @mode("SOFTPLUS_FWD", _softplus)
+    def softplus(self, input: T | float, softplus_beta: float | None = None, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input], options, softplus_beta=softplus_beta)
+
+    @mode("SOFTPLUS_BWD", lambda dy, x, beta=1: dy * _sigmoid(x * beta))
+    def softplus_backward(
+        self, loss: T | float, input: T | float, softplus_beta: float | None = None, **options: Unpack[Options]
+    ) -> T:
+        return add_pointwise(self, [loss, input], options, softplus_beta=softplus_beta)
+
+    @mode("SWISH_FWD", lambda x, beta=1: x * _sigmoid(x * beta))
+    def swish(self, input: T | float, swish_beta: float | None = None, **options: Unpack[Options]) -> T:
+        return add_pointwise(self, [input], options, swish_beta=swish_beta)
+
+    @mode("SWISH_BWD", _swish_backward)
+    def swish_backward(
+        self, loss: T | float, input: T | float, swish_beta: float | None = None, **options: Unpack[Options]
+    ) -> T:
+        return add_pointwise(self, [loss, input], options, swish_beta=swish_beta)
+
+    tanh = mode("TANH_FWD", _primitive("tanh"))(unary)
+    tanh_backward = mode("TANH_BWD", lambda dy, x: dy * (1 - apply("tanh", x) * apply("tanh", x)))(backward)
 
 
-def _lower_prelu_backward(node: Lowering) -> None:
-    (dy, x, weight), (dx, dweight) = node.inputs, node.outputs
-    node.define(dx, lambda at: node.read(dy, at) * select(node.read(x, at) > 0, 1, _slope(node, weight, at)))
-    term = select(node.read(x, x.coords) > 0, 0, node.read(dy, x.coords) * node.read(x, x.coords))
-    axes = [axis for axis in range(len(x.dims)) if axis != 1 or weight.dims[0] == 1]
-    (sums,) = node.reduce(x, axes, combiners.sums(node.compute), [term])
-    node.define(dweight, lambda at: node.read(sums, [at[0]] * len(x.dims)))
+if TYPE_CHECKING:
 
+    class _WithAnyMember(enum.EnumType):
+        def __getattr__(cls, name: str) -> PointwiseMode: ...
 
-def _link_prelu(links: Links) -> None:
-    links.broadcast([*links.inputs[:-1], links.outputs[0]])
-    for tensor in (links.inputs[-1], *links.outputs[1:]):
-        links.fix(tensor)
-    links.fix(links.inputs[0], [1])
+    class PointwiseMode(Named, metaclass=_WithAnyMember): ...
 
-
-OPERATIONS = {
-    "pointwise": Operation(_shape, _lower, layout_from=None, is_exact_on_integers=_is_exact_on_integers),
-    "prelu": Operation(_prelu_shape, _lower_prelu, _link_prelu, is_exact_on_integers=never),
-    "prelu_backward": Operation(_prelu_shape, _lower_prelu_backward, _link_prelu, 1, never),
-}
+else:
+    PointwiseMode = Named("PointwiseMode", sorted(FORMULAS))

@@ -1,24 +1,44 @@
-"""Max and average pooling: reductions over a window."""
+"""Max and average pooling."""
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from dnnjit._dtypes import DataType
-from dnnjit._spec import TensorSpec
-from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Reduce
-from dnnjit.ir.index import ZERO, Index, Var, below
-from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes
-from dnnjit.operations.windows import inside, output_sizes, windows
+from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit._spec import NodeSpec, TensorSpec
+from dnnjit.operations.arguments import Named, PerAxis, both_sides, choice, per_axis
+from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T
+from dnnjit.operations.json_form import Json, JsonForm, Reading, Tensors, spellings, written
+from dnnjit.operations.pooling_lowering import is_max, lower_backward, lower_forward
+from dnnjit.operations.shapes import Dims, Shapes
+from dnnjit.operations.windows import GEOMETRY, output_sizes, read_geometry, windows
 
-_NOWHERE = scalar.const(-1, DataType.INT32)  # the index of padding
+
+class ResampleMode(Named):
+    MAXPOOL = enum.auto()
+    AVGPOOL_EXCLUDE_PADDING = enum.auto()
+    AVGPOOL_INCLUDE_PADDING = enum.auto()
+
+
+class PaddingMode(Named):
+    NOT_SET = enum.auto()
+    NEG_INF_PAD = enum.auto()
+    ZERO_PAD = enum.auto()
+    EDGE_VAL_PAD = enum.auto()
+
+
+class PoolingOptions(Options, total=False):
+    pre_padding: PerAxis | None
+    post_padding: PerAxis | None
+    padding_mode: PaddingMode | str | None
+    last_nan_wins: bool
 
 
 def _settle_geometry(node: Shapes, at: int) -> None:
@@ -43,7 +63,7 @@ def _shape(node: Shapes) -> list[Dims]:
 
 def _backward_shape(node: Shapes) -> list[Dims]:
     _settle_geometry(node, 1)
-    if node.inputs[0] != (y := _pooled(node, node.inputs[1])):
+    if not node.same(node.inputs[0], y := _pooled(node, node.inputs[1])):
         node.fail(f"pooling {node.show(1)} gives {list(y)}, but the loss is {node.show(0)}")
     return [node.inputs[1]]
 
@@ -52,7 +72,7 @@ def _bwd_shape(node: Shapes) -> list[Dims]:
     _settle_geometry(node, 0)
     dy, spans = node.inputs[0], zip(node.inputs[0][2:], node.attrs["window"], windows(node.attrs))
     dx = node.given or (*dy[:2], *(max(1, (n - 1) * w.stride + taps - w.pre - w.post) for n, taps, w in spans))
-    if len(dx) != len(dy) or _pooled(node, dx) != dy:
+    if len(dx) != len(dy) or not node.same(_pooled(node, dx), dy):
         node.fail(f"pooling {list(dx)} does not give the loss, {node.show(0)}")
     if node.inputs[1]:
         node.require_same(0, 1)
@@ -76,120 +96,135 @@ def _settle_bwd(node: Shapes, ports: Sequence[TensorSpec]) -> None:
         _check_index(node, ports[1], ports[2])
 
 
-def _place(coords: Sequence[Index], sizes: Sequence[Index | int]) -> Expr:
-    """In row-major order."""
-    number = ZERO
-    for coord, size in zip(coords, sizes):
-        number = number * size + coord
-    return scalar.index_value(number, DataType.INT32)
+def _only_picks(attrs: Attrs) -> bool:
+    return is_max(attrs) and "generate_index" not in attrs  # rounding makes ties, which would move the index
 
 
-def _pool(node: Lowering, x: Value, y: Value, combiner: combiners.Combiner) -> tuple[Value, ...]:
-    """Merge each window's elements, and as far as the combiner has room, their places in the window and the image."""
-    sliding = windows(node.attrs)
-    taps = tuple(Var(f"t{axis}", size) for axis, size in enumerate(node.attrs["window"]))
-    sources = [window.source(pixel, tap.index) for window, pixel, tap in zip(sliding, y.coords[2:], taps)]
-    tap = _place([tap.index for tap in taps], node.attrs["window"])
-    state = (node.read(x, [*y.coords[:2], *sources]), tap, _place(sources, x.dims[2:]))
-    padding = combiner.identity
-    if node.attrs.get("pads_with_zeros"):
-        padding = (scalar.zero(node.compute), tap, _NOWHERE)[: len(padding)]
-    conditions = inside(sliding, sources, x.dims[2:])
-    masked = tuple(scalar.where(conditions, part, outside) for part, outside in zip(state, padding))
-    return node.anchor(y, Reduce(y.axes, taps, combiner, masked), y.coords)
+def _pads_with_zeros(mode: ResampleMode, fill: PaddingMode | None) -> bool:
+    """Whether padding competes for a maximum. As in hipDNN's reference, NOT_SET stands for zeros."""
+    is_infinite_average = (mode, fill) == (ResampleMode.AVGPOOL_INCLUDE_PADDING, PaddingMode.NEG_INF_PAD)
+    if fill and (fill is PaddingMode.EDGE_VAL_PAD or is_infinite_average):
+        raise NotSupportedError(f"dnnjit has no {mode.name} with the padding_mode {fill.name}")
+    return mode is ResampleMode.MAXPOOL and fill in (PaddingMode.ZERO_PAD, PaddingMode.NOT_SET)
 
 
-def _divisor(node: Lowering, x: Value, pixels: Sequence[Index]) -> Expr:
-    if node.attrs["mode"] == "AVGPOOL_INCLUDE_PADDING":
-        return scalar.const(math.prod(node.attrs["window"]), node.compute)
-    count = scalar.const(1, node.compute)
-    for window, pixel, taps, size in zip(windows(node.attrs), pixels, node.attrs["window"], x.dims[2:]):
-        before, after = -window.source(pixel, ZERO), window.source(pixel, Index.of(taps)) - size
-        padded = [
-            scalar.where([n], scalar.index_value(n, node.compute), scalar.zero(node.compute)) for n in (before, after)
-        ]
-        count *= taps - padded[0] - padded[1]
-    return count
+def _padding_mode(attrs: Attrs) -> str:
+    return "neg_inf_pad" if is_max(attrs) and not attrs.get("pads_with_zeros") else "zero_pad"
 
 
-def _lower(node: Lowering) -> None:
-    (x,), y = node.inputs, node.outputs[0]
-    if node.attrs.get("generate_index"):
-        first = combiners.first_greatest(node.compute)
-        maxima, _, places = _pool(node, x, y, combiners.Combiner((*first.identity, _NOWHERE), first.merge))
-        node.copy(y, maxima)
-        node.define(node.outputs[1], lambda at: node.read(places, at, places.dtype))
-    elif _is_max(node.attrs):
-        node.copy(y, *_pool(node, x, y, combiners.greatest(node.compute)))
-    else:
-        (sums,) = _pool(node, x, y, combiners.sums(node.compute))
-        node.define(y, lambda at: node.read(sums, at) / _divisor(node, x, at[2:]))
+def _gradient(node: Backward) -> list[Any]:
+    geometry = {key: node.attrs[key] for key in ("mode", "window", *GEOMETRY)}
+    return [node.g.resample_backward(node.loss, *node.inputs, padding_mode=_padding_mode(node.attrs), **geometry)]
 
 
-def _winning_taps(node: Lowering) -> Value:
-    dy, x = node.inputs
-    _, position = _pool(node, x, dy, combiners.first_greatest(node.compute, "last_nan_wins" in node.attrs))
-    winner = Value.temporary(
-        DataType.UINT8 if math.prod(node.attrs["window"]) < 256 else position.dtype, dy.dims, dy.order
+def _write(node: NodeSpec, tensors: Tensors) -> Json:
+    modes = {"resample_mode": node.attrs["mode"].lower(), "padding_mode": _padding_mode(node.attrs)}
+    flags = {flag: True for flag in ("generate_index", "last_nan_wins") if node.attrs.get(flag)}
+    return written(node, (*GEOMETRY, "window")) | modes | flags
+
+
+def _json(hipdnn_type: str, read_more: Callable[[Reading], Json]) -> JsonForm:
+    def read(node: Reading) -> Json:
+        mode, geometry = node.fields.choice("resample_mode", spellings(ResampleMode.__members__)), read_geometry(node)
+        fills = {**spellings(PaddingMode.__members__), "padding_not_set": "NOT_SET", "unset": "NOT_SET", "": None}
+        fill = node.fields.choice("padding_mode", fills, "")
+        return (
+            {"mode": mode, "window": node.fields.integers("window"), "padding_mode": fill} | geometry | read_more(node)
+        )
+
+    return JsonForm(hipdnn_type, _write, read, is_flat=bool(hipdnn_type), writes_absent_ports=False)
+
+
+class Pooling(Entries[T]):
+    @overload
+    def resample(
+        self,
+        input: T,
+        mode: ResampleMode | str,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis | None = None,
+        *,
+        generate_index: Literal[False] = False,
+        **options: Unpack[PoolingOptions],
+    ) -> T: ...
+    @overload
+    def resample(self, input: T, *geometry: Any, generate_index: Literal[True], **options: Any) -> tuple[T, T]: ...
+    @Operation(
+        "x -> y index?",
+        _shape,
+        lower_forward,
+        _gradient,
+        _json("ResampleFwdAttributes", lambda node: {"generate_index": node.has("index")}),
+        is_exact_on_integers=is_max,
+        only_picks=_only_picks,
+        settle=_settle,
+        index_port=2,
     )
-    node.define(winner, lambda here: node.read(position, here, position.dtype))
-    return winner
+    def resample(self, input: T, *geometry: Any, generate_index: bool = False, **options: Any) -> Any:
+        """Pooling. Takes mode, window, stride (the window), padding (or pre_padding and post_padding) and padding_mode.
 
+        With `generate_index`, gives y and the place of each maximum among the input's pixels.
+        """
+        results = self._pooling("resample", [input], bool(generate_index), *geometry, **options)
+        return results if generate_index else results[0]
 
-def _lower_backward(node: Lowering, has_index: bool = False) -> None:
-    """Each pixel gathers from the windows that cover it, so nothing is added atomically."""
-    dy, (dx,) = node.inputs[0], node.outputs
-    turns, pixels, taps, conditions = [], [], [], []
-    for axis, (window, size) in enumerate(zip(windows(node.attrs), node.attrs["window"])):
-        turn, padded = Var(f"j{axis}", -(-size // window.stride)), dx.coords[2 + axis] + window.pre
-        turns.append(turn)
-        pixels.append(padded // window.stride - turn.index)
-        taps.append(padded % window.stride + turn.index * window.stride)
-        conditions += [pixels[-1], below(pixels[-1], dy.dims[2 + axis]), below(taps[-1], size)]
-    at = [*dx.coords[:2], *pixels]
-    if _is_max(node.attrs):
-        winner = node.inputs[1] if has_index else _winning_taps(node)
-        own = _place(dx.coords[2:], dx.dims[2:]) if has_index else _place(taps, node.attrs["window"])
-        won = scalar.apply("eq", node.read(winner, at, DataType.INT32), own)
-        share = scalar.select(won, node.read(dy, at), 0)
-    else:
-        share = node.read(dy, at) / _divisor(node, dx, pixels)
-    term = scalar.where(conditions, share, scalar.zero(node.compute))
-    node.copy(dx, *node.anchor(dx, Reduce(dx.axes, tuple(turns), combiners.sums(node.compute), (term,)), dx.coords))
+    @Operation(
+        "dy x -> dx",
+        _backward_shape,
+        lower_backward,
+        json=_json("", lambda node: {"last_nan_wins": node.fields.get("last_nan_wins", bool, False)}),
+        layout_from=1,
+        is_exact_on_integers=is_max,
+    )
+    def resample_backward(self, loss: T, input: T, *geometry: Any, **options: Any) -> T:
+        """Takes what `resample` does."""
+        return self._pooling("resample_backward", [loss, input], False, *geometry, **options)[0]
 
-
-def _is_max(attrs: Mapping[str, Any]) -> bool:
-    return bool(attrs["mode"] == "MAXPOOL")
-
-
-def _only_picks(attrs: Mapping[str, Any]) -> bool:
-    return _is_max(attrs) and "generate_index" not in attrs  # rounding makes ties, which would move the index
-
-
-def _link(alike: slice) -> Callable[[Links], None]:
-    """`alike` picks the ports that have the same pixels."""
-
-    def link(links: Links) -> None:
-        tensors = [*links.inputs, *links.outputs]
-        for axis in (0, 1):
-            links.same(*((tensor, axis) for tensor in tensors))
-        links.broadcast(tensors[alike])
-
-    return link
-
-
-OPERATIONS = {
-    "resample": Operation(
-        _shape, _lower, _link(slice(1, 3)), 0, _is_max, only_picks=_only_picks, settle=_settle, index_port=2
-    ),
-    "resample_backward": Operation(_backward_shape, _lower_backward, _link(slice(1, 3)), 1, _is_max),
-    "resample_bwd": Operation(
+    @Operation(
+        "dy index? -> dx",
         _bwd_shape,
-        lambda node: _lower_backward(node, True),
-        _link(slice(2)),
-        0,
-        _is_max,
+        partial(lower_backward, has_index=True),
+        json=_json("ResampleBwdAttributes", lambda node: {"index": node.arguments.pop()}),
+        is_exact_on_integers=is_max,
         settle=_settle_bwd,
         index_port=1,
-    ),
-}
+    )
+    def resample_bwd(self, loss: T, *geometry: Any, index: T | None = None, **options: Any) -> T:
+        """Pooling's gradient without its input: MAXPOOL takes the index instead. Its set_dim chooses the size."""
+        return self._pooling("resample_bwd", [loss, index], False, *geometry, **options)[0]
+
+    def _pooling(
+        self,
+        op: str,
+        inputs: Sequence[T | None],
+        has_index: bool,
+        mode: ResampleMode | str,
+        window: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis | None = None,
+        *,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        padding_mode: PaddingMode | str | None = None,
+        last_nan_wins: bool = False,
+        **options: Unpack[Options],
+    ) -> tuple[T, ...]:
+        attrs = both_sides(padding, pre_padding, post_padding)
+        is_padded = any(any(side) if isinstance(side, tuple) else side for side in attrs.values())
+        attrs |= per_axis(window=window, stride=window if stride is None else stride)
+        attrs["mode"] = (kind := choice(ResampleMode, mode)).name
+        fill = None if padding_mode is None else choice(PaddingMode, padding_mode)
+        if is_padded and _pads_with_zeros(kind, fill) and op != "resample_bwd":  # there the index has settled it
+            attrs["pads_with_zeros"] = True
+        if last_nan_wins:
+            if (op, kind) != ("resample_backward", ResampleMode.MAXPOOL):
+                raise GraphError("only resample_backward with MAXPOOL takes last_nan_wins")
+            attrs["last_nan_wins"] = True
+        if has_index:
+            if kind is not ResampleMode.MAXPOOL:
+                raise GraphError(f"only MAXPOOL gives an index, not {kind.name}")
+            attrs["generate_index"] = True
+        if op == "resample_bwd" and (inputs[1] is None) == (kind is ResampleMode.MAXPOOL):
+            raise GraphError("resample_bwd takes an index for MAXPOOL, and for no other mode")
+        return self._add_node(op, inputs, options, [True] * (1 + has_index), **attrs)

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
 
-from dnnjit._errors import NotSupportedError
+from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._spec import TensorSpec
 from dnnjit.ir import layouts, scalar
 from dnnjit.ir.anchors import Map, Part
 from dnnjit.ir.index import ZERO, Index, Var, below, product, total
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
-from dnnjit.operations.base import Dims, Links, Lowering, Operation, Shapes, always
+from dnnjit.operations.arguments import integers
+from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T, always
+from dnnjit.operations.json_form import Json, Reading, attributes
+from dnnjit.operations.lowering import Lowering
+from dnnjit.operations.shapes import Dims, Shapes
 
 Coords = Sequence[Index]
 
@@ -34,6 +42,8 @@ def _reshape_shape(node: Shapes) -> list[Dims]:
         node.fail("set the output's dimensions with set_dim")
     if math.prod(node.given) != math.prod(node.inputs[0]):
         node.fail(f"{node.show(0)} cannot become {list(node.given)}: the numbers of elements differ")
+    for ours, theirs in _blocks(node.inputs[0], node.given, node.attrs):
+        node.sizes.multiply_alike(tuple(node.inputs[0][at] for at in ours), tuple(node.given[at] for at in theirs))
     return [node.given]
 
 
@@ -48,7 +58,7 @@ def _settle_view(node: Shapes, ports: Sequence[TensorSpec]) -> None:
     node.attrs["orders"] = tuple(tuple(layouts.order_of(t.dims, t.strides)) for t in ports)
 
 
-def _blocks(before: Sequence[int], after: Sequence[int], attrs: Mapping[str, Any]) -> list[tuple[list[int], list[int]]]:
+def _blocks(before: Sequence[int], after: Sequence[int], attrs: Attrs) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold the same elements before and after a reshape, without those of size 1."""
     orders = attrs.get("orders") or (range(len(before)), range(len(after)))
     left, right = ([axis for axis in order if dims[axis] != 1] for dims, order in zip((before, after), orders))
@@ -67,8 +77,8 @@ def _blocks(before: Sequence[int], after: Sequence[int], attrs: Mapping[str, Any
 def _reshaped(node: Lowering, at: Coords) -> Coords:
     (x,), (y,) = node.inputs, node.outputs
     coords = [ZERO] * len(x.dims)
-    # A run-time size is always a block of its own, so any stand-in for it finds the same blocks.
-    before, after = ([dim.value or 2 for dim in value.dims] for value in (x, y))
+    # A block with a run-time size is one axis on one side, so any stand-in for the size finds the same blocks.
+    before, after = ([dim.evaluate(lambda size: 2) for dim in value.dims] for value in (x, y))
     for ours, theirs in _blocks(before, after, node.attrs):
         flat = total(at[axis] * product(y.dims[a] for a in theirs[n + 1 :]) for n, axis in enumerate(theirs))
         for axis in reversed(ours[1:]):
@@ -77,14 +87,17 @@ def _reshaped(node: Lowering, at: Coords) -> Coords:
     return coords
 
 
-def _link_reshape(links: Links) -> None:
-    (x,), (y,) = links.inputs, links.outputs
-    for ours, theirs in _blocks(links.dims(x), links.dims(y), links.attrs):
-        if len(ours) == len(theirs) == 1:
-            links.same((x, ours[0]), (y, theirs[0]))
-        else:
-            links.fix(x, ours)
-            links.fix(y, theirs)
+def _reshape_gradient(node: Backward) -> list[Any]:
+    g, dims = node.g, node.inputs[0].get_dim()
+    if "orders" not in node.attrs:
+        return [g.reshape(node.loss).set_dim(dims)]
+    before, after = node.attrs["orders"]
+    as_stored = g.reshape(g.transpose(node.loss, after)).set_dim(dims[axis] for axis in before)
+    return [g.transpose(as_stored, _inverse(before))]
+
+
+def _inverse(permutation: Sequence[int]) -> list[int]:
+    return [permutation.index(axis) for axis in range(len(permutation))]
 
 
 def _transpose_shape(node: Shapes) -> list[Dims]:
@@ -95,15 +108,21 @@ def _transpose_shape(node: Shapes) -> list[Dims]:
 
 
 def _transposed(node: Lowering, at: Coords) -> Coords:
-    return [at[node.attrs["permutation"].index(axis)] for axis in range(len(at))]
+    return [at[axis] for axis in _inverse(node.attrs["permutation"])]
 
 
-def _link_transpose(links: Links) -> None:
-    for axis, source in enumerate(links.attrs["permutation"]):
-        links.same((links.outputs[0], axis), (links.inputs[0], source))
+def _transpose_gradient(node: Backward) -> list[Any]:
+    return [node.g.transpose(node.loss, _inverse(node.attrs["permutation"]))]
+
+
+def _resized(node: Shapes, dims: Sequence[int]) -> list[Dims]:
+    """The axes that keep their length keep their symbols."""
+    return [tuple(before if before == after else after for before, after in zip(node.inputs[0], dims))]
 
 
 def _slice_shape(node: Shapes) -> list[Dims]:
+    if node.given and "start" in node.attrs:  # the slices have been settled
+        return _resized(node, node.given)
     x, slices = node.inputs[0], node.attrs.pop("slices")
     if len(slices) > len(x) or any(step == 0 for _, _, step in slices):
         node.fail(f"{node.show(0)} takes at most {len(x)} slices, and no step of 0")
@@ -118,27 +137,35 @@ def _sliced(node: Lowering, at: Coords) -> Coords:
     return [coord * step + start for coord, start, step in zip(at, node.attrs["start"], node.attrs["step"])]
 
 
+def _read_slice(node: Reading) -> Json:
+    starts, steps = node.fields.integers("start"), node.fields.integers("step")
+    stops = [start + step * count for start, step, count in zip(starts, steps, node.dims)]
+    return {"slices": [slice(at, None if stop < 0 else stop, step) for at, stop, step in zip(starts, stops, steps)]}
+
+
 def _upsample_shape(node: Shapes) -> list[Dims]:
     x = node.inputs[0]
-    return [tuple(size * factor for size, factor in zip(x, node.per_axis("factor", len(x), 1)))]
+    return _resized(node, [size * factor for size, factor in zip(x, node.per_axis("factor", len(x), 1))])
 
 
 def _upsampled(node: Lowering, at: Coords) -> Coords:
     return [coord // factor for coord, factor in zip(at, node.attrs["factor"])]
 
 
-def _link_kept_axes(links: Links) -> None:
-    (x,), (y,) = links.inputs, links.outputs
-    for axis, (before, after) in enumerate(zip(links.dims(x), links.dims(y))):
-        if before == after:
-            links.same((x, axis), (y, axis))
+def _upsample_gradient(node: Backward) -> list[Any]:
+    g, dx, dims = node.g, node.loss, node.inputs[0].get_dim()
+    for axis, factor in enumerate(node.attrs["factor"]):
+        outer, inner = math.prod(dims[: axis + 1]), math.prod(node.loss.get_dim()[axis + 1 :])
+        if factor > 1:
+            dx = g.reduction(g.reshape(dx).set_dim([outer, factor, inner]), "ADD").set_dim([outer, 1, inner])
+    return [g.reshape(dx).set_dim(dims)]
 
 
 def _concatenate_shape(node: Shapes) -> list[Dims]:
     first = node.inputs[0]
     axis = node.axis(len(first))
     for at, dims in enumerate(node.inputs):
-        if len(dims) != len(first) or dims[:axis] + dims[axis + 1 :] != first[:axis] + first[axis + 1 :]:
+        if len(dims) != len(first) or not node.same(dims[:axis] + dims[axis + 1 :], first[:axis] + first[axis + 1 :]):
             node.fail(f"{node.show(0)} and {node.show(at)} may differ only along axis {axis}")
     return [(*first[:axis], sum(dims[axis] for dims in node.inputs), *first[axis + 1 :])]
 
@@ -169,18 +196,48 @@ def _lower_concatenate(node: Lowering) -> None:
     node.define(y, lambda at: scalar.read(whole, at))
 
 
-def _link_concatenate(links: Links) -> None:
-    tensors = [*links.inputs, *links.outputs]
-    for axis in range(len(links.dims(tensors[0]))):
-        if axis != links.attrs["axis"]:
-            links.same(*((tensor, axis) for tensor in tensors))
+def _concatenate_gradient(node: Backward) -> list[Any]:
+    axis = node.attrs["axis"]
+    ends = itertools.accumulate((x.get_dim()[axis] for x in node.inputs), initial=0)
+    return [node.g.slice(node.loss, [slice(None)] * axis + [slice(*part)]) for part in itertools.pairwise(ends)]
 
 
-OPERATIONS = {
-    "reshape": Operation(_reshape_shape, _view(_reshaped), _link_reshape, only_picks=always),
-    "view": Operation(_reshape_shape, _view(_reshaped), _link_reshape, only_picks=always, settle=_settle_view),
-    "transpose": Operation(_transpose_shape, _view(_transposed), _link_transpose, only_picks=always),
-    "slice": Operation(_slice_shape, _view(_sliced), _link_kept_axes, only_picks=always),
-    "upsample": Operation(_upsample_shape, _view(_upsampled), _link_kept_axes, only_picks=always),
-    "concatenate": Operation(_concatenate_shape, _lower_concatenate, _link_concatenate, only_picks=always),
-}
+_picking = partial(Operation, is_view=True, only_picks=always)
+
+
+class Views(Entries[T]):
+    @_picking("x -> y", _reshape_shape, _view(_reshaped), _reshape_gradient)
+    def reshape(self, input: T, **options: Unpack[Options]) -> T:
+        """The same elements in row-major order, with the dimensions that the result's set_dim gives."""
+        return self._add("reshape", [input], options)
+
+    @_picking("x -> y", _reshape_shape, _view(_reshaped), _reshape_gradient, settle=_settle_view)
+    def view(self, input: T, **options: Unpack[Options]) -> T:
+        """The input's memory, read with the dimensions and strides that the result's set_dim and set_stride give."""
+        return self._add("view", [input], options)
+
+    @_picking("x -> y", _transpose_shape, _view(_transposed), _transpose_gradient, attributes(permutation=list))
+    def transpose(self, input: T, permutation: Sequence[int], **options: Unpack[Options]) -> T:
+        return self._add("transpose", [input], options, permutation=integers(permutation, "a permutation"))
+
+    @_picking(
+        "x -> y", _slice_shape, _view(_sliced), None, replace(attributes(start=list, step=list), read=_read_slice)
+    )
+    def slice(self, input: T, slices: Sequence[builtins.slice], **options: Unpack[Options]) -> T:
+        if not isinstance(slices, Sequence) or not all(isinstance(part, builtins.slice) for part in slices):
+            raise GraphError(f"slices must be a list of slice objects, not {slices!r}")
+        bounds = [(part.start, part.stop, part.step) for part in slices]
+        integers([bound for part in bounds for bound in part if bound is not None], "a slice's bounds")
+        plain = tuple(tuple(None if bound is None else int(bound) for bound in part) for part in bounds)
+        return self._add("slice", [input], options, slices=plain)
+
+    @_picking("x -> y", _upsample_shape, _view(_upsampled), _upsample_gradient, attributes(factor=list))
+    def upsample(self, input: T, factor: Sequence[int], **options: Unpack[Options]) -> T:
+        """Repeat each element `factor[axis]` times along every axis: nearest-neighbour upsampling."""
+        return self._add("upsample", [input], options, factor=integers(factor, "factor"))
+
+    @_picking("x* -> y", _concatenate_shape, _lower_concatenate, _concatenate_gradient, attributes(axis=int))
+    def concatenate(self, inputs: Sequence[T], axis: int, **options: Unpack[Options]) -> T:
+        if not isinstance(inputs, Sequence) or not inputs:
+            raise GraphError("concatenate needs a list of at least one tensor")
+        return self._add("concatenate", inputs, options, axis=integers([axis], "axis")[0])

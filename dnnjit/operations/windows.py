@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dnnjit.ir.index import Index, below
-from dnnjit.operations.base import Dims, Shapes
+from dnnjit.operations.entry import Attrs
+from dnnjit.operations.json_form import Json, Reading
+from dnnjit.operations.shapes import Dims, Shapes
+
+GEOMETRY = ("pre_padding", "post_padding", "stride")
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,8 @@ class Window:
         return pixel * self.stride + tap * self.dilation - self.pre
 
 
-def windows(attrs: Mapping[str, Any]) -> list[Window]:
-    keys = [key for key in ("pre_padding", "post_padding", "stride", "dilation") if key in attrs]
+def windows(attrs: Attrs) -> list[Window]:
+    keys = [key for key in (*GEOMETRY, "dilation") if key in attrs]
     return [Window(*numbers) for numbers in zip(*(attrs[key] for key in keys))]
 
 
@@ -34,10 +37,15 @@ def output_sizes(node: Shapes, sizes: Dims, taps: Dims) -> Dims:
             node.fail(
                 f"along axis {axis + 2} the filter spans {span}, longer than the input: {padded} with its padding"
             )
-        result.append((padded - span) // window.stride + 1)
+        result.append(node.sizes.new((padded - span) // window.stride + 1))
     return tuple(result)
 
 
 def inside(sliding: Sequence[Window], sources: Sequence[Index], sizes: Sequence[Index]) -> list[Index]:
     """The conditions under which `sources` are not padding."""
     return [*sources, *(below(at, size) for at, size, window in zip(sources, sizes, sliding) if window.post)]
+
+
+def read_geometry(node: Reading, *more: str) -> Json:
+    both = node.fields.integers("padding", [0] * (len(node.dims) - 2))
+    return {k: node.fields.integers(k, both if "padding" in k else [1] * len(both)) for k in (*GEOMETRY, *more)}

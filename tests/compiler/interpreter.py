@@ -11,8 +11,8 @@ import numpy as np
 from dnnjit._spec import Role
 from dnnjit.compiler.families import Family
 from dnnjit.compiler.lowering import fused_kernels
+from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import GraphTypes
-from dnnjit.graph.methods import Methods
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Reduce
@@ -191,7 +191,7 @@ def _sum_of_products(anchor, a, b):
 
 def builder(dtype, **types):
     """A graph that can take operations, but has no device."""
-    return Methods("", GraphTypes(dtype, **types))
+    return Builder("", GraphTypes(dtype, **types))
 
 
 def kernels(g, is_gpu=True):

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnjit
 import dnnjit.hipdnn as hipdnn
-from dnnjit.graph.json.nodes import FORMS
+from dnnjit import operations
 from tests.frontends.test_jit import convolved, small
 
 FLOAT = hipdnn.DataType.FLOAT
@@ -252,7 +252,9 @@ ATTRIBUTES = {
 def test_every_json_port_and_parameter_has_its_own_accessors(operation):
     kind, keys = ATTRIBUTES[operation]
     if operation not in ("pointwise", "reduction"):  # whose accessors have other names
-        keys += f" {FORMS[operation].inputs} {FORMS[operation].outputs}".replace("?", "").replace("dnnjit.epsilon", "")
+        entry = operations.OPERATIONS[operation]
+        ports = (entry.json.key(port.name).removesuffix("_tensor_uid") for port in entry.inputs + entry.outputs)
+        keys += " " + " ".join(ports).replace("dnnjit.epsilon", "")
     attributes, values = kind(), {key: object() for key in ("name", "compute_data_type", *keys.split())}
     assert all(getattr(attributes, f"set_{key}")(value) is attributes for key, value in values.items())
     assert {key: getattr(attributes, f"get_{key}")() for key in values} == values

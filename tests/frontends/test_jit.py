@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import dnnjit
 from dnnjit import ops
 from dnnjit.frontends.shared.callers import allocator, leader
-from dnnjit.graph.methods import Methods
+from dnnjit.operations import Operations
 
 rng = np.random.default_rng(0)
 
@@ -147,7 +147,7 @@ def test_structures_captured_arrays_methods_and_nesting():
 
 
 def test_ops_has_every_operation_and_each_runs_on_arrays():
-    operations = {name for name, _ in inspect.getmembers(Methods, callable) if name in vars(Methods) and name[0] != "_"}
+    operations = {name for name, _ in inspect.getmembers(Operations, callable) if name[0] != "_"}
     assert {"conv_fprop", "max", "hardswish"} <= operations == set(dir(ops))
     x = small(2, 3, 4, 4).transpose(0, 3, 1, 2)
     assert_array_equal(y := ops.relu(x, upper_clip=2), x.clip(0, 2))

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 
 import dnnjit
 from dnnjit import Graph, GraphError, NotSupportedError
-from dnnjit.graph.json.nodes import FORMS
-from dnnjit.operations import OPERATIONS
 from tests import catalogue
 from tests.random_graphs import grow
 from tests.support import HALF, check, handle, output
@@ -58,10 +56,6 @@ def fused():
 
 def load(document):
     return Graph.from_json(json.dumps(document))
-
-
-def test_every_operation_has_a_form():
-    assert FORMS.keys() == OPERATIONS.keys()
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dnnjit import data_type
-from dnnjit.operations.pointwise import FORMULAS
+from dnnjit.operations.formulas import FORMULAS
 from dnnjit.runtime.sim import simulation
 from tests import catalogue
 from tests.support import FLOATS, LAYOUTS, check, main_kernels, new_graph, output, tensor

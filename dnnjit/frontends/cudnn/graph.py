@@ -16,12 +16,12 @@ from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.cudnn.layouts import CudnnInference
 from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache, ReshapeMode, ScalarType, TensorReordering
 from dnnjit.frontends.cudnn.packs import CudnnExecutor
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES
 from dnnjit.graph.engines import Candidate
-from dnnjit.graph.enums import ConvolutionMode
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.methods import choice
 from dnnjit.graph.tensor import Declared, Tensor
+from dnnjit.operations import OPERATION_NAMES
+from dnnjit.operations.arguments import choice
+from dnnjit.operations.convolution import ConvolutionMode
 from dnnjit.runtime.arrays import HOST, describe
 from dnnjit.runtime.executor import Executor, Names, Pack
 from dnnjit.runtime.handle import Handle, create_handle, open_device

@@ -9,7 +9,7 @@ from dnnjit._spec import Role, TensorSpec
 from dnnjit.graph.inference import NOT_SET, Inference
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.ir import layouts
-from dnnjit.operations.base import Dims
+from dnnjit.operations.shapes import Dims
 
 _LIKE_THE_INPUT = (
     *("pointwise", "batchnorm", "batchnorm_inference"),

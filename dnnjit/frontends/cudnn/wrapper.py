@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from dnnjit._errors import GraphError
 from dnnjit.frontends.cudnn.graph import PyGraph
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES
 from dnnjit.frontends.shared.callers import allocator, is_array, leader, mapped
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations import OPERATION_NAMES
 
 
 class GraphWrapper:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from dnnjit._dtypes import DataType
-from dnnjit.graph.enums import ConvolutionMode
+from dnnjit.operations.convolution import ConvolutionMode
 
 # What a getter gives before its setter is called, where that is not None.
 _UNSET: dict[str, Any] = {

@@ -13,13 +13,15 @@ from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.hipdnn.attributes import Attributes
 from dnnjit.frontends.hipdnn.objects import DeviceBuffer, Error, ErrorCode, Knob, KnobSetting, Tensor
-from dnnjit.frontends.jit.tracing import OPERATION_NAMES
 from dnnjit.frontends.shared.callers import leaves, mapped
-from dnnjit.graph.enums import BuildPlanPolicy, KnobType, NormForwardPhase, ResampleMode
+from dnnjit.graph.enums import BuildPlanPolicy, KnobType
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor as CoreTensor
+from dnnjit.operations import OPERATION_NAMES
+from dnnjit.operations.normalization import NormForwardPhase
+from dnnjit.operations.pooling import ResampleMode
 from dnnjit.runtime.arrays import describe
 from dnnjit.runtime.handle import Handle
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -161,4 +162,5 @@ def operation(name: str) -> Callable[..., Any]:
 
     traced.__name__ = traced.__qualname__ = name
     traced.__doc__, traced.__module__ = getattr(Graph, name).__doc__, "dnnjit.ops"
+    vars(traced)["__signature__"] = inspect.signature(getattr(Graph(), name))
     return Function(traced, None)

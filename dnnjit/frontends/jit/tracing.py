@@ -15,11 +15,9 @@ from dnnjit._errors import GraphError
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import VIEWS, index_of
-from dnnjit.graph.methods import Methods
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATIONS
 
-OPERATION_NAMES = tuple(sorted(name for name in vars(Methods) if not name.startswith("_") and name not in dir(Builder)))
 _WIDENING = [
     DataType[name] for name in ("BOOLEAN", "UINT8", "INT8", "INT32", "INT64", "HALF", "BFLOAT16", "FLOAT", "DOUBLE")
 ]
@@ -40,7 +38,7 @@ def _promoted(types: Iterable[DataType]) -> DataType:
 class Trace:
     """Values stay in the compute type. A product's operands and the results take the type that eager code gives."""
 
-    def __init__(self, graph: Methods) -> None:
+    def __init__(self, graph: Builder) -> None:
         self.graph = graph
         self.captured: dict[int, tuple[Traced, object]] = {}  # arrays that the function found elsewhere, by id
         self.is_open = True

@@ -176,7 +176,7 @@ class Convolution:
 
     def add_to(self, g: Graph, direction: str) -> Tensor:
         s = self.windows
-        geometry = {"padding": s.padding, "stride": s.stride, "dilation": s.dilation}
+        geometry: dict[str, Any] = {"padding": s.padding, "stride": s.stride, "dilation": s.dilation}
         # A transposed convolution is a data gradient, so its image and its result trade places.
         ahead, back = (g.conv_dgrad, g.conv_fprop) if s.is_transposed else (g.conv_fprop, g.conv_dgrad)
         if direction == FORWARD:

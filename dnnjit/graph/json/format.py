@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dnnjit._errors import GraphError
+from dnnjit._json import TYPE_NAMES, Fields, json_number
 from dnnjit._spec import NodeSpec, TensorSpec
 from dnnjit.graph.builder import MAX_NODES, Builder
-from dnnjit.graph.json.fields import TYPE_NAMES, Fields
-from dnnjit.graph.json.nodes import FORMS, PREFIX, Json, json_number, port_keys
 from dnnjit.graph.json.reader import VALUE_TYPES, Reader
-from dnnjit.graph.methods import Methods
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.entry import Port
+from dnnjit.operations.json_form import PREFIX, Json
 
 MAX_BYTES = 64 * 2**20
 VERSION = 1  # of the node types and keys that dnnjit adds
@@ -48,22 +49,19 @@ def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
 
 
 def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequence[int]) -> Json:
-    form = FORMS[node.op]
+    operation = OPERATIONS[node.op]
+    form = operation.json
 
-    def ports(names: str, positions: Sequence[int | None]) -> Json:
+    def ports(described: Sequence[Port], positions: Sequence[int | None]) -> Json:
         given = [None if at is None else uids[at] for at in positions]
-        if node.op == "concatenate" and names == form.inputs:
-            return dict.fromkeys(port_keys(names), given)
-        named = dict(zip(port_keys(names), [*given, None, None]))
-        # An absent port is null, except where hipDNN leaves it out or does not know it.
-        has_nulls = node.op != "rmsnorm" and not form.is_flat
-        return {k: uid for k, uid in named.items() if uid is not None or (has_nulls and PREFIX not in k)}
+        named = {form.key(p.name): given if p.is_list else uid for p, uid in zip(described, [*given, None, None])}
+        return {k: uid for k, uid in named.items() if uid is not None or (form.writes_absent_ports and PREFIX not in k)}
 
     is_native = form.hipdnn_type and form.hipdnn_can_say(node, tensors)
     kind = form.hipdnn_type if is_native else PREFIX + node.op
     parameters = form.write(node, tensors)
-    inputs = ports(form.inputs, node.inputs) | parameters.pop("inputs", {})
-    outputs = ports(form.outputs, node.outputs)
+    inputs = ports(operation.inputs, node.inputs) | parameters.pop("inputs", {})
+    outputs = ports(operation.outputs, node.outputs)
     connections = inputs | outputs if form.is_flat else {"inputs": inputs, "outputs": outputs}
     return {"name": name, "type": kind, "compute_data_type": TYPE_NAMES[node.compute], **connections, **parameters}
 
@@ -105,7 +103,7 @@ def _parse(text: str | bytes) -> object:
         raise GraphError(f"this is not valid JSON: {error}") from None
 
 
-def load_json(graph: Methods, text: str | bytes) -> Flags:
+def load_json(graph: Builder, text: str | bytes) -> Flags:
     """Fill an empty graph and validate it."""
     fields = Fields("the graph", _parse(text))
     if (version := fields.get(_VERSION_KEY, int, VERSION)) > VERSION:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from dnnjit._errors import NotSupportedError
-from dnnjit.graph.json.nodes import FORMS, SUFFIX, port_keys
 from dnnjit.graph.tensor import Node, Tensor
-from dnnjit.operations.base import Dims, aligned
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.shapes import Dims, aligned
 
 ROW_NORMS = ("layernorm", "rmsnorm", "layernorm_backward", "rmsnorm_backward")
 
@@ -46,8 +46,8 @@ def fit_parameters(nodes: Sequence[Node], normalized_dim_counts: Sequence[int]) 
     for node, count in zip(nodes, normalized_dim_counts, strict=True):
         if not _is_fitted(node):
             continue
-        keys = (*port_keys(FORMS[node.op].inputs), *port_keys(FORMS[node.op].outputs))
-        ports = {key.removesuffix(SUFFIX): tensor for key, tensor in zip(keys, node.inputs + node.outputs) if tensor}
+        named = zip(OPERATIONS[node.op].inputs + OPERATIONS[node.op].outputs, node.inputs + node.outputs)
+        ports = {port.name: tensor for port, tensor in named if tensor}
         x = tuple(ports["x"].get_dim())
         for port, tensor in ports.items():
             if port not in ("x", "y", "dx", "dy"):

@@ -10,11 +10,13 @@ from typing import Any
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import Error
-from dnnjit.graph.json.fields import Fields
-from dnnjit.graph.json.nodes import AXIS, FORMS, OPERATION_OF_TYPE, PREFIX, SUFFIX, port_keys
-from dnnjit.graph.json.ranks import ROW_NORMS, fit_parameters
-from dnnjit.graph.methods import Methods
+from dnnjit._json import Fields
+from dnnjit.graph.builder import Builder
+from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.entry import Port
+from dnnjit.operations.json_form import PREFIX, SUFFIX, Reading
 
 VALUE_TYPES = {
     DataType.FLOAT: "Float32Value",
@@ -24,6 +26,9 @@ VALUE_TYPES = {
     DataType.INT32: "Int32Value",
     DataType.INT64: "Int64Value",
     DataType.BOOLEAN: "BoolValue",
+}
+_OPERATION_OF_TYPE = {
+    kind: op for op, operation in OPERATIONS.items() for kind in (operation.json.hipdnn_type, PREFIX + op) if kind
 }
 
 
@@ -40,25 +45,26 @@ def _parse_node(number: int, given: object) -> _Node:
     if name := fields.get("name", str, ""):
         fields.place = f"node {name!r}"
     kind = fields.get("type", str)
-    if kind not in OPERATION_OF_TYPE:
+    if kind not in _OPERATION_OF_TYPE:
         fields.refuse(f"dnnjit has no {'attention' if kind.startswith('Sdpa') else 'operation'} of the type {kind!r}")
-    op = OPERATION_OF_TYPE[kind]
+    op = _OPERATION_OF_TYPE[kind]
     # hipDNN's releases disagree on which of these a key belongs in.
     fields.flatten("inputs", "outputs", "parameters", "attributes")
-    inputs, outputs = port_keys(FORMS[op].inputs), port_keys(FORMS[op].outputs)
-    # Saved statistics already hold the epsilon that a backward node may name.
-    known = {*inputs, *outputs, AXIS, *(["epsilon" + SUFFIX] if op in ROW_NORMS else [])}
+    form, inputs, outputs = OPERATIONS[op].json, OPERATIONS[op].inputs, OPERATIONS[op].outputs
+    known = {*(form.key(port.name) for port in inputs + outputs), *form.other_keys}
     for key, value in fields.present.items():
         if key.endswith(SUFFIX) and key not in known and value != []:
             fields.refuse(f"dnnjit's {op} has no {key.removesuffix(SUFFIX)!r} tensor")
 
-    def uids(ports: dict[str, bool]) -> list[int | None]:
-        return [
-            None if optional and key not in fields.present else fields.get(key, int) for key, optional in ports.items()
-        ]
+    def uids(ports: Sequence[Port]) -> Iterator[int | None]:
+        for port in ports:
+            if port.is_list:
+                yield from fields.integers(form.key(port.name))
+            else:
+                is_absent = port.is_optional and form.key(port.name) not in fields.present
+                yield None if is_absent else fields.get(form.key(port.name), int)
 
-    sources: list[int | None] = [*fields.integers("x" + SUFFIX)] if op == "concatenate" else uids(inputs)
-    return _Node(op, fields, sources, uids(outputs))
+    return _Node(op, fields, [*uids(inputs)], [*uids(outputs)])
 
 
 def _in_order(nodes: Sequence[_Node]) -> Iterator[_Node]:
@@ -89,7 +95,7 @@ def _in_order(nodes: Sequence[_Node]) -> Iterator[_Node]:
 
 
 class Reader:
-    def __init__(self, graph: Methods, tensors: Sequence[object], nodes: Sequence[object]) -> None:
+    def __init__(self, graph: Builder, tensors: Sequence[object], nodes: Sequence[object]) -> None:
         self._graph = graph
         self._nodes = [_parse_node(number, node) for number, node in enumerate(nodes)]
         self._described: dict[int, Fields] = {}
@@ -139,26 +145,22 @@ class Reader:
             tensor._declare(value=value)
 
     def _add(self, node: _Node) -> None:
-        fields = node.fields
+        fields, operation = node.fields, OPERATIONS[node.op]
         operands: list[Any] = [None if uid is None else self._tensors[uid] for uid in node.inputs]
-        keywords = FORMS[node.op].read(fields, self._dims(node.outputs[0]) or self._dims(node.inputs[0]))
+        operands = [operands] if operation.inputs[0].is_list else operands
+        dims = self._dims(node.outputs[0]) or self._dims(next(iter(node.inputs), None))
+        keywords = operation.json.read(Reading(fields, dims, operands))
         keywords |= {"name": fields.get("name", str, ""), "compute_data_type": fields.data_type("compute_data_type")}
-        if phase := keywords.pop("norm_forward_phase", None):
-            operands.insert(0, phase)
-        if node.op == "concatenate":
-            operands = [operands]
-        if node.op == "resample_bwd":
-            keywords["index"] = operands.pop()
         while operands[-1] is None:  # the method has a default for it
             operands.pop()
         try:
-            made = getattr(Methods, node.op)(self._graph, *operands, **keywords)  # a subclass may have other defaults
+            made = getattr(Builder, node.op)(self._graph, *operands, **keywords)  # a subclass may have other defaults
         except Error as error:
             raise type(error)(f"{fields.place}: {str(error).removeprefix(fields.place + ': ')}") from None
         results = made if isinstance(made, tuple) else (made,)
-        for key, uid, result in zip(port_keys(FORMS[node.op].outputs), node.outputs, results):
+        for port, uid, result in zip(operation.outputs, node.outputs, results):
             if uid is None:
                 continue
             if result is None:
-                fields.fail(f"its inputs do not give the output {key.removesuffix(SUFFIX)!r}")
+                fields.fail(f"its inputs do not give the output {operation.json.key(port.name).removesuffix(SUFFIX)!r}")
             self._describe(uid, result)

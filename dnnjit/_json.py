@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +20,11 @@ _TYPES = {name: dtype for dtype, first in TYPE_NAMES.items() for name in (first,
 def _whole(value: Any) -> Any:
     """Some writers spell 2 as 2.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def json_number(number: float | None) -> float | str | None:
+    """JSON has no infinity and no NaN."""
+    return number if number is None or math.isfinite(number) else str(number)
 
 
 class Fields:
