@@ -1,0 +1,131 @@
+"""Each operation's gradient rule, element by element against central differences of the float64 reference."""
+
+import numpy as np
+import pytest
+
+import dnnjit
+from dnnjit import reference
+from dnnjit._spec import Role
+from dnnjit.graph.gradients import backpropagate
+from dnnjit.operations import OPERATIONS
+from dnnjit.operations.formulas import FORMULAS
+from tests.compiler.interpreter import builder, interpret
+
+DOUBLE, STEP = dnnjit.data_type.DOUBLE, 1e-6
+IMAGE, CHANNELS, ROW = (2, 3, 4), (1, 3, 1), (1, 1, 4)
+
+
+def positive(g, x):
+    return g.add_square(0.5, x)
+
+
+def pointwise(mode):
+    def build(g, new):
+        x, *others = new(2, 1, 3), new(2, 3), g.cmp_gt(new(3), 0)
+        x = positive(g, x) if mode in ("LOG", "LOG1P", "SQRT", "RSQRT", "POW") else g.mul(x, 2)
+        return g.pointwise(x, *others[: FORMULAS[mode].arity - 1], mode=mode, axis=0, swish_beta=1.5, upper_clip=1)
+
+    return build
+
+
+def with_zeros(g, x):
+    """No zero, one and two, in the rows of a [3, 4]."""
+    return g.mul(x, g.cmp_ge(g.gen_index(x, 1), g.gen_index(x, 0)))
+
+
+CASES = {
+    **{mode: pointwise(mode) for mode in FORMULAS if not mode.endswith("_BWD")},
+    **{
+        f"reduction {mode.name}": lambda g, new, mode=mode: g.reduction(new(*IMAGE), mode).set_dim(CHANNELS)
+        for mode in dnnjit.reduction_mode
+    },
+    **{
+        f"{mode} with zeros": lambda g, new, mode=mode: g.reduction(with_zeros(g, new(3, 4)), mode).set_dim([3, 1])
+        for mode in ("MUL", "MUL_NO_ZEROS")
+    },
+    **{
+        f"{norm} {phase}": lambda g, new, norm=norm, phase=phase, scale=scale, bias=bias: getattr(g, norm)(
+            phase, new(*IMAGE), new(*scale), bias and new(*bias)
+        )[0]
+        for norm, scale, bias in (
+            ("layernorm", ROW, ROW),
+            ("adalayernorm", (2, 1, 4), None),
+            ("instancenorm", CHANNELS, (1,)),
+            ("rmsnorm", ROW, ROW),
+        )
+        for phase in ("training", "inference")
+    },
+    **{
+        mode.name: lambda g, new, mode=mode: g.resample(new(1, 2, 4, 3), mode, [3, 2], 2, 1, padding_mode="zero_pad")
+        for mode in dnnjit.resample_mode
+    },
+    "a tie": lambda g, new: g.max(x := new(3), x),
+    "a broadcast result": lambda g, new: g.identity(new(3, 1)).set_dim([2, 3, 4]),
+    "genstats": lambda g, new: g.mul(*g.genstats(new(*IMAGE))),
+    "sums alone": lambda g, new: g.genstats(new(*IMAGE))[0],
+    "batchnorm": lambda g, new: g.batchnorm(new(*IMAGE), new(*CHANNELS), new(*CHANNELS))[0],
+    "batchnorm_inference": lambda g, new: g.batchnorm_inference(new(*IMAGE), *(new(*CHANNELS) for _ in range(4))),
+    "from the variance": lambda g, new: g.batchnorm_inference_variance_ext(
+        new(*IMAGE), new(*CHANNELS), positive(g, new(*CHANNELS)), new(*CHANNELS), new(1)
+    ),
+    "conv_fprop": lambda g, new: g.conv_fprop(new(1, 4, 6), new(2, 2, 3), 1, 2, convolution_mode="convolution"),
+    "conv_dgrad": lambda g, new: g.conv_dgrad(new(2, 2, 3), new(2, 1, 3), 1, 2).set_dim([2, 2, 6]),
+    "conv_wgrad": lambda g, new: g.conv_wgrad(new(2, 2, 6), new(2, 3, 4), dilation=2).set_dim([3, 2, 2]),
+    "matmul": lambda g, new: g.matmul(new(2, 1, 2, 3), new(2, 3, 2)),
+    "prelu": lambda g, new: g.prelu(new(*IMAGE), new(3)),
+    "reshape": lambda g, new: g.reshape(new(*IMAGE)).set_dim([4, 6]),
+    "view": lambda g, new: g.view(new(*IMAGE).set_stride([1, 8, 2])).set_dim([4, 6]).set_stride([1, 4]),
+    "transpose": lambda g, new: g.transpose(new(*IMAGE), [1, 2, 0]),
+    "upsample": lambda g, new: g.upsample(new(2, 2, 3), [2, 1, 3]),
+    "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
+}
+
+
+def made(case):
+    g, inputs = builder(DOUBLE), []
+    y = CASES[case](g, lambda *dims: inputs.append(g.tensor(dims)) or inputs[-1]).set_output(True)
+    return g, [x for x in inputs if x in g._resolved().tensors], y
+
+
+def evaluator(g):
+    spec, tensors = g._resolved().spec, g._resolved().tensors
+
+    def evaluate(arrays):
+        given = {at: arrays[x] for at, x in enumerate(tensors) if spec.tensors[at].role is Role.INPUT}
+        return {tensors[at]: estimate.value for at, estimate in reference.evaluate(spec, given).items()}
+
+    return evaluate
+
+
+def test_every_rule_has_a_case():
+    used = {node.op for case in CASES for node in made(case)[0]._nodes}
+    assert used == {name for name, operation in OPERATIONS.items() if operation.gradient}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_against_central_differences(case):
+    (g, inputs, y), rng = made(case), np.random.default_rng(0)
+    forward, dy = evaluator(g), g.tensor(y.get_dim())
+    arrays = {x: rng.normal(size=x.get_dim()) for x in (*inputs, dy)}
+    gradients = [dx.set_output(True) for dx in backpropagate(g, {y: dy}, inputs)]
+    found = evaluator(g)(arrays)
+    for x, dx in zip(inputs, gradients):
+        expected = np.full(x.get_dim(), np.nan)
+        for at in np.ndindex(expected.shape):
+            step = np.zeros(expected.shape)
+            step[at] = STEP
+            above, below = (forward(arrays | {x: arrays[x] + sign * step})[y] for sign in (1, -1))
+            expected[at] = np.sum((above - below) * arrays[dy]) / (2 * STEP)
+        np.testing.assert_allclose(found[dx], expected, rtol=1e-6, atol=1e-7)
+    interpret(g, may_be_inconclusive=True)
+
+
+def test_what_has_no_gradient_is_named():
+    g = builder(DOUBLE)
+    x = g.tensor(IMAGE)
+    with pytest.raises(dnnjit.NotSupportedError, match="RELU_BWD has no gradient"):
+        backpropagate(g, {g.relu_backward(x, x): x}, [x])
+    with pytest.raises(dnnjit.NotSupportedError, match="prelu_backward has no gradient"):
+        backpropagate(g, {g.prelu_backward(x, x, g.tensor([3]))[0]: x}, [x])
+    with pytest.raises(dnnjit.NotSupportedError, match="only its first result"):
+        backpropagate(g, {g.batchnorm(x, g.tensor(CHANNELS), 0)[1]: g.tensor(CHANNELS)}, [x])
