@@ -120,7 +120,7 @@ class Grouper:
         for sweep in (group.outputs, group.inputs):
             if sweep is None or not own <= sweep.members.keys():
                 continue
-            if (renaming := sweep.align([work.expr], work.value.axes)) is not None:
+            if (renaming := sweep.align([work.expr], work.value.axes, may_split=True)) is not None:
                 sweep.members[work.value] = sweep.adopt([work.expr], renaming)[0]
                 sweep.coords[work.value] = tuple(coord.substitute(renaming) for coord in work.value.coords)
                 self._record(group, [work.value], [work.expr], work.nodes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Define, Stage
-from dnnjit.ir.index import Index, Var
+from dnnjit.ir.index import ONE, ZERO, Index, Var
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
 
@@ -21,11 +21,30 @@ def sources(step: Define | Stage) -> set[Value]:
     return {read.value for read in reads(exprs)}
 
 
-def _visits_once(coords: Sequence[Index], axes: Sequence[Var], value: Value) -> bool:
-    """Whether `coords` reach each element of `value` at exactly one point of `axes`."""
-    used = [coord.as_var for coord, dim in zip(coords, value.dims) if dim != 1]
-    whole = all(var is not None and var.extent == dim for var, dim in zip(used, (d for d in value.dims if d != 1)))
-    return whole and len(set(used)) == len(used) and set(used) == {axis for axis in axes if axis.extent != 1}
+def _digits(coord: Index, dim: Index) -> list[Var] | None:
+    """The variables, the fastest first, that count `coord` through `dim` as a number's digits do."""
+    digits: list[Var] = []
+    counted, step = ZERO, ONE
+    while var := next((var for var in coord.vars.difference(digits) if coord.stride(var) == step), None):
+        digits.append(var)
+        counted, step = counted + var.index * step, step * var.extent
+    return digits if (counted, step) == (coord, dim) else None
+
+
+def _visits_once(read: Read, axes: Sequence[Var], may_split: bool = False) -> bool:
+    """Whether it reaches each element at exactly one point of `axes`.
+
+    With `may_split`, several of them may share an axis of the value. That is never its innermost in memory, where a
+    division would break up wide accesses.
+    """
+    used: list[Var] = []
+    long_axes = [axis for axis in read.value.order if read.value.dims[axis] != 1]
+    for axis in long_axes:
+        digits = _digits(read.coords[axis], read.value.dims[axis])
+        if digits is None or (len(digits) > 1 and not (may_split and axis != long_axes[-1])):
+            return False
+        used += digits
+    return len(set(used)) == len(used) and set(used) == {axis for axis in axes if axis.extent != 1}
 
 
 @dataclass(frozen=True)
@@ -48,19 +67,29 @@ class Sweep:
 
     def note_reads(self, exprs: Sequence[Expr]) -> None:
         for read in reads(exprs):
-            if _visits_once(read.coords, self.axes, read.value):
+            if _visits_once(read, self.axes):
                 self.coords.setdefault(read.value, read.coords)
 
-    def align(self, exprs: Sequence[Expr], axes: Axes) -> dict[Var, Index] | None:
-        """How to rename `axes` so that `exprs` run in step with this sweep, if they can."""
+    def align(self, exprs: Sequence[Expr], axes: Axes, may_split: bool = False) -> dict[Var, Index] | None:
+        """How to rename `axes` so that `exprs` run in step with this sweep, if they can.
+
+        With `may_split`, some may become quotients and remainders, as after a reshape of [B * T, C] to [B, T, C].
+        """
         found = reads(exprs)
-        links = [r for r in found if r.value in self.coords and _visits_once(r.coords, axes, r.value)]
+        links = [
+            r for r in found if r.value in self.coords and _visits_once(r, axes, may_split and r.value in self.members)
+        ]
         if not links:
             return None
         link = max(links, key=lambda read: read.value in self.members)
-        renaming = {var: ours for theirs, ours in zip(link.coords, self.coords[link.value]) if (var := theirs.as_var)}
+        renaming = {}
+        for theirs, ours, dim in zip(link.coords, self.coords[link.value], link.value.dims):
+            for var in (digits := _digits(theirs, dim) or []):
+                renaming[var], ours = (ours if var is digits[-1] else ours % var.extent), ours // var.extent
+        if not may_split and not all(coord.as_var for coord in renaming.values()):
+            return None
         in_step = all(
-            tuple(coord.substitute(renaming) for coord in read.coords) == self.coords[read.value]
+            tuple(coord.substitute(renaming).recombined() for coord in read.coords) == self.coords[read.value]
             for read in found
             if read.value in self.members
         )
