@@ -22,7 +22,7 @@ template <class Find> INLINE void multiply(Find find, const float* weights, floa
 #pragma GCC unroll 8
         for (int m = 0; m < ROWS; ++m) rows[m] = find(m, segment);
         const auto step = [&](i64 k, auto... mask) __attribute__((always_inline)) {
-            const auto row = [&](int m) __attribute__((always_inline)) { return {{ "" if element is sameas sum else "from_" ~ element.name | lower }}(load(rows[m] + k, mask...)); };
+            const auto row = [&](int m) __attribute__((always_inline)) { return {{ "from_" ~ element.value if element.is_narrow_float }}(load(rows[m] + k, mask...)); };
             const auto col = [&](int n) __attribute__((always_inline)) { return load(weights + n * (SEGMENTS * SEGMENT) + k, mask...); };
 {# The shorter side stays in registers while the other passes by. #}
 {% set held, passing = (("n", "COLS", "col"), ("m", "ROWS", "row"))[:: 1 if cols <= dots.height else -1] %}
