@@ -1,12 +1,25 @@
-"""What an operation is told besides its operands."""
+"""The table of definitions, and what each is told besides its operands."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dnnjit._dtypes import DataType
+
+_Definition = TypeVar("_Definition", bound=Callable[..., Any])
+
+# Each takes a Call and then the node's inputs, and gives an Interval or a tuple of them.
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def defines(*names: str) -> Callable[[_Definition], _Definition]:
+    def enter(definition: _Definition) -> _Definition:
+        OPERATIONS.update(dict.fromkeys(names, definition))
+        return definition
+
+    return enter
 
 
 @dataclass(frozen=True)

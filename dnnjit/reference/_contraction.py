@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dnnjit._dtypes import DataType
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Array, Interval
 from dnnjit.reference._rounding import round_to, smallest
 from dnnjit.reference._summation import all_alike, summation_error
@@ -73,6 +73,7 @@ def _contract(call: Call, product: Bilinear, count: int, a: Interval, b: Interva
     return Interval.exactly(value).widen(lambda end: slack).forget(_undecided(product, a, b))
 
 
+@defines("matmul")
 def matmul(call: Call, a: Interval, b: Interval) -> Interval:
     return _contract(call, np.matmul, a.value.shape[-1], a, b)
 
@@ -120,14 +121,17 @@ def _convolve(call: Call, product: Bilinear, count: int, image: Interval, factor
     return y.forget((met < count) & ~np.isnan(y.value))
 
 
+@defines("conv_fprop")
 def conv_fprop(call: Call, x: Interval, w: Interval) -> Interval:
     return _convolve(call, lambda a, b: _filter(call, a, b, backward=False), math.prod(w.value.shape[1:]), x, w)
 
 
+@defines("conv_dgrad")
 def conv_dgrad(call: Call, dy: Interval, w: Interval) -> Interval:
     return _convolve(call, lambda a, b: _filter(call, a, b, backward=True), w.value.size // call.dims[1], dy, w)
 
 
+@defines("conv_wgrad")
 def conv_wgrad(call: Call, x: Interval, dy: Interval) -> Interval:
     groups = x.value.shape[1] // call.dims[1]
     window = taps(x.value.shape, dy.value.shape, call.dims[2:], call.attrs)

@@ -3,52 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.reference import _contraction, _movement, _normalization, _pointwise, _pooling, _reduction
-from dnnjit.reference._call import Call
+from dnnjit.reference import _contraction, _movement, _normalization, _pooling  # noqa: F401  (they fill OPERATIONS)
+from dnnjit.reference._call import OPERATIONS, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval
 from dnnjit.reference._rounding import convert, round_to, settle
 
-# Each takes a Call, then the node's inputs.
-OPERATIONS: dict[str, Callable[..., Interval | tuple[Interval | None, ...]]] = {
-    "pointwise": _pointwise.pointwise,
-    "prelu": _pointwise.prelu,
-    "prelu_backward": _pointwise.prelu_backward,
-    "conv_fprop": _contraction.conv_fprop,
-    "conv_dgrad": _contraction.conv_dgrad,
-    "conv_wgrad": _contraction.conv_wgrad,
-    "matmul": _contraction.matmul,
-    "reduction": _reduction.reduction,
-    "genstats": _reduction.genstats,
-    "resample": _pooling.resample,
-    "resample_bwd": _pooling.resample_bwd,
-    "resample_backward": _pooling.resample_backward,
-    "batchnorm": _normalization.batchnorm,
-    "batchnorm_inference": _normalization.batchnorm_inference,
-    "batchnorm_inference_variance_ext": _normalization.batchnorm_inference_variance_ext,
-    "batchnorm_backward": _normalization.batchnorm_backward,
-    "layernorm": _normalization.layernorm,
-    "layernorm_backward": _normalization.layernorm_backward,
-    "adalayernorm": _normalization.layernorm,
-    "adalayernorm_backward": _normalization.layernorm_backward,
-    "instancenorm": _normalization.layernorm,
-    "instancenorm_backward": _normalization.layernorm_backward,
-    "rmsnorm": _normalization.rmsnorm,
-    "rmsnorm_backward": _normalization.rmsnorm_backward,
-    "reshape": _movement.reshape,
-    "view": _movement.view,
-    "transpose": _movement.transpose,
-    "slice": _movement.slice_,
-    "upsample": _movement.upsample,
-    "concatenate": _movement.concatenate,
-}
 # Among the inputs and then the outputs, the port that holds positions, which no compute type may round.
 _INDEX_PORTS = {"resample": 2, "resample_bwd": 1}
 

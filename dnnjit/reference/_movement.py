@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import numpy as np
 
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Interval
 
 
+@defines("reshape")
 def reshape(call: Call, x: Interval) -> Interval:
     return x.map(lambda end: end.reshape(call.dims))
 
 
+@defines("view")
 def view(call: Call, x: Interval) -> Interval:
     before, after = call.attrs["orders"]  # the axes of each, from the outermost in memory
     stored = [call.dims[axis] for axis in after]
     return x.map(lambda end: end.transpose(before).reshape(stored).transpose(np.argsort(after)))
 
 
+@defines("transpose")
 def transpose(call: Call, x: Interval) -> Interval:
     return x.map(lambda end: end.transpose(call.attrs["permutation"]))
 
 
+@defines("slice")
 def slice_(call: Call, x: Interval) -> Interval:
     steps = zip(call.attrs["start"], call.attrs["step"], call.dims, strict=True)
     index = np.ix_(*(start + step * np.arange(size) for start, step, size in steps))
     return x.map(lambda end: end[index])
 
 
+@defines("upsample")
 def upsample(call: Call, x: Interval) -> Interval:
     index = np.ix_(*(np.arange(size) // factor for factor, size in zip(call.attrs["factor"], call.dims, strict=True)))
     return x.map(lambda end: end[index])
 
 
+@defines("concatenate")
 def concatenate(call: Call, *parts: Interval) -> Interval:
     axis = call.attrs["axis"]
     value = np.concatenate([x.value for x in parts], axis)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Array, Interval
 from dnnjit.reference._pointwise import apply
 from dnnjit.reference._reduction import average
@@ -81,6 +81,7 @@ def _centred(call: Call, x: Interval, mean: Interval | None) -> Interval:
     return x if mean is None else apply(call, "SUB", x, mean)
 
 
+@defines("batchnorm_inference")
 def batchnorm_inference(
     call: Call, x: Interval, mean: Interval | None, inv_variance: Interval, scale: Interval, bias: Interval | None
 ) -> Interval:
@@ -88,12 +89,14 @@ def batchnorm_inference(
     return y if bias is None else apply(call, "ADD", y, bias)
 
 
+@defines("batchnorm_inference_variance_ext")
 def batchnorm_inference_variance_ext(
     call: Call, x: Interval, mean: Interval, variance: Interval, scale: Interval, bias: Interval, epsilon: Interval
 ) -> Interval:
     return batchnorm_inference(call, x, mean, _inverse_deviation(call, variance, epsilon), scale, bias)
 
 
+@defines("batchnorm")
 def batchnorm(
     call: Call,
     x: Interval,
@@ -119,15 +122,18 @@ def batchnorm(
     return y, mean, inv_variance, *following
 
 
+@defines("layernorm", "adalayernorm", "instancenorm")
 def layernorm(call: Call, x: Interval, scale: Interval, bias: Interval | None, epsilon: Interval) -> Results:
     return batchnorm(call, x, scale, bias, None, None, epsilon, None)[:3]
 
 
+@defines("rmsnorm")
 def rmsnorm(call: Call, x: Interval, scale: Interval, bias: Interval | None, epsilon: Interval) -> Results:
     inv_variance = _inverse_deviation(call, average(call, apply(call, "SQUARE", x), tuple(call.attrs["axes"])), epsilon)
     return batchnorm_inference(call, x, None, inv_variance, scale, bias), inv_variance
 
 
+@defines("layernorm_backward", "adalayernorm_backward", "instancenorm_backward")
 def layernorm_backward(
     call: Call, dy: Interval, x: Interval, scale: Interval, mean: Interval | None, inv_variance: Interval
 ) -> Results:
@@ -149,10 +155,12 @@ def layernorm_backward(
     return dx, *sums
 
 
+@defines("rmsnorm_backward")
 def rmsnorm_backward(call: Call, dy: Interval, x: Interval, scale: Interval, inv_variance: Interval) -> Results:
     return layernorm_backward(call, dy, x, scale, None, inv_variance)
 
 
+@defines("batchnorm_backward")
 def batchnorm_backward(
     call: Call,
     dy: Interval,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dnnjit._dtypes import DataType
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._functions import DERIVATIVES, FUNCTIONS, ROUNDED, Function, Parameters
 from dnnjit.reference._interval import Array, Interval, is_integer
 from dnnjit.reference._rounding import allow_rounding, allow_ulps, round_to, settle, unit
@@ -73,6 +73,7 @@ def apply(call: Call, mode: str, *operands: Interval) -> Interval:
     return y
 
 
+@defines("pointwise")
 def pointwise(call: Call, *operands: Interval | None) -> Interval:
     mode, inputs = call.attrs["mode"], [x for x in operands if x is not None]
     if mode == "GEN_INDEX":
@@ -92,10 +93,12 @@ def _along_channels(weight: Interval, x: Interval) -> Interval:
     return weight.map(lambda w: w.reshape(-1, *[1] * (x.value.ndim - 2)))
 
 
+@defines("prelu")
 def prelu(call: Call, x: Interval, weight: Interval) -> Interval:
     return apply(call, "PRELU_FWD", x, _along_channels(weight, x))
 
 
+@defines("prelu_backward")
 def prelu_backward(call: Call, dy: Interval, x: Interval, weight: Interval) -> tuple[Interval, Interval]:
     weight, zero = _along_channels(weight, x), Interval.exactly(np.zeros((), x.value.dtype))
     dx = apply(call, "MUL", dy, apply(call, "PRELU_BWD", x, weight))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Array, Interval, extremes, is_integer
 from dnnjit.reference._pointwise import apply
 from dnnjit.reference._summation import accumulate, all_alike
@@ -42,6 +42,7 @@ def _with_zeros(call: Call, x: Interval) -> tuple[Call, Interval, tuple[slice, .
     return unpadded, x.map(lambda end: np.pad(end, widths)), real
 
 
+@defines("resample")
 def resample(call: Call, x: Interval) -> Interval | tuple[Interval, Interval]:
     call, padded, real = _with_zeros(call, x)
     if not call.attrs.get("generate_index"):
@@ -144,6 +145,7 @@ def _max_pool_terms(call: Call, dy: Interval, x: Interval, window: Sequence[Tap]
     return lambda at: _won(shared, window[at].target, wins[at], may_win[at])
 
 
+@defines("resample_backward")
 def resample_backward(call: Call, dy: Interval, x: Interval | None) -> Interval:
     if call.attrs["mode"] != "MAXPOOL":
         return resample_bwd(call, dy, None)
@@ -155,6 +157,7 @@ def resample_backward(call: Call, dy: Interval, x: Interval | None) -> Interval:
     return dx.map(lambda end: end[real])
 
 
+@defines("resample_bwd")
 def resample_bwd(call: Call, dy: Interval, index: Interval | None) -> Interval:
     window = taps(call.dims, dy.value.shape, call.attrs["window"], call.attrs)
     if index is None:

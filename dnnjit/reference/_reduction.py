@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from dnnjit._dtypes import DataType
-from dnnjit.reference._call import Call
+from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Array, Interval
 from dnnjit.reference._pointwise import apply
 from dnnjit.reference._rounding import allow_ulps, largest, smallest
@@ -51,6 +51,7 @@ def _product(x: Interval, axes: tuple[int, ...], compute: DataType) -> Interval:
     return y.widen(lambda end: lost).forget(np.where(overflows, underflows, climb > limit) & ~anywhere(np.isnan(size)))
 
 
+@defines("genstats")
 def genstats(call: Call, x: Interval) -> tuple[Interval, Interval]:
     axes = reduced_axes(x.value.shape, call.dims)
     return total(x, axes, call.compute), total(
@@ -58,6 +59,7 @@ def genstats(call: Call, x: Interval) -> tuple[Interval, Interval]:
     )
 
 
+@defines("reduction")
 def reduction(call: Call, x: Interval) -> Interval:
     mode, axes = call.attrs["mode"], reduced_axes(x.value.shape, call.dims)
     if mode in ("AMAX", "NORM1"):
