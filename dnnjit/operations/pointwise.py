@@ -180,6 +180,7 @@ class Pointwise(Entries[T]):
     erf = mode("ERF", _primitive("erf"), _erf_gradient)(unary)
     exp = mode("EXP", _primitive("exp"), lambda g, dy, x: g.mul(dy, g.exp(x)))(unary)
     log = mode("LOG", _primitive("log"), lambda g, dy, x: g.div(dy, x))(unary)
+    log1p = mode("LOG1P", _primitive("log1p"), lambda g, dy, x: g.div(dy, g.add(x, 1)))(unary)
     rsqrt = mode("RSQRT", _primitive("rsqrt"), lambda g, dy, x: g.mul(dy, g.div(g.rsqrt(x), g.mul(x, -2))))(unary)
     sin = mode("SIN", _primitive("sin"), lambda g, dy, x: g.mul(dy, g.cos(x)))(unary)
     sqrt = mode("SQRT", _primitive("sqrt"), lambda g, dy, x: g.mul(dy, g.mul(g.rsqrt(x), 0.5)))(unary)

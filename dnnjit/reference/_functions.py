@@ -165,6 +165,7 @@ FUNCTIONS = {
     "RSQRT": Function(lambda p, x: 1 / np.sqrt(x), LIBRARY),
     "EXP": Function(_plain(np.exp), LIBRARY),
     "LOG": Function(_plain(np.log), LIBRARY),
+    "LOG1P": Function(_plain(np.log1p), LIBRARY),
     "ERF": Function(lambda p, x: _each(math.erf, x), LIBRARY),
     "SIN": Function(_plain(np.sin), LIBRARY, turns=_crests(np.pi / 2)),
     "COS": Function(_plain(np.cos), LIBRARY, turns=_crests(0.0)),
