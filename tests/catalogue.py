@@ -231,6 +231,12 @@ def views(g, new):
 
 
 @graph
+def padded(g, new):
+    x = g.pad(g.relu(new(2, 5, 3, 7)), pre_padding=[0, 1, 2, 0], post_padding=[0, 2, 0, 3], value=-1.3)
+    yield from (x, g.conv_fprop(g.pad(x, [0, 0, 1, 0]), new(3, 8, 2, 3)))
+
+
+@graph
 def long_concatenation(g, new):
     yield g.relu(g.concatenate([new(2, 1 + at % 3, 5) for at in range(11)], 1))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from dnnjit.ir.anchors import Map, Part
 from dnnjit.ir.index import ZERO, Index, Var, below, product, total
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
-from dnnjit.operations.arguments import integers
+from dnnjit.operations.arguments import PerAxis, both_sides, integers
 from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T, always
 from dnnjit.operations.json_form import Json, Reading, attributes
 from dnnjit.operations.lowering import Lowering
@@ -161,6 +162,25 @@ def _upsample_gradient(node: Backward) -> list[Any]:
     return [g.reshape(dx).set_dim(dims)]
 
 
+def _pad_shape(node: Shapes) -> list[Dims]:
+    x = node.inputs[0]
+    sides = (node.per_axis(key, len(x), 0) for key in ("pre_padding", "post_padding"))
+    return _resized(node, list(map(sum, zip(x, *sides))))
+
+
+def _lower_pad(node: Lowering) -> None:
+    (x,), (y,) = node.inputs, node.outputs
+    own = [coord - before for coord, before in zip(y.coords, node.attrs["pre_padding"])]
+    inside = [*own, *(below(at, size) for at, size, after in zip(own, x.dims, node.attrs["post_padding"]) if after)]
+    value = scalar.const(node.attrs["value"], y.dtype)
+    node.define(y, lambda _: scalar.where(inside, node.read(x, own, y.dtype), value))
+
+
+def _pad_gradient(node: Backward) -> list[Any]:
+    spans = zip(node.attrs["pre_padding"], node.inputs[0].get_dim())
+    return [node.g.slice(node.loss, [slice(before, before + size) for before, size in spans])]
+
+
 def _concatenate_shape(node: Shapes) -> list[Dims]:
     first = node.inputs[0]
     axis = node.axis(len(first))
@@ -235,6 +255,33 @@ class Views(Entries[T]):
     def upsample(self, input: T, factor: Sequence[int], **options: Unpack[Options]) -> T:
         """Repeat each element `factor[axis]` times along every axis: nearest-neighbour upsampling."""
         return self._add("upsample", [input], options, factor=integers(factor, "factor"))
+
+    @Operation(
+        "x -> y",
+        _pad_shape,
+        _lower_pad,
+        _pad_gradient,
+        attributes(pre_padding=list, post_padding=list, value=float),
+        is_view=True,
+    )
+    def pad(
+        self,
+        input: T,
+        padding: PerAxis | None = None,
+        value: float = 0,
+        *,
+        pre_padding: PerAxis | None = None,
+        post_padding: PerAxis | None = None,
+        **options: Unpack[Options],
+    ) -> T:
+        """Surround the input with `value`. A padding is one number for every axis, or one for each."""
+        if not isinstance(value, numbers.Real) or (
+            isinstance(value, numbers.Integral) and not -(2**63) <= int(value) < 2**63
+        ):
+            raise GraphError(f"pad's value must be a float or a 64-bit integer, not {value!r}")
+        is_long = isinstance(value, numbers.Integral) and abs(int(value)) > 2**53
+        exact = int(value) if is_long else float(value)  # so that 0 and 0.0 give one graph
+        return self._add("pad", [input], options, value=exact, **both_sides(padding, pre_padding, post_padding))
 
     @_picking("x* -> y", _concatenate_shape, _lower_concatenate, _concatenate_gradient, attributes(axis=int))
     def concatenate(self, inputs: Sequence[T], axis: int, **options: Unpack[Options]) -> T:

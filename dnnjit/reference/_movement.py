@@ -6,6 +6,7 @@ import numpy as np
 
 from dnnjit.reference._call import Call, defines
 from dnnjit.reference._interval import Interval
+from dnnjit.reference._rounding import round_to
 
 
 @defines("reshape")
@@ -36,6 +37,13 @@ def slice_(call: Call, x: Interval) -> Interval:
 def upsample(call: Call, x: Interval) -> Interval:
     index = np.ix_(*(np.arange(size) // factor for factor, size in zip(call.attrs["factor"], call.dims, strict=True)))
     return x.map(lambda end: end[index])
+
+
+@defines("pad")
+def pad(call: Call, x: Interval) -> Interval:
+    widths = list(zip(call.attrs["pre_padding"], call.attrs["post_padding"], strict=True))
+    value = round_to(np.asarray(call.attrs["value"]), call.compute)
+    return x.map(lambda end: np.pad(end, widths, constant_values=value))
 
 
 @defines("concatenate")

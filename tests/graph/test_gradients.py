@@ -77,6 +77,7 @@ CASES = {
     "view": lambda g, new: g.view(new(*IMAGE).set_stride([1, 8, 2])).set_dim([4, 6]).set_stride([1, 4]),
     "transpose": lambda g, new: g.transpose(new(*IMAGE), [1, 2, 0]),
     "upsample": lambda g, new: g.upsample(new(2, 2, 3), [2, 1, 3]),
+    "pad": lambda g, new: g.pad(new(2, 3), pre_padding=[1, 0], post_padding=2, value=3),
     "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
 }
 
