@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
+from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._spec import TensorSpec
 from dnnjit.ir import layouts, scalar
@@ -138,6 +139,21 @@ def _sliced(node: Lowering, at: Coords) -> Coords:
     return [coord * step + start for coord, start, step in zip(at, node.attrs["start"], node.attrs["step"])]
 
 
+def _slice_gradient(node: Backward) -> list[Any]:
+    """The loss in rising order, with zeros between its elements and around them."""
+    g, steps = node.g, node.attrs["step"]
+    gaps, spans = list(map(abs, steps)), [(n - 1) * abs(step) + 1 for n, step in zip(node.loss.get_dim(), steps)]
+    dx = g.upsample(g.slice(node.loss, [slice(None, None, 1 if step > 0 else -1) for step in steps]), gaps)
+    for axis, gap in enumerate(gaps):
+        if gap > 1:
+            exactly = {"compute_data_type": DataType.INT64}
+            place = g.gen_index(dx, axis, **exactly).set_data_type(DataType.INT64)
+            dx = g.binary_select(0, dx, g.mod(place, gap, **exactly))
+    before = [start if step > 0 else start + 1 - span for start, step, span in zip(node.attrs["start"], steps, spans)]
+    after = [size - first - span for size, first, span in zip(node.inputs[0].get_dim(), before, spans)]
+    return [g.pad(g.slice(dx, list(map(slice, spans))), pre_padding=before, post_padding=after)]
+
+
 def _read_slice(node: Reading) -> Json:
     starts, steps = node.fields.integers("start"), node.fields.integers("step")
     stops = [start + step * count for start, step, count in zip(starts, steps, node.dims)]
@@ -241,7 +257,11 @@ class Views(Entries[T]):
         return self._add("transpose", [input], options, permutation=integers(permutation, "a permutation"))
 
     @_picking(
-        "x -> y", _slice_shape, _view(_sliced), None, replace(attributes(start=list, step=list), read=_read_slice)
+        "x -> y",
+        _slice_shape,
+        _view(_sliced),
+        _slice_gradient,
+        replace(attributes(start=list, step=list), read=_read_slice),
     )
     def slice(self, input: T, slices: Sequence[builtins.slice], **options: Unpack[Options]) -> T:
         if not isinstance(slices, Sequence) or not all(isinstance(part, builtins.slice) for part in slices):

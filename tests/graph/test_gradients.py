@@ -76,6 +76,7 @@ CASES = {
     "reshape": lambda g, new: g.reshape(new(*IMAGE)).set_dim([4, 6]),
     "view": lambda g, new: g.view(new(*IMAGE).set_stride([1, 8, 2])).set_dim([4, 6]).set_stride([1, 4]),
     "transpose": lambda g, new: g.transpose(new(*IMAGE), [1, 2, 0]),
+    "slice": lambda g, new: g.slice(new(3, 6, 7), [slice(1, 2), slice(4, 0, -3), slice(1, None, 2)]),
     "upsample": lambda g, new: g.upsample(new(2, 2, 3), [2, 1, 3]),
     "pad": lambda g, new: g.pad(new(2, 3), pre_padding=[1, 0], post_padding=2, value=3),
     "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
