@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from dnnjit._dtypes import DataType
 from dnnjit.ir import scalar
-from dnnjit.ir.combiners import Combiner
+from dnnjit.ir.combiners import Combiner, sums
 from dnnjit.ir.index import Guard, Index, Var, guard, product
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
@@ -62,6 +62,10 @@ class Contract:
     @property
     def axes(self) -> Axes:
         return self.batch + self.rows + self.cols
+
+    @property
+    def combiner(self) -> Combiner:
+        return sums(self.accumulator)
 
     @property
     def results(self) -> tuple[Expr, ...]:

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
-from dnnjit.ir.index import ONE, ZERO, Guard, Index, Var, below, guard
+from dnnjit.ir.index import ONE, ZERO, Guard, Index, Var, below, guard, total
 from dnnjit.ir.scalar import Expr
+
+
+def flat(axes: Sequence[Var]) -> Index:
+    """A point's position when the axes are counted through in order."""
+    return total(axis.index * extent(axes[at + 1 :]) for at, axis in enumerate(axes))
+
+
+def points(axes: Sequence[Var]) -> list[dict[Var, Index]]:
+    """Every point of some static axes, the last changing fastest."""
+    ranges = (range(axis.extent.const) for axis in axes)
+    return [dict(zip(axes, map(Index.of, point))) for point in itertools.product(*ranges)]
 
 
 def runs(axes: Sequence[Var], indices: Iterable[Index]) -> list[Axes]:

@@ -197,6 +197,12 @@ class Index:
                 stride += Index({others: coefficient}) if others else coefficient
         return stride
 
+    def mean_stride(self, var: Var) -> float:
+        """How far a step of `var` moves on average, at typical sizes. Unlike `stride`, it holds for divisions too."""
+        steps = max(var.extent.hint - 1, 1)
+        end = self.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else steps * (atom == var))
+        return abs(end - self.hint) / steps
+
     def rounding(self, var: Var) -> tuple[Index, int] | None:
         """`x` and `n`, if `var` appears only in a term `x // n * n`."""
         match [(atoms, c) for atoms, c in self.terms.items() if any(var in atom.vars for atom in atoms)]:

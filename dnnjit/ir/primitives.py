@@ -19,7 +19,7 @@ class Primitive(NamedTuple):
     gpu: str
     gpu_integer: str = ""  # where the result is an integer, if that differs
     cpu_header: str = ""  # the file of templates/cpu that `cpu` needs
-    by_lane: str = ""  # what the CPU does instead with each lane of floats, unless `cpu_header` serves float32
+    by_lane: str = ""  # the CPU's spelling for floats, unless `cpu_header` serves float32
     result: DataType | None = None  # if it is not the type of the operands
     is_costly: bool = False  # worth storing rather than repeating
     fold: Callable[[float, float], float] | None = None  # on constant floats
@@ -53,7 +53,9 @@ def _function(name: str, cpu: str = "", arity: int = 1, is_costly: bool = True) 
     """One of C's, with its counterpart for vectors of float32 if there is one."""
     operands = "({0})" if arity == 1 else "({0}, {1})"
     call, vectorised, header = name + "{f}" + operands, cpu and cpu + operands, cpu and "functions.h"
-    return Primitive(arity, vectorised, call, cpu_header=header, by_lane="__builtin_" + call, is_costly=is_costly)
+    element = "__builtin_" + name + "{f}" + operands.replace("}", "}[lane]")
+    by_lane = "by_lane<{T}>([&](i64 lane) {{ return " + element + "; }})"
+    return Primitive(arity, vectorised, call, cpu_header=header, by_lane=by_lane, is_costly=is_costly)
 
 
 PRIMITIVES = {
@@ -80,7 +82,7 @@ PRIMITIVES = {
     **{name: _function(name, name, is_costly=False) for name in ("floor", "ceil", "rint")},
     **{name: _function(name, name) for name in ("sqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf")},
     **{name: _function(name) for name in ("sin", "cos", "tan")},
-    "rsqrt": _function("rsqrt", "1 / sqrt")._replace(by_lane="1 / __builtin_sqrt{f}({0})"),
+    "rsqrt": _function("rsqrt", "1 / sqrt")._replace(by_lane="1 / " + _function("sqrt").by_lane),
     "pow": _function("pow", arity=2),
     # Made by the functions `select`, `cast` and `bit_cast` of `scalar`, which give the result's type.
     "select": Primitive(3, "select({0}, {1}, {2})", "{0} ? {1} : {2}"),

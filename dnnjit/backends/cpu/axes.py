@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import runs
-from dnnjit.ir.index import ZERO, Index, Size, Var, total
+from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr
 
 
@@ -32,7 +32,7 @@ class Accesses:
         """The axes that have more than one element, from the outermost in memory to the innermost."""
 
         def stride(axis: Var) -> float:
-            return next((_step(offset, axis) for offset in self.offsets if axis in offset.vars), 2.0**62)
+            return next((offset.mean_stride(axis) for offset in self.offsets if axis in offset.vars), 2.0**62)
 
         return tuple(sorted((axis for axis in axes if axis.extent != 1), key=lambda axis: -stride(axis)))
 
@@ -70,15 +70,3 @@ class Accesses:
         ordered = self.ordered(axes)
         orders = [(*(axis for axis in ordered if axis not in run), *run) for run in self.runs(ordered)[::-1]]
         return min(orders, key=lambda order: self.cost(order, lanes), default=())
-
-
-def _step(offset: Index, axis: Var) -> float:
-    """The mean distance between neighbours along an axis, which holds for divided indices too."""
-    last = max(axis.extent.hint - 1, 1)
-    end = offset.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else last * (atom == axis))
-    return abs(end - offset.hint) / last
-
-
-def flat(axes: Sequence[Var]) -> Index:
-    """A point's position when the axes are counted through in order."""
-    return total(axis.index * extent(axes[at + 1 :]) for at, axis in enumerate(axes)) if axes else ZERO

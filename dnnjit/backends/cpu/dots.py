@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.dot_schedule import Dots
-from dnnjit.backends.cpu.operands import add_row_finder, copied
+from dnnjit.backends.cpu.maps import emit_packing
+from dnnjit.backends.cpu.operands import add_row_finder
 from dnnjit.backends.cpu.source import Source
 from dnnjit.backends.cpu.sweeps import Domain, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -17,7 +18,7 @@ from dnnjit.ir.index import Var
 
 def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -> list[Launch]:
     a, b = anchor.operands
-    weights, packing = copied(scalar.cast(b, DataType.FLOAT), anchor.batch + anchor.cols + dots.over, target)
+    packing, weights = emit_packing(scalar.cast(b, DataType.FLOAT), anchor.batch + anchor.cols + dots.over, target)
     source = Source(target, [store.value for store in kernel.stores])
     if a.dtype.is_narrow_float:
         source.headers.add("halves.h")
@@ -36,7 +37,7 @@ def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -
         dots=dots,
         element=a.dtype,
         sum=DataType.FLOAT,
-        weights=weights,
+        weights=scalar.loads([weights])[0].value,
         batches=extent(anchor.batch),
         rows=rows,
         cols=cols,

@@ -9,9 +9,10 @@ from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.launch import Launch, Purpose
-from dnnjit.ir import scalar
+from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Axes, Kernel, extent, with_results
 from dnnjit.ir.index import Index
+from dnnjit.ir.scalar import Expr
 
 _TASK_ACCESSES = 2**15  # a few microseconds of work: enough to hide the taking of a task
 _TURNED_SIDE = 64
@@ -61,6 +62,12 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN,
     )
 
 
+def emit_packing(operand: Expr, axes: Axes, target: CpuTarget) -> tuple[Launch, Expr]:
+    """A launch that copies an operand in the order of `axes`, and the load that takes its place."""
+    kernel, load = rewrites.pack(operand, axes)
+    return emit_map(kernel, target, Purpose.PREPARE, "pack"), load
+
+
 def _rows_together(kernel: Kernel, run: Axes) -> int:
     """How many neighbours along a run to compute at once. It pays where their windows overlap."""
     loads = scalar.loads(kernel.exprs)
@@ -76,11 +83,11 @@ def _rows_together(kernel: Kernel, run: Axes) -> int:
     return min(range(most, 1, -1), key=lambda count: length // count * (count + 3) + length % count * 4)
 
 
-def _arrange(kernel: Kernel, accesses: Accesses, lanes: int) -> tuple[Axes, Axes, list[scalar.Expr]]:
+def _arrange(kernel: Kernel, accesses: Accesses, lanes: int) -> tuple[Axes, Axes, list[Expr]]:
     """The rows, the columns, and the loads that are better made along the rows and transposed."""
     axes = accesses.vectorized(kernel.anchor.axes, lanes)
     cols = accesses.innermost(axes)
-    best = (axes[: len(axes) - len(cols)], cols, list[scalar.Expr]())
+    best = (axes[: len(axes) - len(cols)], cols, list[Expr]())
 
     written = Accesses(tuple(store.offset for store in kernel.stores), accesses.indices)
     axes = written.vectorized(kernel.anchor.axes, lanes)

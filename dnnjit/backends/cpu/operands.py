@@ -1,25 +1,14 @@
-"""Ways to reach a product's operands that several of its kernels share."""
+"""Reading a product's rows in place, through pointers, as indirect convolution does."""
 
 from __future__ import annotations
 
-from dnnjit.backends.cpu.axes import flat
-from dnnjit.backends.cpu.maps import emit_map
 from dnnjit.backends.cpu.source import Source
 from dnnjit.backends.cpu.sweeps import Domain
-from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Kernel, Map, Store, extent
+from dnnjit.ir.anchors import extent
 from dnnjit.ir.binding import Binding, bind
 from dnnjit.ir.index import Var
 from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
-
-
-def copied(expr: Expr, axes: Axes, target: CpuTarget) -> tuple[Value, Launch]:
-    """A temporary that holds an expression's values in the order of `axes`."""
-    value = Value.temporary(expr.dtype, [extent(axes)])
-    return value, emit_map(Kernel(Map(axes), (Store(value, flat(axes), expr),)), target, Purpose.PREPARE, "pack")
 
 
 def add_row_finder(source: Source, domain: Domain, expr: Expr, segment: int) -> None:

@@ -12,13 +12,12 @@ from dataclasses import dataclass, replace
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.axes import Accesses
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.index import Index
 from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
 
 TRANSPOSE_COST = 0.3
 STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
@@ -213,9 +212,8 @@ def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice)
     return [min(options(*pair), key=lambda layout: layout.cost) for pair in ((0, 1), (1, 0))]
 
 
-def with_packed_rows(layout: Layout, value: Value) -> Layout:
-    """The layout once its rows have been copied to `value`, in the order in which they are used."""
-    expr = scalar.load(value, flat(layout.batch + layout.rows.axes + layout.over))
+def with_packed_rows(layout: Layout, expr: Expr) -> Layout:
+    """The layout once its rows have been packed in the order in which they are used, and `expr` loads them."""
     segment = segment_of(expr, Accesses.of([expr]), layout.over, layout.registers.group)
     return replace(layout, rows=Operand(expr, layout.rows.axes, True, True, 0 if segment else 0.1, segment))
 

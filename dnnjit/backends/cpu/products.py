@@ -8,21 +8,21 @@ from dataclasses import replace
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.cpu import product_schedule
-from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.axes import Accesses
 from dnnjit.backends.cpu.dot_schedule import dots_schedule
 from dnnjit.backends.cpu.dots import emit_dots
-from dnnjit.backends.cpu.maps import emit_map
-from dnnjit.backends.cpu.operands import add_row_finder, copied
+from dnnjit.backends.cpu.maps import emit_map, emit_packing
+from dnnjit.backends.cpu.operands import add_row_finder
 from dnnjit.backends.cpu.product_schedule import Blocks, Layout, Operand
-from dnnjit.backends.cpu.reductions import add_statistics, emit_reduce, split_off, unrolled_window
+from dnnjit.backends.cpu.reductions import add_statistics, emit_reduce, is_small_window
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.cpu.winograd import emit_winograd
 from dnnjit.backends.cpu.winograd_schedule import Winograd, winograd_schedules
 from dnnjit.backends.launch import Launch, Purpose
-from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Contract, Kernel, Reduce, Store, extent
+from dnnjit.ir import rewrites, scalar
+from dnnjit.ir.anchors import Contract, Kernel, Store, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value
@@ -87,11 +87,9 @@ def _as_reduction(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[L
     if anchor.b_is_weights and extent(anchor.rows) != 1 and extent(anchor.batch) != 1:
         lanes_axis = Accesses.of([a]).vectorized(anchor.axes, target.vector_bytes // 4)[-1]
         if lanes_axis in anchor.batch:
-            axes = (*anchor.cols, *anchor.over, *anchor.batch)
-            value, launch = copied(b, axes, target)
-            b, launches = scalar.load(value, flat(axes)), [launch]
-    reduction = Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (a * b,))
-    return launches + emit_reduce(Kernel(reduction, kernel.stores), target)
+            packing, b = emit_packing(b, anchor.cols + anchor.over + anchor.batch, target)
+            launches.append(packing)
+    return launches + emit_reduce(rewrites.as_reduction(anchor, (a, b), kernel.stores), target)
 
 
 def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
@@ -105,12 +103,11 @@ def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[
     stores = bind_stores(kernel.stores, merged)
     if any(x.stride(channel) not in (0, 1) and not x.rounding(channel) for x in Accesses.of([a], stores).offsets):
         return []
-    axes = (*anchor.over, channel)
-    weights, packing = copied(b, axes, target)
-    product = a * scalar.load(weights, flat(axes))
-    reduction = Reduce((*anchor.rows, channel), anchor.over, combiners.sums(anchor.accumulator), (product,))
-    window = unrolled_window(Kernel(reduction, stores), reduction)
-    return [packing, emit_map(window, target, name="reduce")] if window else []
+    packing, b = emit_packing(b, (*anchor.over, channel), target)
+    reduction = rewrites.as_reduction(replace(anchor, batch=(), cols=(channel,)), (a, b), stores)
+    if not is_small_window(reduction):
+        return []
+    return [packing, emit_map(rewrites.unroll_reduction(reduction), target, name="reduce")]
 
 
 def _add_operand(
@@ -208,8 +205,8 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         packed, panel_words, launch = _pack(layout, target)
         before.append(launch)
     elif layout.rows.is_weights and not layout.rows.segment:
-        value, launch = copied(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
-        layout = product_schedule.with_packed_rows(layout, value)
+        launch, load = emit_packing(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
+        layout = product_schedule.with_packed_rows(layout, load)
         blocks = replace(blocks, depth=product_schedule.depth_for(layout, blocks.splits, target))
         before.append(launch)
     rows, cols, depth = (extent(axes) for axes in (layout.rows.axes, layout.cols.axes, layout.over))
@@ -217,7 +214,7 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     writes_across = layout.writes_across and blocks.splits == 1
     if blocks.splits > 1:
         split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
-        stores, finishing = split_off(kernel, combiners.sums(registers.accumulator), axes, split)
+        stores, finishing = rewrites.split_reduction(kernel, axes, split)
         write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
 
     source = Source(target, [store.value for store in stores])

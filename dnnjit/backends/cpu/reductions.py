@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
-from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.axes import Accesses
 from dnnjit.backends.cpu.maps import emit_map
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, Merge, add_sweep
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.launch import Launch, Purpose
-from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Kernel, Map, Reduce, Store, extent, with_results
-from dnnjit.ir.combiners import Combiner
+from dnnjit.ir import rewrites, scalar
+from dnnjit.ir.anchors import Kernel, Reduce, Store, extent, with_results
+from dnnjit.ir.binding import flat
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value
 
@@ -30,8 +29,8 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     kept, over = accesses.vectorized(anchor.axes, lanes), accesses.vectorized(anchor.over, lanes)
     # Lanes along the reduction must be merged with each other at the end.
     along_cols = accesses.cost(over, lanes) + 2 * lanes / extent(over).hint < accesses.cost(kept, lanes)
-    if not along_cols and (unrolled := unrolled_window(kernel, anchor)):
-        return [emit_map(unrolled, target, purpose, "reduce")]
+    if not along_cols and is_small_window(kernel):
+        return [emit_map(rewrites.unroll_reduction(kernel), target, purpose, "reduce")]
 
     count, length = extent(kept), extent(over)
     if along_cols:
@@ -47,7 +46,7 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
 
     stores, finish = kernel.stores, []
     if split.extent != 1:
-        stores, finishing = split_off(kernel, anchor.combiner, kept, split)
+        stores, finishing = rewrites.split_reduction(kernel, kept, split)
         source = Source(target, [*kernel.writes, *(store.value for store in stores)])
         finish = emit_reduce(finishing, target, Purpose.FINISH) if kernel.stores else []
     domain = Domain((), kept, over, lanes) if along_cols else Domain((), over, kept, block)
@@ -93,14 +92,6 @@ def _add_stages(
     return states
 
 
-def split_off(kernel: Kernel, combiner: Combiner, axes: Axes, split: Var) -> tuple[tuple[Store, ...], Kernel]:
-    """Stores of partial results, laid out by split and then `axes`, and the kernel that merges them."""
-    partials = [Value.temporary(part.dtype, [split.extent * extent(axes)]) for part in combiner.identity]
-    stores = tuple(Store(value, flat((split, *axes)), x) for value, x in zip(partials, kernel.anchor.results))
-    operands = tuple(scalar.load(store.value, store.offset) for store in stores)
-    return stores, Kernel(Reduce(axes, (split,), combiner, operands), kernel.stores)
-
-
 def add_statistics(
     source: Source, statistics: Kernel | None, written: Domain | None, parts: Index
 ) -> tuple[tuple[Value, ...], list[Launch]]:
@@ -115,22 +106,17 @@ def add_statistics(
     if written is None or not set(written.rows) <= set(anchor.over):
         return (), emit_reduce(statistics, source.target)
     part = Var("part", parts)
-    stores, finishing = split_off(statistics, anchor.combiner, written.batch + written.cols, part)
+    stores, finishing = rewrites.split_reduction(statistics, written.batch + written.cols, part)
     source.written.update(store.value for store in stores)
     states = _add_stages(source, replace(statistics, stores=stores), written, False, written.col_multiple, part)
     return states, emit_reduce(finishing, source.target, Purpose.FINISH)
 
 
-def unrolled_window(kernel: Kernel, anchor: Reduce) -> Kernel | None:
+def is_small_window(kernel: Kernel) -> bool:
+    """Whether a reduction is better unrolled."""
+    anchor = kernel.anchor
+    assert isinstance(anchor, Reduce)
     points = extent(anchor.over).value
-    if points is None or kernel.input_stores:
-        return None
-    merging = anchor.combiner.merge(anchor.results, anchor.operands)
-    if points > 72 or points * len(scalar.walk(merging)) > _UNROLLED_NODES:
-        return None
-    states = [
-        tuple(scalar.substitute(anchor.operands, dict(zip(anchor.over, map(Index.of, point)))))
-        for point in itertools.product(*(range(axis.extent.const) for axis in anchor.over))
-    ]
-    results = dict(zip(anchor.results, anchor.combiner.merge_all(states)))
-    return Kernel(Map(anchor.axes), tuple(with_results(kernel.stores, results)))
+    if points is None or points > 72 or kernel.input_stores:
+        return False
+    return points * len(scalar.walk(anchor.combiner.merge(anchor.results, anchor.operands))) <= _UNROLLED_NODES

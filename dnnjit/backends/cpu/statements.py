@@ -143,8 +143,7 @@ class Statements:
             return f"to_{dtype.value}({args[0]})" if dtype.is_narrow_float else f"from_{operand.value}({args[0]})"
         primitive = PRIMITIVES[name]
         if primitive.by_lane and dtype.is_float and not (dtype is DataType.FLOAT and primitive.cpu_header):
-            element = spell(primitive.by_lane, [f"{arg}[lane]" for arg in args], operand, dtype.cpu, operand.cpu)
-            return f"by_lane<{dtype.cpu}>([&](i64 lane) {{ return {element}; }})"
+            return spell(primitive.by_lane, args, operand, dtype.cpu, operand.cpu)
         if primitive.cpu_header:
             self._source.headers.add(primitive.cpu_header)
         text = spell(primitive.cpu, args, operand, dtype.cpu, operand.cpu)

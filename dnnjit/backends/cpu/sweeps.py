@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
-from dnnjit.backends.cpu.axes import Accesses, flat
+from dnnjit.backends.cpu.axes import Accesses
 from dnnjit.backends.cpu.source import Source, tile
 from dnnjit.backends.cpu.statements import Statements
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent, with_exprs, with_results
-from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.binding import Binding, bind, bind_stores, flat
 from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard
 from dnnjit.ir.scalar import Expr
@@ -114,6 +114,7 @@ class _Nest:
         self._cols_outside = (masks_vary or is_short) and not (merge and merge.along_cols)
         self._cols.place(1, 2 if self._cols_outside else 4)
         self._rows.place(*((3, 4) if self._cols_outside else (2, 3)))
+        self._batch = Var("batch", extent(domain.batch))
         self._lane = Var("lane", source.lanes, self._cols.inner.depth)
         self._statements = Statements(source, self._lane, tiles)
         self._is_whole = self._cols.length.multiple_of % source.lanes == 0 and domain.col_multiple % source.lanes == 0
@@ -170,7 +171,7 @@ class _Nest:
         return [*lines, *self._col_loop(""), *self._work([(ahead, 0) for ahead in range(rows)]), "}"]
 
     def _bindings(self, row: int, col: int) -> list[Binding]:
-        batch = Binding(self._domain.batch, Var("batch", extent(self._domain.batch)).index, True)
+        batch = Binding(self._domain.batch, self._batch.index, True)
         return [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)]
 
     def _work(self, points: Sequence[tuple[int, int]], known: Guard = (), is_whole: bool = False) -> list[str]:

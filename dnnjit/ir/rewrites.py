@@ -1,0 +1,55 @@
+"""Rewrites of a kernel that every back end uses. Whether one pays is for a back end's schedule to decide."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, with_results
+from dnnjit.ir.binding import flat, points
+from dnnjit.ir.index import Var
+from dnnjit.ir.scalar import Expr
+from dnnjit.ir.value import Value, packed_strides
+
+
+class Partials(Value):
+    """The results of a split. With run-time sizes they can outgrow the 32-bit offsets of the graph's tensors."""
+
+
+def _stored(expr: Expr, axes: Axes, kind: type[Value] = Value) -> tuple[Store, Expr]:
+    """A store to a new temporary that is laid out in the order of `axes`, and the load that reads it back."""
+    dims = tuple(axis.extent for axis in axes)
+    value, offset = kind(expr.dtype, dims, packed_strides(dims, range(len(dims)))), flat(axes)
+    return Store(value, offset, expr), scalar.load(value, offset)
+
+
+def pack(operand: Expr, axes: Axes) -> tuple[Kernel, Expr]:
+    """A kernel that copies an operand in the order of `axes`, and the load that takes the operand's place."""
+    store, load = _stored(operand, axes)
+    return Kernel(Map(axes), (store,)), load
+
+
+def split_reduction(kernel: Kernel, axes: Axes, split: Var) -> tuple[tuple[Store, ...], Kernel]:
+    """Stores of a partial result for each `split`, and the finish kernel that merges those and runs the epilogue.
+
+    It serves reductions, a product's K and a product's statistics. `axes` are the anchor's, in the order to store them.
+    """
+    anchor = kernel.anchor
+    assert not isinstance(anchor, Map)
+    stores, loads = zip(*(_stored(result, (split, *axes), Partials) for result in anchor.results))
+    return stores, Kernel(Reduce(axes, (split,), anchor.combiner, loads), kernel.stores)
+
+
+def as_reduction(product: Contract, operands: Sequence[Expr], stores: tuple[Store, ...]) -> Kernel:
+    """A product that is too thin for tiles, as a plain sum. `operands` are its own, or packed copies of them."""
+    a, b = (scalar.cast(operand, product.accumulator) for operand in operands)
+    return Kernel(Reduce(product.axes, product.over, product.combiner, (a * b,)), stores)
+
+
+def unroll_reduction(kernel: Kernel) -> Kernel:
+    """A reduction over a few points, written out as a map."""
+    anchor = kernel.anchor
+    assert isinstance(anchor, Reduce) and not kernel.input_stores
+    states = [tuple(scalar.substitute(anchor.operands, point)) for point in points(anchor.over)]
+    results = dict(zip(anchor.results, anchor.combiner.merge_all(states)))
+    return Kernel(Map(anchor.axes), tuple(with_results(kernel.stores, results)))
