@@ -64,7 +64,7 @@ def graphs(make, place, is_training, autocast=None, dtype=torch.float32):
         left.update(str(node.target) for node, _ in partition.left_to_torch())
         return torch._functorch.aot_autograd.make_boxed_func(module.forward)
 
-    backend.Program = program
+    backend.CompiledModule = program
     torch._functorch.config.force_non_lazy_backward_lowering = True
     torch.compiler.reset()
     torch.set_autocast_enabled(place, autocast is not None)  # torch.autocast asks for a real GPU
