@@ -9,9 +9,9 @@ from typing import Any, Unpack
 
 from dnnjit._spec import NodeSpec
 from dnnjit.operations.arguments import Named, PerAxis, both_sides, choice, per_axis
-from dnnjit.operations.convolution_lowering import lower_dgrad, lower_fprop, lower_wgrad
 from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T
 from dnnjit.operations.json_form import Json, JsonForm, Reading, Tensors, spellings, written
+from dnnjit.operations.lowerings.convolution import lower_dgrad, lower_fprop, lower_wgrad
 from dnnjit.operations.shapes import Dims, Shapes
 from dnnjit.operations.windows import GEOMETRY, output_sizes, read_geometry, windows
 

@@ -15,7 +15,7 @@ from dnnjit._spec import NodeSpec
 from dnnjit.operations.arguments import Named, choice
 from dnnjit.operations.entry import Backward, Entries, Operation, Options, T, never
 from dnnjit.operations.json_form import PREFIX, SUFFIX, Json, JsonForm, Reading, Tensors, spellings
-from dnnjit.operations.normalization_lowering import (
+from dnnjit.operations.lowerings.normalization import (
     lower_backward,
     lower_batchnorm,
     lower_forward,

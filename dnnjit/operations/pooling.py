@@ -16,7 +16,7 @@ from dnnjit._spec import NodeSpec, TensorSpec
 from dnnjit.operations.arguments import Named, PerAxis, both_sides, choice, per_axis
 from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options, T
 from dnnjit.operations.json_form import Json, JsonForm, Reading, Tensors, spellings, written
-from dnnjit.operations.pooling_lowering import is_max, lower_backward, lower_forward
+from dnnjit.operations.lowerings.pooling import is_max, lower_backward, lower_forward
 from dnnjit.operations.shapes import Dims, Shapes
 from dnnjit.operations.windows import GEOMETRY, output_sizes, read_geometry, windows
 

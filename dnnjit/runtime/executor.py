@@ -19,10 +19,10 @@ from dnnjit.runtime.arrays import ANY_GPU, DATA_POINTERS, HOST, Array
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.devices.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle, checked
+from dnnjit.runtime.launcher import Frame, Launcher
 from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.preparation import Shared, prepare, split_constant_work
-from dnnjit.runtime.program import Frame, Program
 from dnnjit.runtime.workspace import Arenas
 
 Pack: TypeAlias = Mapping[Any, Any]
@@ -64,16 +64,16 @@ class Executor:
         self._bound_spans: list[Span] = []
         self._kept: list[object] = []
         steps, placed = (plan.steps, {}) if constants is None else self._bind(constants, shared)
-        self._program = Program(plan, steps, placed, replays)
+        self._launcher = Launcher(plan, steps, placed, replays)
 
-        slots = self._program.tensor_slots
+        slots = self._launcher.tensor_slots
         self._wanted = [self._ports[at] for at in sorted(slots) if at not in self._fixed]
         self._slots = [slots[port.position] for port in self._wanted]
         places = {port.position: (at, port) for at, port in enumerate(self._wanted)}
         self._by_key = {key: places[position] for key, position in names.positions.items() if position in places}
         self._blank: list[Any] = [None] * len(self._wanted)
-        self._frames = [self._program.new_frame(self._fixed)]
-        self._arenas = Arenas(device, self._program.workspace_bytes)
+        self._frames = [self._launcher.new_frame(self._fixed)]
+        self._arenas = Arenas(device, self._launcher.workspace_bytes)
         self._stages: dict[int, Arenas] = {}
 
     def __call__(self, tensor_dict: Pack, workspace: Any = None, handle: Handle | None = None) -> None:
@@ -109,14 +109,14 @@ class Executor:
             else:
                 array = located[at] = port.locate(given, stream)
                 contents[at] = array.address
-        base = self._workspace(workspace, stream) if workspace is not None and self._program.workspace_bytes else 0
+        base = self._workspace(workspace, stream) if workspace is not None and self._launcher.workspace_bytes else 0
         staged = located and {at: x for at, x in located.items() if self._must_stage(self._wanted[at], x)}
         others = self._wait_for(located.values(), stream) if located else ()
 
         try:
             frame = self._frames.pop()
         except IndexError:
-            frame = self._program.new_frame(self._fixed)
+            frame = self._launcher.new_frame(self._fixed)
         try:
             if staged:
                 self._run_staged(frame, contents, base, stream, staged)
@@ -125,7 +125,7 @@ class Executor:
                     self._check(contents, base, {})
                     self._fill(frame, contents)
                     frame.checked = (contents, base)
-                if self._program.workspace_bytes:
+                if self._launcher.workspace_bytes:
                     self._run(frame, base, stream)
                 else:
                     frame.run(stream)
@@ -215,7 +215,7 @@ class Executor:
         ]
         spans += self._bound_spans
         if base:
-            spans.append((base, base + self._program.workspace_bytes, None))
+            spans.append((base, base + self._launcher.workspace_bytes, None))
         for a, b in check_overlap(spans, self._in_place):
             if any(self._wanted[at] in (a, b) and array.device != HOST for at, array in staged.items()):
                 a.fail(f"interleaves with {b.label}, so neither can be copied: declare the alignment that they have")
@@ -227,11 +227,11 @@ class Executor:
                 table[slot] = content
 
     def _run(self, frame: Frame, base: int, stream: int) -> None:
-        if base or not self._program.workspace_bytes:
+        if base or not self._launcher.workspace_bytes:
             if frame.workspace != base:
-                self._program.set_workspace(frame, base)
+                self._launcher.set_workspace(frame, base)
             frame.run(stream)
-        elif not self._is_host and (lent := self._device.borrow(self._program.workspace_bytes, stream)):
+        elif not self._is_host and (lent := self._device.borrow(self._launcher.workspace_bytes, stream)):
             self._run(frame, lent.address, stream)
         else:
             arena = self._arenas.get(stream)

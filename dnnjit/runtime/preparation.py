@@ -9,8 +9,8 @@ from typing import TypeAlias
 from dnnjit.cache.entries import digest
 from dnnjit.compiler.recipe import Argument, Step
 from dnnjit.runtime.devices.base import Memory
+from dnnjit.runtime.launcher import Launcher
 from dnnjit.runtime.plan import Plan
-from dnnjit.runtime.program import Program
 
 Shared: TypeAlias = MutableMapping[str, Memory]
 """Prepared temporaries by their origins. It holds only while no array that was bound with it changes or is freed."""
@@ -82,9 +82,9 @@ def prepare(
             needed |= _temporaries(step)
             steps.append(step)
     if steps:
-        program = Program(plan, steps[::-1], {at: memory.address for at, memory in made.items()})
-        frame, scratch = program.new_frame(constants), device.allocate_for(max(program.workspace_bytes, 1), stream)
-        program.set_workspace(frame, scratch.address)
+        launcher = Launcher(plan, steps[::-1], {at: memory.address for at, memory in made.items()})
+        frame, scratch = launcher.new_frame(constants), device.allocate_for(max(launcher.workspace_bytes, 1), stream)
+        launcher.set_workspace(frame, scratch.address)
         frame.run(stream)
     device.synchronize(stream)
     shared.update({origins[at]: memory for at, memory in made.items()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
@@ -72,27 +73,27 @@ class _OnlyStream:
 
 
 class Device(abc.ABC):
-    """Every method may be called from any thread. A stream is an integer, 0 being the default one."""
+    """Every method may be called from any thread. A stream is an integer, 0 being the default one.
+
+    Where a method has a body, it is that of a device which runs on the host.
+    """
 
     name: str  # as create_handle takes it
     model: str  # the product's name, which tuning records are kept under
+    compiler: Compiler  # what makes the binaries that `load` takes
+    _target: Target
     dlpack: tuple[int, int] = (1, 0)  # DLPack's device type and number; (1, 0) for one that works in host memory
     can_execute: bool = True
     can_capture: bool = False
 
     @property
-    @abc.abstractmethod
     def architecture(self) -> str:
         """The target's name. Unlike `target`, it never needs the compiler."""
+        return self._target.name
 
     @property
-    @abc.abstractmethod
-    def target(self) -> Target: ...
-
-    @property
-    @abc.abstractmethod
-    def compiler(self) -> Compiler:
-        """What makes the binaries that `load` takes."""
+    def target(self) -> Target:
+        return self._target
 
     @abc.abstractmethod
     def load(self, binary: bytes, name: str) -> object:
@@ -119,12 +120,12 @@ class Device(abc.ABC):
         """
         return None
 
-    @abc.abstractmethod
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         """In stream order, between any two of host and device memory. Synchronise before the host touches either."""
+        ctypes.memmove(destination, source, nbytes)
 
-    @abc.abstractmethod
-    def synchronize(self, stream: int) -> None: ...
+    def synchronize(self, stream: int) -> None:  # noqa: B027
+        """On the host, work is done by the time that its launch returns."""
 
     def wait(self, stream: int, other: int) -> None:
         """Makes later work on `stream` wait for what `other` holds now."""
@@ -140,6 +141,8 @@ class Device(abc.ABC):
         """Records what `work` launches on a stream other than 0, without running it. The result replays it."""
         raise NotSupportedError(f"{self.name} has no graph capture")
 
-    @abc.abstractmethod
     def time(self, work: Callable[[], None], stream: int) -> float:
         """The seconds that the device spends on what `work` launches."""
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start

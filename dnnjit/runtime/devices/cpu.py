@@ -6,8 +6,7 @@ import ctypes
 import functools
 import os
 import platform
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,21 +74,13 @@ class CpuDevice(Device):
 
     def __init__(self, targets: Sequence[CpuTarget]) -> None:
         """Of the targets that this processor runs, the first is the one to compile for."""
-        self.targets = tuple(targets)
+        self.targets, self._target = tuple(targets), targets[0]
         self.model = f"{_processor_name()}, {self.target.threads} threads"
-        self._compiler = CxxCompiler((*self.target.options, *_LINK))
-
-    @property
-    def architecture(self) -> str:
-        return self.target.name
+        self.compiler = CxxCompiler((*self.target.options, *_LINK))
 
     @property
     def target(self) -> CpuTarget:
         return self.targets[0]
-
-    @property
-    def compiler(self) -> CxxCompiler:
-        return self._compiler
 
     def load(self, binary: bytes, name: str) -> object:
         library = load_library(binary)
@@ -122,14 +113,3 @@ class CpuDevice(Device):
 
     def allocate(self, nbytes: int) -> HostMemory:
         return HostMemory(nbytes)
-
-    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(destination, source, nbytes)
-
-    def synchronize(self, stream: int) -> None:
-        """Work is done by the time that its launch returns."""
-
-    def time(self, work: Callable[[], None], stream: int) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start

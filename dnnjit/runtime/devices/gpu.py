@@ -19,7 +19,7 @@ from typing import Any
 from dnnjit._errors import DeviceError
 from dnnjit.backends.gpu.targets import GpuTarget, gpu_target
 from dnnjit.runtime.arrays import ROCM
-from dnnjit.runtime.devices.base import Call, Compiler, Device, Memory, Run, Slots, Stream
+from dnnjit.runtime.devices.base import Call, Device, Memory, Run, Slots, Stream
 from dnnjit.runtime.devices.driver import Driver
 from dnnjit.toolchain.rtc import compiler_for
 
@@ -47,6 +47,7 @@ class _Stream:
 
 
 class GpuDevice(Device):
+    _target: GpuTarget
     can_capture = True
 
     def __init__(self, driver: Driver, index: int) -> None:
@@ -57,7 +58,7 @@ class GpuDevice(Device):
         self.model, self.dlpack = card.model, (driver.dlpack_type, index)
         self._driver, self._index = driver, index
         self._target = gpu_target(card.architecture)
-        self._compiler = compiler_for(self._target)
+        self.compiler = self._rtc = compiler_for(self._target)
         self._functions: dict[tuple[bytes, str], _Function] = {}  # never unloaded: a captured graph may launch them
         # What has lost its last reference. Finalisers run at any moment, so they only add to this.
         self._dropped: collections.deque[tuple[str | None, object]] = collections.deque()
@@ -65,16 +66,8 @@ class GpuDevice(Device):
         self._process = os.getpid()
 
     @property
-    def architecture(self) -> str:
-        return self._target.name
-
-    @property
     def target(self) -> GpuTarget:
-        return self._compiler.adapt(self._target)
-
-    @property
-    def compiler(self) -> Compiler:
-        return self._compiler
+        return self._rtc.adapt(self._target)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[Callable[..., Any]]:

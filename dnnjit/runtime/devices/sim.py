@@ -9,14 +9,13 @@ import math
 import mmap
 import os
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dnnjit._errors import DeviceError
 from dnnjit._settings import flag
 from dnnjit.backends.gpu.targets import GpuTarget, gpu_target
-from dnnjit.runtime.devices.base import Call, Compiler, Device, Extent, Memory, Run, Slots
+from dnnjit.runtime.devices.base import Call, Device, Extent, Memory, Run, Slots
 from dnnjit.toolchain.cxx import load_library
 from dnnjit.toolchain.sim_compiler import SimCompiler, runtime_library
 
@@ -88,22 +87,12 @@ def _poison(address: int, nbytes: int) -> None:
 
 
 class SimDevice(Device):
+    _target: GpuTarget
+
     def __init__(self, architecture: str) -> None:
         self._target = gpu_target(architecture)
-        self._compiler = SimCompiler(self._target)
+        self.compiler = SimCompiler(self._target)
         self.name = self.model = f"sim:{self._target.name}"
-
-    @property
-    def architecture(self) -> str:
-        return self._target.name
-
-    @property
-    def target(self) -> GpuTarget:
-        return self._target
-
-    @property
-    def compiler(self) -> Compiler:
-        return self._compiler
 
     def load(self, binary: bytes, name: str) -> object:
         with _lock:
@@ -166,17 +155,6 @@ class SimDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         return _Memory(nbytes)
-
-    def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
-        ctypes.memmove(destination, source, nbytes)
-
-    def synchronize(self, stream: int) -> None:
-        pass
-
-    def time(self, work: Callable[[], None], stream: int) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
 
 
 def _chosen_blocks(count: int, order: _Order) -> Sequence[int]:

@@ -24,7 +24,7 @@ class Frame:
         self.workspace = 0
 
 
-class Program:
+class Launcher:
     """Some of a plan's steps. The temporaries in `placed` have addresses of their own; the rest share a workspace."""
 
     def __init__(self, plan: Plan, steps: Sequence[Step], placed: Mapping[int, int], replays: bool = False) -> None:

@@ -1,0 +1,1 @@
+"""The lowerings that are too long to stand beside their entries."""
