@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role, TensorSpec
+from dnnjit.frontends.shared.composer import packed_strides
 from dnnjit.graph.inference import NOT_SET, Inference
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.ir import layouts
@@ -28,10 +29,8 @@ def _strides(node: Node, is_first: bool, inputs: Sequence[TensorSpec], dims: Dim
     x = inputs[0]
     if is_first and node.op in _LIKE_THE_INPUT:
         return next((each.strides for each in inputs if each.dims == dims), None)
-    if node.op in _CHANNELS_LAST and len(dims) > 1:
-        return layouts.packed(dims, [0, *range(2, len(dims)), 1])
-    if node.op in _ROW_MAJOR:
-        return layouts.packed(dims, range(len(dims)))
+    if node.op in _CHANNELS_LAST + _ROW_MAJOR:
+        return packed_strides(dims, channels_last=node.op in _CHANNELS_LAST)
     if node.op == "transpose":
         return tuple(x.strides[axis] for axis in node.attrs["permutation"])
     if node.op == "slice":

@@ -158,7 +158,7 @@ def operation(name: str) -> Callable[..., Any]:
 
     def traced(*arguments: Any, **keywords: Any) -> Any:
         trace = next(x._trace for x in leaves((arguments, keywords)) if isinstance(x, Traced))
-        return trace.apply(name, *arguments, **keywords)
+        return trace.call(name, *arguments, **keywords)
 
     traced.__name__ = traced.__qualname__ = name
     traced.__doc__, traced.__module__ = getattr(Graph, name).__doc__, "dnnjit.ops"

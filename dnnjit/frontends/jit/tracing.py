@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -12,34 +11,22 @@ import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
+from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.shared.callers import is_array, mapped
-from dnnjit.graph.builder import Builder
+from dnnjit.frontends.shared.composer import Composer
+from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import VIEWS, index_of
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATIONS
 
-_WIDENING = [
-    DataType[name] for name in ("BOOLEAN", "UINT8", "INT8", "INT32", "INT64", "HALF", "BFLOAT16", "FLOAT", "DOUBLE")
-]
-_NEITHER_HOLDS_THE_OTHER = {
-    frozenset({DataType.HALF, DataType.BFLOAT16}): DataType.FLOAT,
-    frozenset({DataType.UINT8, DataType.INT8}): DataType.INT32,
-}
 _SUMS = ("reduction", "genstats")
 
 
-def _promoted(types: Iterable[DataType]) -> DataType:
-    def pair(a: DataType, b: DataType) -> DataType:
-        return _NEITHER_HOLDS_THE_OTHER.get(frozenset({a, b})) or max(a, b, key=_WIDENING.index)
-
-    return functools.reduce(pair, types, DataType.BOOLEAN)
-
-
-class Trace:
+class Trace(Composer):
     """Values stay in the compute type. A product's operands and the results take the type that eager code gives."""
 
-    def __init__(self, graph: Builder) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         self.captured: dict[int, tuple[Traced, object]] = {}  # arrays that the function found elsewhere, by id
         self.is_open = True
         self._eager: dict[Tensor, DataType] = {}
@@ -56,45 +43,43 @@ class Trace:
     def dtype(self, tensor: Tensor) -> DataType:
         return self._eager.get(tensor) or tensor.get_data_type()
 
-    def converted(self, tensor: Tensor, dtype: DataType) -> Tensor:
-        held = _promoted([tensor.get_data_type(), DataType.INT32])
-        compute = _promoted([held, DataType.FLOAT]) if held.is_float or dtype.is_float else held
-        copy = self.graph.identity(tensor, compute_data_type=DataType.DOUBLE if dtype is DataType.DOUBLE else compute)
-        self._eager[copy] = dtype
-        return copy.set_data_type(dtype)
+    def converted(self, x: Tensor, dtype: DataType, compute: DataType | None = None) -> Tensor:
+        self._eager[copy := super().converted(x, dtype, compute)] = dtype
+        return copy
 
-    def _unwrapped(self, given: object, rounds: bool) -> object:
+    def _unwrapped(self, given: object) -> object:
         if is_array(given):
             if id(given) not in self.captured:
                 self.captured[id(given)] = self.argument(given), given
             given = self.captured[id(given)][0]
-        if not isinstance(given, Traced):
-            return given
-        tensor, dtype = given._tensor, self.dtype(given._tensor)
-        is_narrower = rounds and dtype.is_float and dtype is not tensor.get_data_type()
-        return self.converted(tensor, dtype) if is_narrower else tensor
+        return given._tensor if isinstance(given, Traced) else given
 
-    def apply(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+    def _rounded(self, x: object) -> object:
+        if isinstance(x, Tensor) and (dtype := self.dtype(x)).is_float and dtype is not x.get_data_type():
+            return self.converted(x, dtype)
+        return x
+
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """One of its own methods, from traced values to traced values."""
         if not self.is_open:
             raise GraphError("a value from inside a @jit function was used after the function had returned")
-        rounds = name in OPERATIONS and OPERATIONS[name].is_matrix_product
-        arguments, keywords = mapped(lambda x: self._unwrapped(x, rounds), (arguments, keywords))
-        results = getattr(self.graph, name)(*arguments, **keywords)
+        arguments, keywords = mapped(self._unwrapped, (arguments, keywords))
+        return mapped(lambda tensor: tensor and Traced(self, tensor), getattr(self, method)(*arguments, **keywords))
+
+    def apply(self, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        if operation in OPERATIONS and OPERATIONS[operation].is_matrix_product:
+            arguments, keywords = mapped(self._rounded, (arguments, keywords))
+        results = getattr(self.graph, operation)(*arguments, **keywords)
         self._settle_types(self.graph._nodes[-1])
-        return mapped(lambda tensor: tensor and Traced(self, tensor), results)
+        return results
 
     def _settle_types(self, node: Node) -> None:
         operation, index = OPERATIONS[node.op], index_of(node)
         present = [x for x in node.inputs if x and x is not index]
         types = [self._eager[x] for x in present if x in self._eager]
-        common = _promoted(types)
-        weak = [x.get_data_type() for x in present if x not in self._eager]
+        weak = [DataType.FLOAT if self.dtype(x).is_float else DataType.INT64 for x in present if x not in self._eager]
         is_exact = operation.is_exact_on_integers(node.attrs) and not node.compute.is_float
-        if not common.is_float and (any(dtype.is_float for dtype in weak) or not is_exact):
-            common = DataType.FLOAT
-        elif common is DataType.BOOLEAN and weak:
-            common = DataType.INT64
-        compute = _promoted([common, DataType.FLOAT if common.is_float else DataType.INT32])
+        compute = compute_type(common := promoted(types, weak, [] if is_exact else [DataType.FLOAT]))
         if node.compute is DataType.NOT_SET:
             node.compute = compute
         mode, first = node.attrs.get("mode", ""), common
@@ -104,7 +89,7 @@ class Trace:
             first = types[0]
         elif not common.is_float and (operation.is_matrix_product or node.op in _SUMS or mode == "GEN_INDEX"):
             first = compute
-        held = _promoted(x.get_data_type() for x in present) if node.op in VIEWS else _promoted([compute, node.compute])
+        held = promoted(x.get_data_type() for x in present) if node.op in VIEWS else promoted([compute, node.compute])
         for at, tensor in enumerate(node.outputs):
             if tensor and tensor is index:
                 self._eager[tensor] = DataType.INT32
@@ -115,8 +100,7 @@ class Trace:
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
     def method(self: Traced, *others: object) -> Traced:
-        result: Traced = self._trace.apply(name, *((*others, self) if is_reflected else (self, *others)))
-        return result
+        return self._call(name, *((*others, self) if is_reflected else (self, *others)))
 
     return method
 
@@ -134,8 +118,7 @@ def _reduction(mode: str) -> Callable[..., Traced]:
     def method(self: Traced, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Traced:
         dims = self.shape
         chosen = range(len(dims)) if axis is None else self._axes([axis] if isinstance(axis, int) else axis)
-        kept = [1 if at in chosen else size for at, size in enumerate(dims)]
-        reduced: Traced = self._trace.apply("reduction", self, mode).set_dim(kept)
+        reduced = self._call("reduced", self, chosen, mode)
         return reduced if keepdims else reduced.reshape([size for at, size in enumerate(dims) if at not in chosen])
 
     return method
@@ -148,6 +131,7 @@ class Traced:
 
     def __init__(self, trace: Trace, tensor: Tensor) -> None:
         self._trace, self._tensor = trace, tensor
+        self._call: Callable[..., Traced] = trace.call
 
     def __repr__(self) -> str:
         return f"Traced({self.dtype.value}{list(self.shape)})"
@@ -171,17 +155,16 @@ class Traced:
 
     def astype(self, data_type: object, *, truncate: bool = False) -> Traced:
         """A float becomes the nearest integer, or with `truncate` the next towards zero, as in NumPy and torch."""
-        source, dtype, apply = self, to_data_type(data_type), self._trace.apply
+        source, dtype, call = self, to_data_type(data_type), self._call
         if truncate and self.dtype.is_float and not dtype.is_float and dtype is not DataType.BOOLEAN:
-            source = apply("binary_select", apply("ceil", self), apply("floor", self), self < 0)
-        return Traced(self._trace, self._trace.converted(source._tensor, dtype))
+            source = call("binary_select", call("ceil", self), call("floor", self), self < 0)
+        return call("converted", source, dtype)
 
     def reshape(self, *dims: Any) -> Traced:
         sizes = list(dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims)
         if sizes.count(-1) == 1 and all(sizes):
             sizes[sizes.index(-1)] = math.prod(self.shape) // -math.prod(sizes)
-        result: Traced = self._trace.apply("reshape", self).set_dim(sizes)
-        return result
+        return self._call("reshape", self).set_dim(sizes)
 
     def _axes(self, axes: Iterable[int]) -> list[int]:
         axes, rank = list(axes), self.ndim
@@ -191,8 +174,7 @@ class Traced:
 
     def permute(self, *axes: Any) -> Traced:
         order = self._axes(axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes)
-        result: Traced = self._trace.apply("transpose", self, order)
-        return result
+        return self._call("transpose", self, order)
 
     @property
     def T(self) -> Traced:
@@ -211,7 +193,7 @@ class Traced:
         if ... in parts:
             parts[(at := parts.index(...)) : at + 1] = [slice(None)] * (len(dims) - len(parts) + 1)
         slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in parts]
-        result: Traced = self._trace.apply("slice", self, slices)
+        result = self._call("slice", self, slices)
         return result if result.shape == shape else result.reshape(shape)
 
     def __bool__(self) -> NoReturn:
@@ -222,8 +204,7 @@ class Traced:
 
     def _divided(self, a: object, b: object) -> Traced:
         is_float = any(isinstance(x, Traced) and x.dtype.is_float for x in (a, b))
-        result: Traced = self._trace.apply("div", a, b, compute_data_type=None if is_float else DataType.FLOAT)
-        return result
+        return self._call("div", a, b, compute_data_type=None if is_float else DataType.FLOAT)
 
     def __truediv__(self, other: object) -> Traced:
         return self._divided(self, other)

@@ -18,8 +18,9 @@ from dnnjit.frontends.miopen.layers import (
     Changes,
     inference_batchnorm,
     parameter,
-    strides,
 )
+from dnnjit.frontends.shared import layers
+from dnnjit.frontends.shared.composer import Composer, packed_strides
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
@@ -53,9 +54,6 @@ class Shape:
     def input(self, g: Graph, name: str, dtype: DataType | None = None) -> Tensor:
         return g.tensor(self.dims, self.strides, dtype, name=name)
 
-    def give(self, tensor: Tensor) -> Tensor:
-        return tensor.set_dim(self.dims).set_stride(self.strides)
-
 
 def _by(numbers: Sequence[int]) -> str:
     return "x".join(map(str, numbers))
@@ -81,7 +79,7 @@ class Reading:
         channels_last = self.command.choice(flag, IS_CHANNELS_LAST) if flag else channels_last
         if self._changes.layout:
             channels_last = IS_CHANNELS_LAST[self._changes.layout.upper()]
-        return Shape(dims, strides(dims, channels_last))
+        return Shape(dims, packed_strides(dims, channels_last))
 
     def written_shape(self, flag: str) -> Shape:
         """From `2x3x8x8`, or `{2,3,8,8}`, which a layout or strides may follow after a comma."""
@@ -175,20 +173,18 @@ class Convolution:
         return f"{self.x} * {self.w}{self.windows}{notes}"
 
     def add_to(self, g: Graph, direction: str) -> Tensor:
-        s = self.windows
-        geometry: dict[str, Any] = {"padding": s.padding, "stride": s.stride, "dilation": s.dilation}
-        # A transposed convolution is a data gradient, so its image and its result trade places.
-        ahead, back = (g.conv_dgrad, g.conv_fprop) if s.is_transposed else (g.conv_fprop, g.conv_dgrad)
-        if direction == FORWARD:
-            return self.y.give(ahead(self.x.input(g, "x"), self.w.input(g, "w"), **geometry))
-        if direction == DATA:
-            return self.x.give(back(self.y.input(g, "dy"), self.w.input(g, "w"), **geometry))
+        s, composer = self.windows, Composer(g)
+        geometry = {"padding": s.padding, "stride": s.stride, "dilation": s.dilation}
         if direction == BIAS:
-            dims = [size if axis == 1 else 1 for axis, size in enumerate(self.y.dims)]
-            return g.reduction(self.y.input(g, "dy"), "ADD").set_dim(dims)
-        x, dy = self.x.input(g, "x"), self.y.input(g, "dy")
-        image, loss = (dy, x) if s.is_transposed else (x, dy)
-        return self.w.give(g.conv_wgrad(image, loss, **geometry))
+            return layers.channel_sums(composer, self.y.input(g, "dy"))
+        if direction == WEIGHTS:
+            x, dy = self.x.input(g, "x"), self.y.input(g, "dy")
+            dw = layers.weight_gradient(composer, x, dy, self.w.dims, s.is_transposed, **geometry)
+            return dw.set_stride(self.w.strides)
+        given, result = (self.x.input(g, "x"), self.y) if direction == FORWARD else (self.y.input(g, "dy"), self.x)
+        w, transposed = self.w.input(g, "w"), s.is_transposed == (direction == FORWARD)
+        y = layers.convolution(composer, given, w, None, result.dims, transposed, **geometry)
+        return y.set_stride(result.strides)
 
 
 def _conv(line: Reading) -> Iterator[Problem]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
 from dnnjit.frontends.miopen.flags import Command
+from dnnjit.frontends.shared.composer import keeping
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
@@ -16,14 +17,9 @@ EPSILON = 1e-3
 IS_CHANNELS_LAST = {"": False, "NCHW": False, "NCDHW": False, "NHWC": True, "NDHWC": True}
 
 
-def strides(dims: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    rank = len(dims)
-    return layouts.packed(dims, [0, *range(2, rank), 1] if channels_last and rank > 2 else range(rank))
-
-
 def parameter(g: Graph, x: Tensor, name: str, dtype: DataType | None = None, per_activation: bool = False) -> Tensor:
     """One value for each channel of x, or for each element of one image."""
-    dims = [size if axis == 1 or (axis and per_activation) else 1 for axis, size in enumerate(x.get_dim())]
+    dims = keeping(x.get_dim(), range(1, len(x.get_dim())) if per_activation else [1])
     return g.tensor(dims, layouts.packed(dims, layouts.order_of(x.get_dim(), x.get_stride())), dtype, name=name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from dnnjit._dtypes import to_data_type
+from dnnjit.frontends.shared import layers
+from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
@@ -17,35 +19,25 @@ _VECTOR_LOOP_BYTES = 64
 
 
 def _pointwise(names: str, formula: Callable[..., Any], integers: bool = False) -> None:
-    """`formula` takes the graph's operations and then the operator's arguments."""
+    """`formula` takes the translation and then the operator's arguments."""
 
     @rule(*names.split(), integers=integers)
     def translate(t: Translation, *arguments: Any) -> Tensor:
-        return t.like(formula(t.ops, *map(t.operand, arguments)), *arguments)
+        return t.laid_out(formula(t, *map(t.operand, arguments)), t.result.dims, *arguments)
 
 
 def _same(names: str, method: str, integers: bool = False) -> None:
-    _pointwise(names, lambda g, *arguments: getattr(g, method)(*arguments), integers)
+    _pointwise(names, lambda g, *arguments: g.apply(method, *arguments), integers)
 
 
-def _scaled(g: Any, x: Any, factor: Any) -> Any:
-    return x if factor == 1 else g.mul(x, factor).set_data_type(g.compute)
-
-
-def _clamp(g: Any, x: Any, least: Any, most: Any) -> Any:
-    x = x if least is None else g.max(x, least)
-    return x if most is None else g.min(x, most)
-
-
-def _power(g: Any, x: Any, exponent: Any) -> Any:
-    exact = {1: g.identity, 0.5: g.sqrt, -0.5: g.rsqrt, -1: g.reciprocal, 3: lambda x: g.mul(g.mul(x, x), x)}
-    return exact[exponent](x) if exponent in exact else g.pow(x, exponent)
+def _bitwise(method: str, t: Translation, *masks: Tensor) -> Any:
+    return t.apply(method, *masks) if t.result.dtype is torch.bool else refuse("it works on the bits of integers")
 
 
 def _elu(g: Any, x: Any, alpha: float, scale: float, input_scale: float) -> Any:
     if input_scale != 1:
         refuse("its input_scale is not 1")
-    return _scaled(g, g.elu(x, alpha), scale)
+    return g.scaled(g.elu(x, alpha), scale)
 
 
 def _leaky_relu(g: Any, x: Any, slope: float) -> Any:
@@ -53,7 +45,7 @@ def _leaky_relu(g: Any, x: Any, slope: float) -> Any:
 
 
 def _is_linear(g: Any, x: Any, beta: float, threshold: float) -> Any:
-    return g.cmp_gt(_scaled(g, x, beta), threshold)
+    return g.cmp_gt(g.scaled(x, beta), threshold)
 
 
 for _name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "reciprocal", "rsqrt", "sin", "sqrt", "tan"):
@@ -62,6 +54,8 @@ for _name in ("relu", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
     _same(_name, _name)
 for _name in ("neg", "logical_and", "logical_or", "logical_not"):
     _same(_name, _name, integers=True)
+for _name, _method in {"and.Tensor": "and", "or.Tensor": "or", "not": "not"}.items():
+    _pointwise(f"bitwise_{_name}", functools.partial(_bitwise, f"logical_{_method}"), integers=True)
 for _name, _method in {"eq": "eq", "ne": "neq", "gt": "gt", "ge": "ge", "lt": "lt", "le": "le"}.items():
     _same(f"{_name}.Tensor {_name}.Scalar", f"cmp_{_method}", integers=True)
 _same("mul.Tensor mul.Scalar", "mul", integers=True)
@@ -72,17 +66,17 @@ _same("pow.Tensor_Tensor", "pow")
 _same("silu", "swish")
 _same("silu_backward", "swish_backward")
 _pointwise("leaky_relu", _leaky_relu)
-_pointwise("add.Tensor add.Scalar", lambda g, a, b, alpha: g.add(a, _scaled(g, b, alpha)), integers=True)
-_pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, _scaled(g, b, alpha)), integers=True)
-_pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, _scaled(g, a, alpha)), integers=True)
-_pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(_scaled(g, a, factor), b)))
+_pointwise("add.Tensor add.Scalar", lambda g, a, b, alpha: g.add(a, g.scaled(b, alpha)), integers=True)
+_pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, g.scaled(b, alpha)), integers=True)
+_pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, g.scaled(a, alpha)), integers=True)
+_pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(g.scaled(a, factor), b)))
 _pointwise("where.self", lambda g, mask, a, b: g.binary_select(a, b, mask), integers=True)
 _pointwise("masked_fill.Scalar", lambda g, x, mask, value: g.binary_select(value, x, mask), integers=True)
-_pointwise("hardtanh", _clamp)
-_pointwise("clamp", _clamp, integers=True)
+_pointwise("hardtanh", Translation.clamped)
+_pointwise("clamp", Translation.clamped, integers=True)
 _pointwise("clamp_min", lambda g, x, least: g.max(x, least), integers=True)
 _pointwise("clamp_max", lambda g, x, most: g.min(x, most), integers=True)
-_pointwise("pow.Tensor_Scalar", _power)
+_pointwise("pow.Tensor_Scalar", Translation.raised)
 _pointwise("elu", _elu)
 _pointwise("gelu", lambda g, x, form: (g.gelu if form == "none" else g.gelu_approx_tanh)(x))
 _pointwise(
@@ -108,60 +102,40 @@ def _either(t: Translation, x: Tensor, edge: float, below: Any, above: Any, *, i
     Eager's kernels for these gradients disagree about NaN. It counts as above on GPUs and in the CPU's scalar loop, and
     as below in the vector loop, which takes all but the last few elements of a tensor that is large enough.
     """
-    g = t.ops
     if t.is_gpu or math.prod(t.result.dims) * t.result.dtype.itemsize < _VECTOR_LOOP_BYTES:
-        return g.binary_select(below, above, (g.cmp_lt if is_open else g.cmp_le)(x, edge))
-    return g.binary_select(above, below, (g.cmp_ge if is_open else g.cmp_gt)(x, edge))
+        return t.binary_select(below, above, (t.cmp_lt if is_open else t.cmp_le)(x, edge))
+    return t.binary_select(above, below, (t.cmp_ge if is_open else t.cmp_gt)(x, edge))
 
 
-@rule("hardtanh_backward")
-def _hardtanh_backward(t: Translation, dy: Tensor, x: Tensor, least: float, most: float) -> Tensor:
-    inner = t.ops.binary_select(0, dy, t.ops.cmp_ge(x, t.operand(most)))
-    return t.like(_either(t, x, t.operand(least), 0, inner), dy, x)
+def _hardswish_backward(t: Translation, dy: Tensor, x: Tensor) -> Any:
+    ramp = t.binary_select(0, t.mul(dy, t.add(t.mul(x, 1 / 3), 0.5)), t.cmp_le(x, -3))
+    return _either(t, x, 3, ramp, dy, is_open=True)
 
 
-@rule("hardswish_backward")
-def _hardswish_backward(t: Translation, dy: Tensor, x: Tensor) -> Tensor:
-    g = t.ops
-    ramp = g.binary_select(0, g.mul(dy, g.add(g.mul(x, 1 / 3), 0.5)), g.cmp_le(x, -3))
-    return t.like(_either(t, x, 3, ramp, dy, is_open=True), dy, x)
+_pointwise("hardtanh_backward", lambda g, dy, x, a, b: _either(g, x, a, 0, g.binary_select(0, dy, g.cmp_ge(x, b))))
+_pointwise("hardswish_backward", _hardswish_backward)
 
 
 @rule("elu_backward")
 def _elu_backward(t: Translation, dy: Tensor, alpha: float, scale: float, input_scale: float, *rest: Any) -> Tensor:
-    g, (is_result, x) = t.ops, rest
+    is_result, x = rest
     if input_scale != 1:
         refuse("its input_scale is not 1")
-    slope = g.add(x, alpha * scale) if is_result else _scaled(g, g.exp(x), alpha * scale)
-    return t.like(g.mul(dy, _either(t, x, 0, slope, scale)), dy, x)
-
-
-def _bitwise(name: str, method: str) -> None:
-    @rule(name, integers=True)
-    def translate(t: Translation, *masks: Tensor) -> Tensor:
-        if t.result.dtype is not torch.bool:
-            refuse("it works on the bits of integers")
-        return t.like(getattr(t.ops, method)(*masks), *masks)
-
-
-_bitwise("bitwise_and.Tensor", "logical_and")
-_bitwise("bitwise_or.Tensor", "logical_or")
-_bitwise("bitwise_not", "logical_not")
+    slope = t.add(x, alpha * scale) if is_result else t.scaled(t.exp(x), alpha * scale)
+    return t.laid_out(t.mul(dy, _either(t, x, 0, slope, scale)), t.result.dims, dy, x)
 
 
 @rule("clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True, promotes=False)
 def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
     if t.result.dtype is torch.int64 and x.get_data_type().is_float:
         refuse("it truncates floats to integers")
-    if t.result.dtype is torch.bool:
-        return t.like(t.ops.cmp_neq(x, 0), x)
-    return t.like(t.ops.identity(x), x)
+    return t.laid_out(t.cmp_neq(x, 0) if t.result.dtype is torch.bool else t.identity(x), t.result.dims, x)
 
 
 def _constant(names: str, value: Callable[..., Any]) -> None:
     @rule(*names.split(), integers=True, promotes=False)
     def translate(t: Translation, *arguments: Any) -> Tensor:
-        return t.filled(value(*arguments), t.result.dims)
+        return t.broadcast(value(*arguments), t.result.dims)
 
 
 _constant("zeros zeros_like new_zeros", lambda *_: 0)
@@ -173,24 +147,17 @@ _constant("new_full", lambda _, __, value, *___: value)
 
 @rule("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "alias", "detach", integers=True)
 def _reshape(t: Translation, x: Tensor, *_: Any) -> Tensor:
-    return t.reshape(x, t.result.dims)
+    return t.reshaped(x, t.result.dims)
 
 
 @rule("expand", integers=True)
 def _expand(t: Translation, x: Tensor, *_: Any) -> Tensor:
-    return x if x.get_dim() == list(t.result.dims) else t.ops.identity(x)
-
-
-@rule("repeat", integers=True)
-def _repeat(t: Translation, x: Tensor, counts: Sequence[int]) -> Tensor:
-    dims = [1] * (len(counts) - len(x.get_dim())) + x.get_dim()
-    spread = t.reshape(x, [n for size in dims for n in (1, size)])
-    return t.reshape(t.ops.identity(spread).set_dim(itertools.chain(*zip(counts, dims))), t.result.dims)
+    return x if x.get_dim() == list(t.result.dims) else t.broadcast(x, t.result.dims)
 
 
 @rule("permute", integers=True)
-def _permute(t: Translation, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return t.ops.transpose(x, [axis % len(axes) for axis in axes]) if len(axes) > 1 else x
+def _permute(t: Translation, x: Tensor, axes: Ints) -> Any:
+    return t.transpose(x, [axis % len(axes) for axis in axes]) if len(axes) > 1 else x
 
 
 @rule("t", "transpose.int", integers=True)
@@ -200,64 +167,44 @@ def _transpose(t: Translation, x: Tensor, first: int = 0, second: int = -1) -> A
     return _permute(t, x, axes)
 
 
-@rule("slice.Tensor", integers=True)
-def _slice(t: Translation, x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
-    dims = x.get_dim()
-    axis, kept = axis % len(dims), range(dims[axis])[start:stop:step]
-    if len(kept) == dims[axis]:
-        return x
-    part = t.ops.slice(x, [*[slice(None)] * axis, slice(kept.start, kept.stop, step)])
-    dims[axis] = len(kept)
-    return t.image(part, dims) if t.is_image(x) else part.set_dim(dims)
+rule("slice.Tensor", integers=True)(Translation.sliced)
+rule("repeat", integers=True)(layers.repeated)
 
 
 @rule("select.int", integers=True)
 def _select(t: Translation, x: Tensor, axis: int, index: int) -> Tensor:
-    return t.reshape(_slice(t, x, axis, index, index + 1 or None), t.result.dims)
+    return t.reshaped(t.sliced(x, axis, index, index + 1 or None), t.result.dims)
 
 
 @rule("split.Tensor", "split_with_sizes", integers=True)
 def _split(t: Translation, x: Tensor, _: Any, axis: int) -> list[Tensor]:
     ends = itertools.accumulate((part.dims[axis] for part in t.result), initial=0)
-    return [_slice(t, x, axis, start, stop) for start, stop in itertools.pairwise(ends)]
+    return [t.sliced(x, axis, start, stop) for start, stop in itertools.pairwise(ends)]
 
 
 @rule("cat", integers=True)
 def _cat(t: Translation, parts: Sequence[Tensor], axis: int) -> Tensor:
-    return t.like(t.ops.concatenate(list(parts), axis), *parts)
+    return t.laid_out(t.concatenate(list(parts), axis), t.result.dims, *parts)
 
 
 @rule("constant_pad_nd", integers=True)
-def _pad(t: Translation, x: Tensor, padding: Sequence[int], value: float) -> Tensor:
-    original, dtype = x, to_data_type(t.result.dtype)
-    for back, (before, after) in enumerate(zip(padding[::2], padding[1::2])):
-        axis = len(t.result.dims) - 1 - back
-        x = _slice(t, x, axis, max(-before, 0), min(after, 0) or None)
-        dims = x.get_dim()
-        borders = [
-            [t.filled(value, [*dims[:axis], size, *dims[axis + 1 :]]).set_data_type(dtype)] if size > 0 else []
-            for size in (before, after)
-        ]
-        if any(borders):
-            dims[axis] = t.result.dims[axis]
-            x = t.ops.concatenate([*borders[0], x, *borders[1]], axis).set_dim(dims).set_data_type(dtype)
-    return t.like(t.ops.identity(x), original)
+def _pad(t: Translation, x: Tensor, padding: Ints, value: float) -> Tensor:
+    axes = reversed(range(len(t.result.dims)))
+    return layers.padded(t, x, dict(zip(axes, zip(padding[::2], padding[1::2]))), value)
 
 
 @rule("slice_backward")
-def _slice_backward(
-    t: Translation, dy: Tensor, dims: Sequence[int], axis: int, start: int, stop: int, step: int
-) -> Any:
+def _slice_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, start: int, stop: int, step: int) -> Tensor:
     if step != 1:
         refuse("its step is not 1")
     kept = range(dims[axis])[start:stop]
-    return _pad(t, dy, [0, 0] * (len(dims) - 1 - axis % len(dims)) + [kept.start, dims[axis] - kept.stop], 0)
+    return layers.padded(t, dy, {axis % len(dims): (kept.start, dims[axis] - kept.stop)}, 0)
 
 
 @rule("select_backward")
-def _select_backward(t: Translation, dy: Tensor, dims: Sequence[int], axis: int, index: int) -> Any:
+def _select_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, index: int) -> Any:
     kept = [1 if at == axis % len(dims) else size for at, size in enumerate(dims)]
-    return _slice_backward(t, t.reshape(dy, kept), dims, axis, index, index % dims[axis] + 1, 1)
+    return _slice_backward(t, t.reshaped(dy, kept), dims, axis, index, index % dims[axis] + 1, 1)
 
 
 def _reduction(names: str, mode: str) -> None:
@@ -266,8 +213,8 @@ def _reduction(names: str, mode: str) -> None:
         dims = x.get_dim()
         chosen = [axis % len(dims) for axis in axes] if isinstance(axes, Sequence) and axes else range(len(dims))
         if math.prod(t.result.dims) == math.prod(dims):
-            return t.reshape(t.ops.identity(x).set_dim(dims), t.result.dims)
-        return t.like(t.reshape(t.reduce(x, dims, chosen, mode), t.result.dims), x)
+            return t.reshaped(t.broadcast(x, dims), t.result.dims)
+        return t.laid_out(t.reshaped(t.reduced(x, chosen, mode), t.result.dims), t.result.dims, x)
 
 
 _reduction("sum sum.dim_IntList", "ADD")

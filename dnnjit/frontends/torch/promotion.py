@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dnnjit._dtypes import to_data_type
+from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import NotSupportedError
+from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.torch.sizes import Shaped
 
 aten = torch.ops.aten
@@ -18,36 +19,29 @@ _MASKS = ("condition", "mask")
 _PEERS = ("other", "exponent")  # numbers that stand in for a tensor. The rest are parameters, such as a slope
 
 
-def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which values of `dtype` are computed."""
-    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)
-
-
-def _holds_tensors(parameter: Any) -> bool:
-    return "Tensor" in str(parameter.type) and parameter.name not in _MASKS
+def arithmetic_type(dtype: DataType) -> DataType:
+    return compute_type(dtype, least_integer=DataType.INT64)
 
 
 def _is_operand(parameter: Any) -> bool:
-    return _holds_tensors(parameter) or parameter.name in _PEERS
+    return ("Tensor" in str(parameter.type) and parameter.name not in _MASKS) or parameter.name in _PEERS
 
 
-def common_type(target: Any, arguments: Sequence[Any], result: Shaped) -> Any:
+def common_type(target: Any, arguments: Sequence[Any], result: Shaped) -> DataType:
     """It is the result's type, except that a truth value does not show what was compared."""
     if result.dtype is not torch.bool:
-        return result.dtype
+        return to_data_type(result.dtype)
     operands = [x for parameter, x in zip(target._schema.arguments, arguments) if _is_operand(parameter)]
-    like = [
-        torch.empty([1] * len(x.dims), dtype=x.dtype, device="meta") if isinstance(x, Shaped) else x
-        for x in operands
-        if isinstance(x, Shaped | int | float)
-    ]
-    return torch.result_type(like[0], like[-1]) if like else torch.bool
+    tensors = [x for x in operands if isinstance(x, Shaped)]
+    defaults = {int: torch.int64, float: torch.get_default_dtype()}
+    numbers = [defaults[type(x)] for x in operands if type(x) in defaults]
+    groups = [x.dtype for x in tensors if x.dims], [x.dtype for x in tensors if not x.dims], numbers
+    return promoted(*(map(to_data_type, group) for group in groups))
 
 
-def argument_types(target: Any, arguments: Sequence[Any], result: Shaped, *, is_gpu: bool) -> list[Any]:
+def argument_types(target: Any, arguments: Sequence[Any], common: DataType, device: Any, *, is_gpu: bool) -> list[Any]:
     """For each argument, the type that it is converted to, or None if it is no value."""
-    common, packet = common_type(target, arguments, result), target.overloadpacket
-    wide = arithmetic_type(common) if common.is_floating_point else common
+    packet, wide = target.overloadpacket, arithmetic_type(common) if common.is_float else common
 
     def converted(parameter: Any, given: Any) -> Any:
         if not _is_operand(parameter):
@@ -56,9 +50,7 @@ def argument_types(target: Any, arguments: Sequence[Any], result: Shaped, *, is_
             return common if packet in _SUMS and not is_gpu else wide
         # Eager's arithmetic passes some single values as kernel arguments, and does not round those to 16 bits.
         if is_gpu:
-            is_argument = packet in _SUMS + _PRODUCTS and not (
-                isinstance(given, Shaped) and given.device == result.device
-            )
+            is_argument = packet in _SUMS + _PRODUCTS and getattr(given, "device", None) != device
         else:
             is_argument = packet in _PRODUCTS and parameter.name == "other" and set(getattr(given, "dims", ())) <= {1}
         return wide if is_argument else common
@@ -66,17 +58,16 @@ def argument_types(target: Any, arguments: Sequence[Any], result: Shaped, *, is_
     return list(map(converted, target._schema.arguments, arguments))
 
 
-def converted_number(number: float, dtype: torch.dtype) -> float:
+def converted_number(number: float, dtype: DataType) -> float:
     """As C++ converts it: toward zero to an integer, and by way of float32 to 16 bits."""
-    if dtype is torch.bool:
+    if dtype is DataType.BOOLEAN:
         return number != 0
-    if (isinstance(number, int) or not dtype.is_floating_point) and not -(2**63) <= number < 2**63:
+    if (isinstance(number, int) or not dtype.is_float) and not -(2**63) <= number < 2**63:
         raise NotSupportedError(f"int64 cannot hold its argument {number}")
-    if not dtype.is_floating_point:
+    if not dtype.is_float:
         return int(number)
     with np.errstate(over="ignore"):
-        steps = [to_data_type(step).numpy for step in (arithmetic_type(dtype), dtype)]
-        rounded = float(np.array(number).astype(steps[0]).astype(steps[1]))
+        rounded = float(np.array(number).astype(compute_type(dtype).numpy).astype(dtype.numpy))
     # The graph rounds a float to 32 bits in the same way, but a rule must see that a factor has become 0.
     is_left = dtype.itemsize > 2 and isinstance(number, float) and rounded != 0
     return number if is_left or rounded == number else rounded

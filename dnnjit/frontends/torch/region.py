@@ -19,7 +19,7 @@ from dnnjit.frontends.torch.memory import Spare
 from dnnjit.frontends.torch.operands import is_plain
 from dnnjit.frontends.torch.options import Options
 from dnnjit.frontends.torch.partition import Piece
-from dnnjit.frontends.torch.sizes import Formulas, Shaped, Sizes, eager_order
+from dnnjit.frontends.torch.sizes import Formulas, Shaped, Sizes
 from dnnjit.frontends.torch.translation import Translation
 from dnnjit.frontends.torch.tuning import tune
 from dnnjit.frontends.torch.weights import Prepared
@@ -43,7 +43,7 @@ def in_eager_layout(tensor: Any, shaped: Shaped) -> Any:
     """Torch's nodes were traced for eager code's layouts, which dnnjit does not keep for its own tensors."""
     if not isinstance(shaped, Shaped) or tensor.stride() == shaped.strides or len(shaped.dims) < 3:
         return tensor
-    order = eager_order(shaped)
+    order = sorted(range(len(shaped.dims)), key=lambda axis: (-shaped.strides[axis], shaped.dims[axis] == 1))
     return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 

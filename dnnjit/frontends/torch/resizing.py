@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
-
-Ints = Sequence[int]
 
 
 class _Enlargement:
@@ -35,33 +34,33 @@ class _Enlargement:
                 self.slipping.append(axis)
 
     def slips(self, like: Tensor, axis: int) -> Any:
-        g, factor = self._t.ops, self.factors[axis]
+        g, factor = self._t, self.factors[axis]
         pixel = g.gen_index(like, axis)
         return g.cmp_le(g.mul(g.add(g.floor(g.mul(pixel, 1 / factor)), 1), factor), pixel)
 
     def rolled(self, tensor: Tensor, axis: int, by: int) -> Tensor:
-        g, before = self._t.ops, [slice(None)] * axis
+        g, before = self._t, [slice(None)] * axis
         parts = [g.slice(tensor, [*before, part]) for part in (slice(-by, None), slice(-by))]
-        return self._t.image(g.concatenate(parts, axis), self._dims)
+        return g.image(g.concatenate(parts, axis), self._dims)
 
 
 def _enlarge(t: Translation, x: Tensor, scales: Sequence[float | None], offset: float) -> Tensor:
     dims = t.result.dims
     enlargement = _Enlargement(t, x.get_dim(), dims, scales, offset)
-    y = t.image(t.ops.upsample(x, enlargement.factors), dims)
+    y = t.image(t.upsample(x, enlargement.factors), dims)
     for axis in enlargement.slipping:
-        y = t.image(t.ops.binary_select(enlargement.rolled(y, axis, 1), y, enlargement.slips(y, axis)), dims)
+        y = t.image(t.binary_select(enlargement.rolled(y, axis, 1), y, enlargement.slips(y, axis)), dims)
     return y
 
 
 def _enlarge_backward(t: Translation, dy: Tensor, scales: Sequence[float | None], offset: float) -> Tensor:
-    g, dims = t.ops, t.result.dims
+    dims = t.result.dims
     enlargement = _Enlargement(t, dims, dy.get_dim(), scales, offset)
     for axis in enlargement.slipping:
         slips = enlargement.slips(dy, axis)
-        dy = g.add(g.binary_select(0, dy, slips), enlargement.rolled(g.binary_select(dy, 0, slips), axis, -1))
-    mean = t.image(g.resample(dy, "AVGPOOL_INCLUDE_PADDING", enlargement.factors[2:]), dims)
-    return t.image(g.mul(mean, math.prod(enlargement.factors)), dims)
+        dy = t.add(t.binary_select(0, dy, slips), enlargement.rolled(t.binary_select(dy, 0, slips), axis, -1))
+    mean = t.image(t.resample(dy, "AVGPOOL_INCLUDE_PADDING", enlargement.factors[2:]), dims)
+    return t.image(t.mul(mean, math.prod(enlargement.factors)), dims)
 
 
 def _rules(name: str, offset: float) -> None:

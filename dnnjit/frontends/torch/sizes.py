@@ -114,8 +114,3 @@ class Sizes:
             number = given.subs(self._symbols)
             self._evaluated[given] = (bool if number.is_Boolean else int if number.is_Integer else float)(number)
         return self._evaluated[given]
-
-
-def eager_order(shaped: Shaped) -> list[int]:
-    """The axes from the outermost to the innermost."""
-    return sorted(range(len(shaped.dims)), key=lambda axis: (-shaped.strides[axis], shaped.dims[axis] == 1))

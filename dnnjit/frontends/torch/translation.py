@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from dnnjit._dtypes import to_data_type
+from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import NotSupportedError
+from dnnjit._promotion import promoted
+from dnnjit.frontends.shared.composer import Composer, packed_strides
 from dnnjit.frontends.torch.promotion import argument_types, arithmetic_type, common_type, converted_number
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Shaped, Sizes
 from dnnjit.graph.graph import Graph
@@ -23,27 +24,29 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # Narrower integers wrap in torch and saturate in dnnjit.
 _EXACT = (torch.int64, torch.bool)
 
-Rule: TypeAlias = Callable[..., Any]  # takes the translation and then the operator's arguments, by position
+Translator: TypeAlias = Callable[..., Any]  # takes the translation and then the operator's arguments, by position
+
+
+class Rule(NamedTuple):
+    translate: Translator
+    takes_integers: bool
+    promotes: bool
+
+
 RULES: dict[object, Rule] = {}
-_TAKES_INTEGERS: set[object] = set()
-_UNPROMOTED: set[object] = set()
 
 
-def rule(*names: str, integers: bool = False, promotes: bool = True) -> Callable[[Rule], Rule]:
+def rule(*names: str, integers: bool = False, promotes: bool = True) -> Callable[[Translator], Translator]:
     """Translate the operators named "op", "op.overload" or "namespace::op" by the decorated function.
 
     A rule with one result gets its arguments converted as eager code converts them: without `promotes`, only numbers.
     """
 
-    def register(function: Rule) -> Rule:
+    def register(function: Translator) -> Translator:
         for name in names:
             namespace, _, rest = name.rpartition("::")
             target = operator.attrgetter(f"{namespace or 'aten'}.{rest}{'' if '.' in rest else '.default'}")(torch.ops)
-            RULES[target] = function
-            if integers:
-                _TAKES_INTEGERS.add(target)
-            if not promotes:
-                _UNPROMOTED.add(target)
+            RULES[target] = Rule(function, integers, promotes)
         return function
 
     return register
@@ -53,80 +56,52 @@ def refuse(reason: str) -> NoReturn:
     raise NotSupportedError(reason)
 
 
-def channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
 class _Varying(int):
     """A number that follows the input sizes. Kernels take it as an argument, so that it compiles nothing."""
 
 
-class _Operations:
-    """A graph's operations, computing in one type."""
+class Translation(Composer):
+    """Each node's result gets the type that eager code gives it."""
 
-    def __init__(self, graph: Graph, compute: torch.dtype) -> None:
-        self._graph, self.compute = graph, compute
-
-    def __getattr__(self, name: str) -> Any:
-        operation = functools.partial(getattr(self._graph, name), compute_data_type=self.compute)
-        if self.compute.is_floating_point:
-            return operation
-        # The graph would give float32 to a result with no type of its own.
-        return lambda *arguments: operation(*arguments).set_data_type(self.compute)
-
-
-class Translation:
-    """Each node's result gets the type that eager code gives it. Images are kept channels last."""
-
-    ops: _Operations
     result: Any  # what the node being translated gives in torch
     is_gpu: bool  # whether it follows torch's GPU kernel, where that and the CPU's differ
 
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
-        self.graph, self._sizes = graph, sizes
+        super().__init__(graph)
+        self._sizes = sizes
         self.values: dict[Node, Any] = {}
         self.numbers: dict[Tensor, int] = {}  # passed by value
-        self._images: set[Tensor] = set()
-        self._finished: set[Tensor] = set()
 
     def add_input(self, node: Node, strides: Sequence[int]) -> Tensor:
         shaped = self._sizes[node]
         if not isinstance(shaped, Shaped):
             refuse("its operand is not a dense tensor")
-        tensor = self.values[node] = self.graph.tensor(
-            shaped.dims,
-            strides or None,
-            shaped.dtype,
-            is_pass_by_value=self._sizes.is_host_scalar(node),
-            name=node.name,
-        )
-        if len(strides) > 3 and strides[1] == 1:
-            self._images.add(tensor)
-        self._finished.add(tensor)
+        tensor = self.graph.tensor(shaped.dims, strides or None, shaped.dtype, name=node.name)
+        tensor.set_is_pass_by_value(self._sizes.is_host_scalar(node))
+        self.values[node] = self.image(tensor) if len(strides) > 3 and strides[1] == 1 else tensor
         return tensor
 
     def add_output(self, node: Node, *, any_layout: bool) -> Tensor:
-        tensor, shaped = self.values[node], self._sizes[node]
-        strides = shaped.strides
-        if any_layout and tensor in self._images:
-            strides = layouts.packed(shaped.dims, channels_last(len(shaped.dims)))
+        tensor: Tensor = self.values[node]
+        strides = (shaped := self._sizes[node]).strides
+        if any_layout and self.is_image(tensor):
+            strides = packed_strides(shaped.dims, channels_last=True)
         elif not layouts.is_packed(shaped.dims, strides):
             strides = layouts.packed(shaped.dims, layouts.order_of(shaped.dims, strides))
         if not tensor.get_is_virtual():
-            tensor = self._copy(tensor, shaped.dtype)
-        output: Tensor = tensor.set_output(True).set_name(node.name).set_dim(shaped.dims).set_stride(strides or [1])
-        return output
+            tensor = self.converted(tensor, dtype := tensor.get_data_type(), arithmetic_type(dtype))
+        return tensor.set_output(True).set_name(node.name).set_stride(strides or [1])
 
     def add_node(self, node: Node) -> None:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        self._node, self.result = node, self._sizes[node]
+        self._node, self.result, rule = node, self._sizes[node], RULES[node.target]
         results = self.result if isinstance(self.result, tuple) else (self.result,)
         operands = [self._sizes[given] for given in node.all_input_nodes]
         types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
         gives_floats = isinstance(self.result, Shaped) and self.result.dtype in FLOATS
-        allowed = FLOATS + (_EXACT if gives_floats or node.target in _TAKES_INTEGERS else ())
+        allowed = FLOATS + (_EXACT if gives_floats or rule.takes_integers else ())
         unused = {torch.int64} if "with_indices" in str(node.target) and results[0].dtype in FLOATS else set()
         if others := types.difference(allowed, unused):
             refuse(f"it works on {min(map(str, others))}")
@@ -135,16 +110,15 @@ class Translation:
         given = _positional(node)
         arguments = map_arg(given, self._argument)
         if isinstance(self.result, tuple):  # a split, or a layer whose statistics and parameters have their own types
-            common = functools.reduce(torch.promote_types, types - unused)
-            self.ops = _Operations(self.graph, arithmetic_type(common))
-            made = RULES[node.target](self, *arguments)
-            self.values[node] = [x and shaped and self._finish(x, shaped) for x, shaped in zip(made, results)]
+            self.compute = arithmetic_type(promoted(map(to_data_type, types - unused)))
+            made = zip(rule.translate(self, *arguments), results)
+            self.values[node] = [x and to and self.reshaped(x, to.dims).set_data_type(to.dtype) for x, to in made]
         else:
             traced = map_arg(given, self._sizes.__getitem__)
-            self.ops = _Operations(self.graph, arithmetic_type(common_type(node.target, traced, self.result)))
-            dtypes = argument_types(node.target, traced, self.result, is_gpu=self.is_gpu)
-            made = RULES[node.target](self, *map(self._converted, arguments, dtypes))
-            self.values[node] = self._finish(made, self.result)
+            self.compute = arithmetic_type(common := common_type(node.target, traced, self.result))
+            dtypes = argument_types(node.target, traced, common, self.result.device, is_gpu=self.is_gpu)
+            tensor = rule.translate(self, *map(self._promoted, arguments, dtypes))
+            self.values[node] = tensor.set_dim(self.result.dims).set_data_type(self.result.dtype)
 
     def _argument(self, node: Node) -> Any:
         if node in self.values:
@@ -152,35 +126,25 @@ class Translation:
         number = self._sizes[node]
         return _Varying(number) if type(number) is int else number
 
-    def _converted(self, given: Any, dtype: torch.dtype | None) -> Any:
+    def _promoted(self, given: Any, dtype: DataType | None) -> Any:
         if given is None or dtype is None:
             return given
         if isinstance(given, Sequence):
-            return [self._converted(part, dtype) for part in given]
+            return [self._promoted(part, dtype) for part in given]
         if not isinstance(given, Tensor | _Varying):
             return converted_number(given, dtype)
-        if dtype is self.ops.compute or (isinstance(given, Tensor) and self._node.target in _UNPROMOTED):
+        if dtype is self.compute or (isinstance(given, Tensor) and not RULES[self._node.target].promotes):
             return given  # each operation converts what it reads to the type in which it computes
-        tensor: Tensor = self.operand(given)
-        if tensor.get_data_type() is to_data_type(dtype):
-            return tensor
-        copy = self._copy(tensor, dtype).set_dim(dims := tensor.get_dim())
-        return self.image(copy, dims) if self.is_image(tensor) else copy
-
-    def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.graph.identity(tensor, compute_data_type=arithmetic_type(dtype)).set_data_type(dtype)
-
-    def _finish(self, tensor: Tensor, shaped: Shaped) -> Tensor:
-        if tensor not in self._finished:
-            self._finished.add(tensor.set_dim(shaped.dims).set_data_type(shaped.dtype))
-            if tensor in self._images:
-                self.image(tensor, shaped.dims)
-        return tensor
-
-    # For the rules. get_dim is immediate on a tensor whose dimensions are set, as each argument's are.
+        x: Tensor = self.operand(given)
+        if x.get_data_type() is dtype:
+            return x
+        return self.laid_out(self.converted(x, dtype, arithmetic_type(dtype)), x.get_dim(), x)
 
     def varies(self, argument: int, axis: int) -> bool:
         return self._sizes.varies(self._node.args[argument], axis)
+
+    def broadcast(self, given: Tensor | float, dims: Sequence[int]) -> Tensor:
+        return super().broadcast(self.operand(given), dims)
 
     def operand(self, given: Any) -> Any:
         if not isinstance(given, _Varying):
@@ -188,42 +152,6 @@ class Translation:
         tensor = self.graph.tensor([1], data_type=torch.int64, is_pass_by_value=True)
         self.numbers[tensor] = int(given)
         return tensor
-
-    def image(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
-        """Say that the second axis holds channels. If the tensor reaches memory, they are innermost there."""
-        if len(dims) > 2:
-            self._images.add(tensor)
-            if tensor.get_is_virtual():
-                tensor.set_stride(layouts.packed(dims, channels_last(len(dims))))
-        return tensor.set_dim(dims)
-
-    def is_image(self, tensor: object) -> bool:
-        return isinstance(tensor, Tensor) and tensor in self._images
-
-    def like(self, tensor: Tensor, *operands: object) -> Tensor:
-        """Make `tensor` an image if one of the operands of its rank is."""
-        rank = len(self.result.dims) if isinstance(self.result, Shaped) else None
-        if any(isinstance(x, Tensor) and x in self._images and len(x.get_dim()) == rank for x in operands):
-            self._images.add(tensor)
-        return tensor
-
-    def reshape(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
-        if tensor.get_dim() == (list(dims) or [1]):
-            return tensor
-        reshaped: Tensor = self.ops.reshape(tensor).set_dim(dims)
-        return reshaped
-
-    def per_channel(self, parameter: Tensor, rank: int) -> Tensor:
-        return self.reshape(parameter, [1, parameter.get_dim()[0], *[1] * (rank - 2)])
-
-    def filled(self, value: Any, dims: Sequence[int]) -> Tensor:
-        tensor: Tensor = self.ops.identity(self.operand(value)).set_dim(dims)
-        return tensor
-
-    def reduce(self, tensor: Tensor, dims: Sequence[int], axes: Sequence[int], mode: str) -> Tensor:
-        kept = [1 if axis in axes else size for axis, size in enumerate(dims)]
-        reduced: Tensor = self.ops.reduction(tensor, mode).set_dim(kept)
-        return reduced
 
 
 def _positional(node: Node) -> list[Any]:
