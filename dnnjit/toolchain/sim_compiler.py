@@ -16,7 +16,7 @@ from dnnjit.toolchain.rtc import template_text
 _COMMON = ("-std=c++17", "-w", "-Wno-psabi", "-fno-exceptions", "-fno-strict-aliasing", "-fvisibility=hidden")
 _KERNEL_OPTIONS = (
     *_COMMON,
-    "-O1",
+    "-O0",  # most simulated kernels take longer to compile than to run
     "-fwrapv",
     "-fno-math-errno",
     "-fno-asynchronous-unwind-tables",
