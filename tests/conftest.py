@@ -1,5 +1,6 @@
 """What every test shares: one cache, the devices to run on, and public data."""
 
+import collections
 import gc
 import os
 import shutil
@@ -30,7 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "devices(*names): those of a test's devices that are not slow")
+    config.addinivalue_line("markers", "devices(*names, in_turn=False): those of a test's devices that are not slow")
     # xdist's workers start later and inherit the variable, so they share the cache.
     if "DNNJIT_CACHE_DIR" not in os.environ:
         folder = os.environ["DNNJIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="dnnjit-tests-")
@@ -47,7 +48,7 @@ def pytest_collection_finish():
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on every device, those outside its sample being slow.
 
-    `@pytest.mark.devices(...)` gives a test its own sample.
+    `@pytest.mark.devices(...)` gives a test its own sample. With `in_turn=True`, each of its cases takes one of them.
     """
     if "device" not in metafunc.fixturenames or _is_parametrized(metafunc, "device"):
         return
@@ -57,6 +58,19 @@ def pytest_generate_tests(metafunc):
     sample = marker.args if marker else SAMPLE
     devices = dict.fromkeys(("cpu", *SIMULATED, *sample))
     metafunc.parametrize("device", [pytest.param(d, marks=() if d in sample else pytest.mark.slow) for d in devices])
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    """Leaves each case of a test marked `in_turn` quick on one device."""
+    turns = collections.defaultdict(dict)
+    for item in items:
+        marker = item.get_closest_marker("devices")
+        if marker and marker.kwargs.get("in_turn") and not config.getoption("--device"):
+            others = dict(item.callspec.params)
+            device, cases = others.pop("device"), turns[item.function]
+            if device != marker.args[cases.setdefault(repr(others), len(cases)) % len(marker.args)]:
+                item.add_marker(pytest.mark.slow)
 
 
 def _is_parametrized(metafunc, name):

@@ -28,12 +28,12 @@ def run(monkeypatch, capsys):
     return run
 
 
-def cases(devices):
-    """Every sample in every form on every device. Each runs in one form on one device without `slow`."""
+def cases(devices, step=1):
+    """Every sample in every form on every device. Each `step`th runs in one form on one device without `slow`."""
     for (at, name), device, form in itertools.product(enumerate(SAMPLES), devices, FORMS):
         is_sampled = (device, form) == (devices[at % len(devices)], FORMS[(at // len(devices) + at) % len(FORMS)])
         if name != "int8_conv" or is_sampled or form == FORMS[0]:
-            yield pytest.param(name, device, *form, marks=() if is_sampled else pytest.mark.slow)
+            yield pytest.param(name, device, *form, marks=() if is_sampled and at % step == 0 else pytest.mark.slow)
 
 
 def test_no_sample_is_missing():
@@ -46,7 +46,9 @@ def test_sample_verifies(name, where, dtype, layout, run, pytestconfig):
 
 
 @pytest.mark.skipif(not HAS_GPU_COMPILERS, reason="hiprtc and NVRTC are installed only on x86-64 Linux")
-@pytest.mark.parametrize(("name", "architecture", "dtype", "layout"), list(cases(["gfx942", "sm_90", "gfx1100"])))
+@pytest.mark.parametrize(
+    ("name", "architecture", "dtype", "layout"), list(cases(["gfx942", "sm_90", "gfx1100"], step=4))
+)
 def test_sample_compiles(name, architecture, dtype, layout, run):
     assert re.search(r"compiled [1-9][\d,]+ bytes", run(name, architecture, dtype, layout))
 

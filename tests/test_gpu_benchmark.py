@@ -21,6 +21,23 @@ def rehearse(folder, *options):
     return status, json.loads((folder / "gpu.json").read_text()), (folder / "gpu.md").read_text()
 
 
+def only(monkeypatch, name):
+    """Leaves out the self-test, and all problems but one of this set."""
+    from benchmarks import gpu_problems
+
+    problem = next(each for each in gpu_problems.problems(torch.float32, True) if each.set == name)
+    monkeypatch.setattr(gpu, "check_names", list)
+    monkeypatch.setattr(gpu_problems, "problems", lambda *_: [problem])
+    return problem
+
+
+def test_a_right_result_is_timed(tmp_path, monkeypatch):
+    problem = only(monkeypatch, "batchnorm+ReLU")
+    status, data, table = rehearse(tmp_path)
+    assert (status, list(data["summary"])) == (0, [problem.set]) and f"| {problem.name} |" in table
+
+
+@pytest.mark.slow
 def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
     status, data, table = rehearse(tmp_path)
     assert status == 0, table
@@ -30,11 +47,7 @@ def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
 
 
 def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
-    from benchmarks import gpu_problems
-
-    problem = next(each for each in gpu_problems.problems(torch.float32, True) if each.set == "batchnorm+ReLU")
-    monkeypatch.setattr(gpu, "check_names", list)
-    monkeypatch.setattr(gpu_problems, "problems", lambda *_: [problem])
+    problem = only(monkeypatch, "batchnorm+ReLU")
     monkeypatch.setattr(type(problem), "graph", lambda self, g, x, *_: g.relu(x))
     status, data, table = rehearse(tmp_path)
     assert (status, data["summary"]) == (1, {})

@@ -16,6 +16,7 @@ from dnnjit.cache import lookup
 from dnnjit.toolchain.cxx import find_compiler
 from tests.runtime.helpers import add_relu, compiles, finish, in_new_process, new_graph, run_add_relu, start
 from tests.support import check, tensor
+from tests.sweeps import slow
 
 
 def audio_block(device, length):
@@ -33,7 +34,7 @@ def image_block(device, side, is_dynamic=True):
     return g
 
 
-@pytest.mark.devices("cpu", "sim:gfx942")
+@pytest.mark.devices("cpu")
 def test_a_second_process_compiles_nothing_and_gives_the_same_bits(cold, device):
     script = f"""
         import hashlib
@@ -49,7 +50,7 @@ def test_a_second_process_compiles_nothing_and_gives_the_same_bits(cold, device)
     assert second == [first[0], "0", "0"] and int(first[2]) > 0
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [2, slow(8)])
 def test_processes_and_threads_race_to_build_a_graph(cold, processes):
     script = """
         from concurrent.futures import ThreadPoolExecutor
@@ -112,7 +113,7 @@ def test_a_changed_processor_is_a_miss(misses, monkeypatch):
     assert misses()[0] == "the target" and compiles() == before + 1
 
 
-@pytest.mark.devices("cpu", "sim:gfx942")
+@pytest.mark.devices("sim:gfx942", "cpu", in_turn=True)
 @pytest.mark.parametrize(("block", "sizes"), [(audio_block, range(5, 20_005, 100)), (image_block, range(4, 154, 3))])
 def test_after_warming_no_size_compiles(monkeypatch, device, block, sizes):
     block(device, 20)._warm()
@@ -171,7 +172,7 @@ def resources():
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), threading.active_count(), libraries
 
 
-@pytest.mark.parametrize("builds", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("builds", [500, slow(10_000)])
 def test_many_builds_and_executes_leave_nothing_behind(builds):
     script = f"""
         from tests.cache.test_plans import resources

@@ -1,4 +1,4 @@
-"""`dnnjit selftest`. The checks that need streams run against the stand-in drivers, in tests/devices."""
+"""`dnnjit selftest`. The checks that need streams run against the stand-in drivers, in tests/runtime/devices."""
 
 import getpass
 import platform
@@ -45,7 +45,7 @@ def test_the_report_has_checks_and_versions_and_leaves_the_users_cache_alone(cli
 )
 def test_a_fault_fails_its_check(cli, plant, method, body, options, said):
     plant(method, body)
-    out = cli("selftest --device sim:gfx942 --only large-tiles", options, status=1).out
+    out = cli("selftest --device cpu --only large-tiles", options, status=1).out
     assert "FAILED" in out and said in out and "0 of 1 check passed" in out and "\\n" not in out
 
 

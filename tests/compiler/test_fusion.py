@@ -11,6 +11,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract
 from tests import networks
 from tests.compiler.interpreter import builder, interpret, kernels
+from tests.sweeps import slow
 
 HALF, FLOAT = DataType.HALF, DataType.FLOAT
 X, W = [2, 8, 6, 6], [8, 8, 3, 3]
@@ -203,8 +204,9 @@ def calls(work):
     return count
 
 
-@pytest.mark.parametrize("nodes", [100, pytest.param(500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("make", [layers, *(pytest.param(x, marks=pytest.mark.slow) for x in (chain, fan, shuffles))])
+@pytest.mark.parametrize(
+    ("make", "nodes"), [(layers, 40), *(slow(x, n) for x in (layers, chain, fan, shuffles) for n in (100, 500))]
+)
 def test_work_grows_in_step_with_the_graph(make, nodes):
     def build(size):
         make(g := builder(HALF), size).set_output(True)
@@ -213,7 +215,7 @@ def test_work_grows_in_step_with_the_graph(make, nodes):
     assert calls(lambda: build(10 * nodes)) <= 12 * calls(lambda: build(nodes))
 
 
-@pytest.mark.parametrize("nodes", [1500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nodes", [1500, slow(10_000)])
 def test_a_long_chain_needs_no_recursion(nodes):
     chain(g := builder(FLOAT), nodes).set_output(True)
     assert len(kernels(g)) <= 10_000 // 40

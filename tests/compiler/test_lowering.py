@@ -10,6 +10,7 @@ from dnnjit.operations import OPERATIONS
 from tests import catalogue, networks
 from tests.compiler.interpreter import builder, interpret
 from tests.random_graphs import describe, grow
+from tests.sweeps import slow
 
 FLOAT, HALF = DataType.FLOAT, DataType.HALF
 TYPES = [FLOAT, HALF, FLOAT, DataType.BFLOAT16, DataType.DOUBLE, DataType.INT8, FLOAT]
@@ -51,9 +52,9 @@ def test_views_do_not_pass_through_the_compute_type():
     assert interpret(g, given={x: [2**60 + 1, -3]}).outputs[y].tolist() == [[2**60 + 1] * 2, [-3] * 2]
 
 
-@pytest.mark.parametrize("batch", [pytest.param(at, marks=pytest.mark.slow if at != 1 else ()) for at in range(60)])
-def test_random_graphs(batch):
-    for seed in range(200 * batch, 200 * batch + 200):
+@pytest.mark.parametrize(("batch", "count"), [(1, 80), *(slow(at, 200) for at in range(60))])
+def test_random_graphs(batch, count):
+    for seed in range(200 * batch, 200 * batch + count):
         g = grow(builder(TYPES[seed % 7]), seed, mixed_types=seed % 5 == 0, limit=300, steps=(1, 6 + 6 * (batch % 2)))
         try:
             interpret(

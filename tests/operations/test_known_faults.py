@@ -13,6 +13,7 @@ from dnnjit import data_type, reference
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime.sim import simulation
 from tests.support import FLOAT, HALF, LAYOUTS, check, handle, main_kernels, new_graph, output, tensor
+from tests.sweeps import slow
 
 pytestmark = pytest.mark.devices("cpu", "sim:gfx942")
 
@@ -39,9 +40,10 @@ def test_even_filters_and_unequal_padding_run(device):
 
 
 @pytest.mark.devices("cpu")
-def test_a_first_layer_with_relu_runs(device):
+@pytest.mark.parametrize("side", [40, slow(224)])
+def test_a_first_layer_with_relu_runs(side, device):
     g = new_graph(device)
-    output(g.relu(g.conv_fprop(tensor(g, [2, 3, 224, 224]), tensor(g, [32, 3, 5, 5]))))
+    output(g.relu(g.conv_fprop(tensor(g, [2, 3, side, side]), tensor(g, [32, 3, 5, 5]))))
     check(g)
 
 
@@ -138,6 +140,7 @@ def test_offsets_past_two_to_the_31(device):
     check_first_and_last_images(device, HALF, 4097, make)
 
 
+@pytest.mark.devices("cpu", "sim:gfx942", in_turn=True)
 @pytest.mark.parametrize(
     ("x", "w"), [([1, 256, 19, 146, 258], [256, 256, 3, 3, 3]), ([1, 128, 1760, 1760], [16, 128, 3, 3])]
 )
@@ -251,7 +254,7 @@ print(hashlib.sha256(result.tobytes()).hexdigest(), dnnjit.cache_info().compiles
 """
 
 
-@pytest.mark.devices("cpu")
+@pytest.mark.slow  # as cache/test_plans.py does, with a sum that is split
 def test_a_warm_process_gives_a_cold_ones_bits(device, tmp_path, pytestconfig):
     def run(hash_seed):
         environment = {**os.environ, "DNNJIT_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": hash_seed}

@@ -7,6 +7,7 @@ import pytest
 from dnnjit import data_type
 from tests.random_graphs import CONVOLUTIONS, EVERYTHING, describe, grow
 from tests.support import BFLOAT16, FLOAT, HALF, check, new_graph
+from tests.sweeps import sampled
 
 TYPES = [FLOAT, HALF, BFLOAT16, HALF, FLOAT, data_type.INT8, HALF, FLOAT, data_type.DOUBLE, BFLOAT16, HALF]
 EVERYWHERE = ("cpu", "sim:gfx90a", "sim:gfx942", "sim:gfx1030", "sim:gfx1100", "sim:gfx1201", "sim:sm_90")
@@ -21,7 +22,7 @@ def random_graph(device, seed):
 
 
 @pytest.mark.devices(*EVERYWHERE)
-@pytest.mark.parametrize("number", [*range(4), *(pytest.param(at, marks=pytest.mark.slow) for at in range(4, 60))])
+@pytest.mark.parametrize("number", sampled(range(60), range(2)))
 def test_random_graph(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number
     g = random_graph(device, seed)

@@ -10,6 +10,7 @@ from dnnjit import data_type, knob_type
 from tests.operations.test_random_graphs import EVERYWHERE
 from tests.random_graphs import describe
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, new_graph, output, tensor
+from tests.sweeps import sampled
 
 CHANNELS = (1, 3, 4, 8, 16, 24, 32, 40, 48, 64, 64, 96, 128, 130, 192, 256)
 SIDES = (1, 2, 4, 7, 8, 9, 14, 16, 19, 28, 32, 56, 130)
@@ -71,7 +72,7 @@ def random_layer(device, seed):
 
 
 @pytest.mark.devices(*EVERYWHERE)
-@pytest.mark.parametrize("number", [*range(2), *(pytest.param(at, marks=pytest.mark.slow) for at in range(2, 60))])
+@pytest.mark.parametrize("number", sampled(range(60), [0]))
 def test_random_layer(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number
     g = random_layer(device, seed)

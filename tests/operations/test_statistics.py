@@ -22,6 +22,7 @@ def gathers(g):
     return any("gathering statistics" in kernel.schedule for kernel in main_kernels(g))
 
 
+@pytest.mark.devices("cpu", "sim:gfx942", "sim:gfx1100", in_turn=True)
 @pytest.mark.parametrize(
     ("x", "w", "dtype", "is_dynamic"),
     [
@@ -38,6 +39,7 @@ def test_a_convolution_gathers_its_batchnorms_statistics(device, x, w, dtype, is
     assert len(main_kernels(g)) == 2
 
 
+@pytest.mark.devices("sim:gfx942", "cpu", "sim:gfx1100", in_turn=True)
 @pytest.mark.parametrize(
     ("w", "layout", "split"), [((40, 32, 3, 3), "first", 0), ((32, 1, 3, 3), "last", 0), ((40, 32, 3, 3), "last", 2)]
 )
@@ -49,6 +51,7 @@ def test_schedules_that_cannot_gather_leave_it_to_a_kernel(device, w, layout, sp
     assert not gathers(g)
 
 
+@pytest.mark.devices("sim:gfx1100", "sim:gfx942", "cpu", in_turn=True)
 @pytest.mark.parametrize("mode", [reduction_mode.ADD, reduction_mode.MAX, reduction_mode.MIN], ids=str)
 def test_rows_past_the_end_count_for_nothing(device, mode):
     g = Graph(io_data_type=FLOAT, handle=small_gpu(device))
@@ -59,6 +62,7 @@ def test_rows_past_the_end_count_for_nothing(device, mode):
     assert gathers(g)
 
 
+@pytest.mark.devices("cpu", "sim:gfx942")
 def test_variance_survives_a_large_mean(device):
     g = new_graph(device).deselect_numeric_notes([numerical_note.WINOGRAD])
     offset = tensor(g, (1, 32, 1, 1))

@@ -1,5 +1,6 @@
 """What the tests of the torch.compile backend share."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -42,12 +43,15 @@ def recorded(folder, name, device="cpu"):
 
 
 def batchnorm_by(operator):
-    """A GPU build of torch hands batchnorm to MIOpen's operator or cuDNN's. In this context, any build does."""
+    """A GPU build of torch hands batchnorm to MIOpen's operator or cuDNN's. In this context, any build does.
+
+    None stands for torch's own operator.
+    """
 
     def batch_norm(x, mean, variance, weight, bias, training, momentum, epsilon):
         return operator(x, weight, bias, mean, variance, training, momentum, epsilon)[0]
 
-    return mock.patch.object(torch.nn.functional, "batch_norm", batch_norm)
+    return mock.patch.object(torch.nn.functional, "batch_norm", batch_norm) if operator else contextlib.nullcontext()
 
 
 def translated(module):

@@ -50,9 +50,10 @@ def check_training_step(model, x, operator, rounding):
         assert_close(actual, statistic, rounding)
 
 
-def test_miopens_batchnorm_trains_and_updates_its_statistics():
+@pytest.mark.parametrize("operator", VENDORS)
+def test_a_vendors_batchnorm_trains_and_updates_its_statistics(operator):
     model = models.with_random_statistics(nn.BatchNorm2d(4))
-    check_training_step(model, torch.randn(2, 4, 3, 3), torch.miopen_batch_norm, 2e-5)
+    check_training_step(model, torch.randn(2, 4, 3, 3), operator, 2e-5)
 
 
 @pytest.mark.slow

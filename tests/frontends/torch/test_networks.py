@@ -9,19 +9,33 @@ from pathlib import Path
 
 import pytest
 
-from tests.frontends.torch.helpers import assert_close, compiled, compiles, fresh_start, in_double, recorded, torch
+from tests.frontends.torch.helpers import (
+    assert_close,
+    batchnorm_by,
+    compiled,
+    compiles,
+    fresh_start,
+    in_double,
+    recorded,
+    torch,
+)
 
 # isort: split
 import dnnjit
 from benchmarks import models
 from tests.frontends.torch.training import follow_eager
+from tests.sweeps import slow
 
 ROOT = Path(__file__).parents[3]
 NETWORKS = {
     "mobilenet": lambda: models.mobilenet([(16, 8, 3, 1), (16, 8, 5, 2)], width=8, classes=10),
+    "one block": lambda: models.mobilenet([(16, 8, 3, 1)], width=8, classes=10),
     "unet": lambda: models.UNet(width=8),
 }
 FIRST, LAST = torch.contiguous_format, torch.channels_last
+EVERY_BUILD = pytest.mark.parametrize(
+    "batchnorm", [torch.miopen_batch_norm, slow(torch.cudnn_batch_norm), slow(None)], ids=["ROCm", "CUDA", "CPU"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +54,7 @@ def python(*arguments, **variables):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [
-        ("mobilenet", FIRST),
-        pytest.param("unet", LAST, marks=pytest.mark.slow),
-        pytest.param("mobilenet", LAST, marks=pytest.mark.slow),
-        pytest.param("unet", FIRST, marks=pytest.mark.slow),
-    ],
+    [("one block", FIRST), *(slow(name, layout) for name in ("mobilenet", "unet") for layout in (FIRST, LAST))],
     ids=str,
 )
 @torch.no_grad()
@@ -61,7 +70,7 @@ def test_changing_sizes_compile_only_twice(name, layout, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["mobilenet", "unet"])
 def test_gradients_at_changing_sizes(name):
     model = models.with_random_statistics(NETWORKS[name]())
     fast, exact, counts = compiled(model), in_double(model), []
@@ -77,8 +86,9 @@ def test_gradients_at_changing_sizes(name):
     assert counts[1] == counts[-1]
 
 
-def test_twenty_training_steps_follow_eager(tmp_path):
-    follow_eager(record=tmp_path)
+@EVERY_BUILD
+def test_twenty_training_steps_follow_eager(batchnorm, tmp_path):
+    follow_eager(batchnorm=batchnorm, record=tmp_path)
     (forward,), (_,) = recorded(tmp_path, "forward"), recorded(tmp_path, "backward")
     saved = [x for x in forward._resolved().tensors if x.get_name().startswith("relu") and not x.get_is_virtual()]
     assert saved and all(x.get_stride()[1] == 1 for x in saved)  # channels last, though the model is not
@@ -96,10 +106,11 @@ def test_two_ranks_train_from_one_cold_cache(tmp_path):
     assert "rank 0 followed eager" in output and "rank 1 followed eager" in output
 
 
+@EVERY_BUILD
 @torch.no_grad()
-def test_resnet50_is_one_graph_of_at_most_60_kernels(tmp_path, monkeypatch):
+def test_resnet50_is_one_graph_of_at_most_60_kernels(batchnorm, tmp_path, monkeypatch):
     """The model is only captured: nothing compiles or runs."""
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, batchnorm_by(batchnorm):
         patch.setenv("DNNJIT_NO_COMPILE", "1")
         for step in ("build", "execute", "bind", "_bind_sharing"):
             patch.setattr(dnnjit.Graph, step, lambda *_, **__: lambda *_, **__: None)

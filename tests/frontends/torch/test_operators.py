@@ -122,7 +122,9 @@ def test_a_gradient_that_relu_stops_is_zero_even_if_infinite():
     assert x.grad.tolist() == [0, 3]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.float16, torch.float64))]
+)
 def test_a_convolution_rounds_where_eager_code_does(dtype):
     """Small integers make each sum exact, so the one rounding between the two convolutions decides the bits."""
     x, w = torch.randint(-30, 30, (1, 4, 5, 5)).to(dtype), torch.randint(-9, 9, (4, 4, 3, 3)).to(dtype)

@@ -7,18 +7,24 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import models
-from tests.frontends.torch.helpers import assert_close, compiled
+from tests.frontends.torch.helpers import assert_close, batchnorm_by, compiled
 
 STEPS = 20
 
 
-def follow_eager(wrap=lambda model: model, seed=0, **options):
+def follow_eager(wrap=lambda model: model, seed=0, batchnorm=None, **options):
     """The eager model is in float64. Its weights are reset to dnnjit's at each step, since training is chaotic:
     one ReLU that rounds the other way would part them. Its running statistics and a third, free model are not."""
     torch.manual_seed(0)
     ours = models.resnet((1, 1), bottleneck=False, width=8, classes=5)
     exact, free = copy.deepcopy(ours).double(), copy.deepcopy(ours)
-    runs = [(compiled(wrap(ours), **options), torch.float32), (wrap(exact), torch.float64), (wrap(free), torch.float32)]
+    fast, build = compiled(wrap(ours), **options), batchnorm_by(batchnorm)
+
+    def as_built(x):
+        with build:
+            return fast(x)
+
+    runs = [(as_built, torch.float32), (wrap(exact), torch.float64), (wrap(free), torch.float32)]
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9) for model in (ours, exact, free)]
     torch.manual_seed(seed)
     x, labels, history = torch.randn(8, 3, 16, 16), torch.randint(5, (8,)), []

@@ -296,7 +296,7 @@ def test_on_torchs_stream_memory_comes_from_torch(driver, monkeypatch):
         products.check(stream)
 
 
-@pytest.mark.skipif(KIND != "hip", reason="one vendor is enough")
+@pytest.mark.slow  # it starts torch
 def test_torch_compile_replays_and_gives_each_call_its_own_results(driver):
     torch = pytest.importorskip("torch", reason="the torch.compile backend needs PyTorch")
     w = torch.from_numpy(integers(16, 16))

@@ -13,13 +13,18 @@ from tests.toolchain.toolchains import needs_hiprtc, needs_nvrtc
 
 
 @pytest.mark.parametrize(
-    "architecture", [pytest.param("gfx942", marks=needs_hiprtc), pytest.param("sm_90", marks=needs_nvrtc)]
+    ("architecture", "chosen"),
+    [
+        pytest.param("gfx942", "not slow", marks=needs_hiprtc),
+        pytest.param("sm_90", "not slow", marks=needs_nvrtc),
+        pytest.param("gfx942", "slow", marks=[needs_hiprtc, pytest.mark.slow]),
+    ],
 )
-def test_against_a_stand_in_driver(architecture):
+def test_against_a_stand_in_driver(architecture, chosen):
     # Bindings keep the first driver that they load, so each stand-in needs a process of its own.
     tests = Path(__file__).with_name("on_stand_in.py")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", chosen, tests],
         env={**os.environ, "STAND_IN_ARCHITECTURE": architecture},
         capture_output=True,
         text=True,

@@ -15,6 +15,7 @@ from dnnjit import CompileError, DeviceError
 from dnnjit.cache import binary_for
 from dnnjit.runtime.devices.sim import SimDevice, simulation
 from tests.runtime.devices.kernels import launch
+from tests.sweeps import slow
 
 AMD = SimDevice("gfx942")
 NVIDIA = SimDevice("sm_90")
@@ -234,7 +235,7 @@ def test_lanes_exchange_values_within_their_wave():
     np.testing.assert_array_equal(y, (np.arange(128) ^ 33) + np.arange(128) // 64 * 64_000)
 
 
-def load_and_launch_from_many_threads():
+def load_and_launch_from_many_threads(launches):
     binary, has_ended = binary_for(AMD.compiler, SOURCE), threading.Event()
 
     def load():
@@ -249,16 +250,17 @@ def load_and_launch_from_many_threads():
     with ThreadPoolExecutor(8) as pool:
         loaders = [pool.submit(load) for _ in range(3)]
         try:
-            list(pool.map(mirror, range(1000)))
+            list(pool.map(mirror, range(launches)))
         finally:
             has_ended.set()
     for loader in loaders:
         loader.result()
 
 
-def test_host_threads_may_load_and_launch_at_once():
+@pytest.mark.parametrize("launches", [200, slow(1000)])
+def test_host_threads_may_load_and_launch_at_once(launches):
     """In a process of its own, because a deadlock in the dynamic loader would stop every later test."""
-    code = f"import {__name__} as tests; tests.load_and_launch_from_many_threads()"
+    code = f"import {__name__} as tests; tests.load_and_launch_from_many_threads({launches})"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3], check=True, timeout=300)
 
 
