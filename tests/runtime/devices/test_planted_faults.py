@@ -23,7 +23,7 @@ class Saboteur:
 
 def convolve(architecture, pattern, replacement):
     device = SimDevice(architecture)
-    device._compiler = Saboteur(device.compiler, pattern, replacement)
+    device.compiler = Saboteur(device.compiler, pattern, replacement)
     g = dnnjit.Graph(io_data_type=HALF, handle=Handle(device))
     output(g.conv_fprop(tensor(g, [1, 32, 6, 6], "last"), tensor(g, [32, 32, 3, 3], "last"), padding=1))
     check(g)
