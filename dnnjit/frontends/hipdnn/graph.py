@@ -19,7 +19,7 @@ from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor as CoreTensor
-from dnnjit.operations import OPERATION_NAMES
+from dnnjit.operations import OPERATION_NAMES, OPERATIONS
 from dnnjit.operations.normalization import NormForwardPhase
 from dnnjit.operations.pooling import ResampleMode
 from dnnjit.runtime.arrays import describe
@@ -42,9 +42,7 @@ _REQUIRED = {
     "rmsnorm": ("norm_forward_phase",),
     "layernorm_backward": ("mean", "inv_variance"),
 }
-_RESULTS = {"batchnorm": 5, "layernorm": 3, "adalayernorm": 3, "instancenorm": 3}
-_RESULTS |= dict.fromkeys(("rmsnorm", "prelu_backward", "genstats", "resample"), 2)
-_RESULTS |= {f"{kind}norm_backward": 3 for kind in ("batch", "layer", "adalayer", "instance", "rms")}
+_RESULTS = {name: len(operation.outputs) for name, operation in OPERATIONS.items() if len(operation.outputs) > 1}
 _AVERAGES = (ResampleMode.AVGPOOL_EXCLUDE_PADDING, ResampleMode.AVGPOOL_INCLUDE_PADDING)
 _KNOBS = {"dnnjit.tile": KnobType.TILE, "dnnjit.split_k": KnobType.SPLIT_K}
 _BENCHMARKING = Knob("global.benchmarking", "time the plans when building, and keep the fastest", 0, 1)
