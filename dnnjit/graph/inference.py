@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
+from dnnjit._promotion import compute_type, promoted
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.ir import layouts
@@ -16,7 +17,6 @@ from dnnjit.operations.shapes import Dims, Shapes
 NOT_SET = DataType.NOT_SET
 MAX_BYTES = 2**48
 _COMPUTE_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.INT32, DataType.INT64)
-VIEWS = tuple(name for name, operation in OPERATIONS.items() if operation.is_view)
 
 
 @dataclass(frozen=True)
@@ -166,12 +166,8 @@ class Inference:
         chosen = self._types.compute if node.compute is NOT_SET else node.compute
         if chosen not in _COMPUTE_TYPES:  # a narrower one is met by computing in a wider
             types = {self._types.io, *(x.dtype for x in inputs if x.role in (Role.INPUT, Role.OUTPUT, Role.VIRTUAL))}
-            if DataType.DOUBLE in types:
-                chosen = DataType.DOUBLE
-            elif chosen.is_float or self._types.io.is_float or any(x.dtype.is_float for x in inputs):
-                chosen = DataType.FLOAT
-            else:
-                chosen = DataType.INT64 if DataType.INT64 in types else DataType.INT32
+            is_float = chosen.is_float or any(x.dtype.is_float for x in inputs)
+            chosen = compute_type(promoted(types, [DataType.FLOAT] * is_float))
         return chosen if chosen.is_float or is_exact_on_integers else DataType.FLOAT
 
     def _result_type(self, tensor: Tensor, node: Node, inputs: Sequence[TensorSpec], compute: DataType) -> DataType:
@@ -184,7 +180,7 @@ class Inference:
             return io
         if intermediate is not NOT_SET:
             return intermediate
-        if node.op in VIEWS and len({x.dtype for x in inputs}) == 1:
+        if OPERATIONS[node.op].is_view and len({x.dtype for x in inputs}) == 1:
             return inputs[0].dtype  # the same numbers, in the least room
         if DataType.DOUBLE in (io, compute):
             return DataType.DOUBLE

@@ -15,7 +15,7 @@ from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.frontends.shared.composer import Composer
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.inference import VIEWS, index_of
+from dnnjit.graph.inference import index_of
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATIONS
 
@@ -89,7 +89,7 @@ class Trace(Composer):
             first = types[0]
         elif not common.is_float and (operation.is_matrix_product or node.op in _SUMS or mode == "GEN_INDEX"):
             first = compute
-        held = promoted(x.get_data_type() for x in present) if node.op in VIEWS else promoted([compute, node.compute])
+        held = promoted(x.get_data_type() for x in present) if operation.is_view else promoted([compute, node.compute])
         for at, tensor in enumerate(node.outputs):
             if tensor and tensor is index:
                 self._eager[tensor] = DataType.INT32

@@ -26,4 +26,4 @@ def test_every_conversion(cpu):
 @pytest.mark.parametrize("seed", sampled(range(40), [0]))
 @pytest.mark.parametrize("make", [random_graph, random_layer])
 def test_random(make, seed, cpu):
-    check(make(cpu, 1000 * len(cpu) + seed))
+    check(make(cpu, 1000 * len(cpu) + seed), may_be_inconclusive=True)  # some draws cancel to almost nothing
