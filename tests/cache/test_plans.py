@@ -1,11 +1,8 @@
 """Plans in the store: a second process, stale entries, dynamic shapes, and long runs."""
 
-import gc
 import logging
-import os
 import shutil
 import sys
-import threading
 
 import pytest
 
@@ -114,7 +111,15 @@ def test_a_changed_processor_is_a_miss(misses, monkeypatch):
 
 
 @pytest.mark.devices("sim:gfx942", "cpu", in_turn=True)
-@pytest.mark.parametrize(("block", "sizes"), [(audio_block, range(5, 20_005, 100)), (image_block, range(4, 154, 3))])
+@pytest.mark.parametrize(
+    ("block", "sizes"),
+    [
+        (audio_block, range(5, 20_005, 700)),
+        (image_block, range(4, 154, 7)),
+        slow(audio_block, range(5, 20_005, 100)),
+        slow(image_block, range(4, 154, 3)),
+    ],
+)
 def test_after_warming_no_size_compiles(monkeypatch, device, block, sizes):
     block(device, 20)._warm()
     block(device, 20).build()  # the simulator has a library of its own
@@ -165,17 +170,9 @@ def test_building_takes_work_in_proportion_to_the_nodes(cold):
     check(long_graph(5000), integers=True)
 
 
-def resources():
-    gc.collect()
-    with open("/proc/self/maps") as maps:
-        libraries = sum("memfd" in line for line in maps)
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), threading.active_count(), libraries
-
-
 @pytest.mark.parametrize("builds", [500, slow(10_000)])
 def test_many_builds_and_executes_leave_nothing_behind(builds):
     script = f"""
-        from tests.cache.test_plans import resources
         def work(count):
             for at in range(count):
                 run_add_relu(add_relu(dims=(2 + at % 90, 8), is_dynamic_shape_enabled=True))

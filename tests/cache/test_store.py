@@ -13,6 +13,7 @@ import dnnjit
 from dnnjit import _settings, cache
 from tests.cache.compilers import Stub, code
 from tests.runtime.helpers import finish, in_new_process, start
+from tests.sweeps import slow
 
 pytestmark = [pytest.mark.usefixtures("cold"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -106,13 +107,14 @@ def test_a_failed_compile_keeps_the_others():
     assert cache.binary_for(compiler, "longer") == code("longer") and compiler.runs == 1
 
 
-def test_eight_processes_of_eight_threads_compile_each_source_once(tmp_path):
+@pytest.mark.parametrize("processes", [3, slow(8)])
+def test_processes_of_eight_threads_compile_each_source_once(processes, tmp_path):
     script = f"""
         from concurrent.futures import ThreadPoolExecutor
         from tests.cache.compilers import Stub, code
         import time
         Path({str(tmp_path)!r}, f"ready{{os.getpid()}}").touch()
-        while len(list(Path({str(tmp_path)!r}).glob("ready*"))) < 8:
+        while len(list(Path({str(tmp_path)!r}).glob("ready*"))) < {processes}:
             time.sleep(0.01)
         compiler = Stub(seconds=0.05, journal={str(tmp_path / "journal")!r})
         def work(thread):
@@ -120,7 +122,7 @@ def test_eight_processes_of_eight_threads_compile_each_source_once(tmp_path):
                 assert dnnjit.cache.binary_for(compiler, source) == code(source)
         list(ThreadPoolExecutor(8).map(work, range(8)))
     """
-    for process in [start(script) for _ in range(8)]:
+    for process in [start(script) for _ in range(processes)]:
         finish(process)
     assert sorted((tmp_path / "journal").read_text().split()) == list("abcdef")
 

@@ -15,8 +15,9 @@ from dnnjit import reference
 from dnnjit.cli import running
 from dnnjit.interop.miopen import problems
 from dnnjit.runtime.executor import Executor
-from tests.cli.commands import CONV, RELU, needs_hiprtc, start
+from tests.cli.commands import CONV, RELU, start
 from tests.support import handle
+from tests.toolchain.toolchains import needs_hiprtc
 
 NUMBER = r"[\d.e+-]+"
 

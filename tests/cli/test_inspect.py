@@ -6,7 +6,8 @@ import numpy as np
 from dnnjit.graph.verification import Trial
 from dnnjit.interop.miopen import problems
 from dnnjit.toolchain import code_objects
-from tests.cli.commands import CONV, MATRIX, needs_hiprtc
+from tests.cli.commands import CONV, MATRIX
+from tests.toolchain.toolchains import needs_hiprtc
 
 
 @needs_hiprtc

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dnnjit import Graph
 from dnnjit.cli.sampling import SampledTrial
 from dnnjit.interop.miopen import problems
 from tests.random_graphs import grow
+from tests.sweeps import drawn
 
 
 def solved(g):
@@ -56,8 +56,7 @@ def test_an_unwritten_element_shows_outside_the_sample_too():
         y[image, 1, 0, 0] = kept
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 2**32))
+@drawn(80, 300, st.integers(0, 2**32))
 def test_sampling_never_changes_a_result(seed):
     grow(g := Graph(), seed, steps=(1, 3), sizes=(1, 4, 5, 6), limit=1000)
     verdict = solved(g).check()

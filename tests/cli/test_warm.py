@@ -8,8 +8,9 @@ import pytest
 import dnnjit
 from dnnjit import cache
 from dnnjit.interop.miopen import problems
-from tests.cli.commands import CONV, MATRIX, RELU, needs_hiprtc, start
+from tests.cli.commands import CONV, MATRIX, RELU, start
 from tests.support import check, handle
+from tests.toolchain.toolchains import needs_hiprtc
 
 
 def compiled(out):

@@ -12,10 +12,10 @@ from dnnjit import cache
 from dnnjit.cli import main
 from dnnjit.compiler.recipe import Recipe
 from tests.cache.compilers import Stub, code
-from tests.cli.commands import needs_hiprtc
 from tests.compatibility.record import KEYED_FOR, SAMPLES, block, on, programs
 from tests.runtime.helpers import compiles, in_new_process
 from tests.support import check, handle
+from tests.toolchain.toolchains import needs_hiprtc
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

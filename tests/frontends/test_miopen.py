@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnjit
@@ -13,6 +12,7 @@ from dnnjit import GraphError, NotSupportedError, data_type
 from dnnjit.frontends.miopen.flags import COMMANDS, FLAGS
 from dnnjit.graph.verification import Trial
 from dnnjit.interop.miopen import find_commands, problems
+from tests.sweeps import drawn
 
 LINE = "convfp16 -n 2 -c 4 -H 9 -W 7 -k 6 -y 3 -x 1 -p 1 -u 2 -F 1"
 
@@ -259,8 +259,7 @@ VALUES = [
 VALUES += ["4", "2x3", "1x2x3x4x5,NDHWC", "2x2x2x2,0x0x0x0", "{}", "{2,0}", "0x1"]
 
 
-@settings(max_examples=500)
-@given(st.sampled_from(list(COMMANDS)), st.data())
+@drawn(80, 500, st.sampled_from(list(COMMANDS)), st.data())
 def test_any_line_gives_graphs_or_a_dnnjit_error(name, data):
     pairs = st.tuples(st.sampled_from(list(FLAGS[COMMANDS[name][0]])), st.sampled_from(VALUES))
     with contextlib.suppress(dnnjit.Error):

@@ -9,16 +9,10 @@ from dnnjit import backends, cache, data_type, knob_type, numerical_note
 from dnnjit.graph import tuning
 from dnnjit.graph.verification import Trial
 from dnnjit.runtime.devices import cpu
-from tests.runtime.helpers import compiles, in_new_process, new_graph, run_two_products, two_products
+from tests.runtime.helpers import compiles, in_new_process, product, run_two_products, two_products
 from tests.support import check
 
 ONE_OF_EACH = pytest.mark.devices("cpu", "sim:gfx942")
-
-
-def product(device, dtype=data_type.HALF, depth=64):
-    g = new_graph(device).set_io_data_type(dtype)
-    g.matmul(g.tensor([32, depth]), g.tensor([depth, 32])).set_output(True)
-    return g
 
 
 @ONE_OF_EACH
@@ -132,7 +126,7 @@ def test_tuning_rejects_what_is_wrong_and_remembers_the_winner(rigged, tmp_path)
     check(g)
 
     script = """
-        from tests.graph.test_engines import check, product
+        from tests.support import check
         check(g := product("cpu", dnnjit.data_type.FLOAT))
         print(g.get_plan_name(), g.kernels[-1].name, "usleep(20000)" in g.kernels[-1].source)
     """

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnjit
@@ -14,6 +13,7 @@ from dnnjit import Graph, GraphError, NotSupportedError
 from tests import catalogue
 from tests.random_graphs import grow
 from tests.support import HALF, check, handle, output
+from tests.sweeps import drawn, slow
 
 PUBLIC = [
     "bn_inference_fp32_Small_legacy_keys",
@@ -134,8 +134,7 @@ def test_batchnorm_parameters_may_have_a_lower_rank(test_data, name):
     assert parameters and load(document).key() == key
 
 
-@settings(max_examples=400)
-@given(st.integers(0, 2**32), st.booleans())
+@drawn(80, 400, st.integers(0, 2**32), st.booleans())
 def test_random_graphs_survive_the_round_trip(seed, mixed_types):
     g = Graph(f"graph {seed}", [dnnjit.data_type.FLOAT, HALF, None][seed % 3])
     grow(g, seed, mixed_types=mixed_types)
@@ -245,8 +244,8 @@ def test_what_would_be_computed_differently_is_refused():
         Graph.from_json(text.replace('"normalized_dim_count": 1', '"normalized_dim_count": 2'))
 
 
-def test_a_chain_at_the_node_limit_loads_in_any_order():
-    count = 10_000
+@pytest.mark.parametrize("count", [1500, slow(10_000)])
+def test_a_chain_up_to_the_node_limit_loads_in_any_order(count):
     inputs = ({"operation": "neg", "in_0_tensor_uid": uid, "out_0_tensor_uid": uid + 1} for uid in range(count))
     nodes = [{"type": "PointwiseAttributes", "inputs": each} for each in inputs]
     tensors = [{"uid": uid, "dims": [2], "virtual": 0 < uid < count} for uid in range(count + 1)]
@@ -292,8 +291,7 @@ ODD = [
 ]
 
 
-@settings(max_examples=400)
-@given(st.integers(0, 60), st.randoms(use_true_random=False))
+@drawn(80, 400, st.integers(0, 60), st.randoms(use_true_random=False))
 def test_a_damaged_graph_loads_or_gives_a_dnnjit_error(seed, rng):
     grow(g := Graph(), seed)
     document = json.loads(g.to_json())

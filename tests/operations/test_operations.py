@@ -30,7 +30,7 @@ def check_twice(g):
     assert [array.tobytes() for array in trial.outputs.values()] == first
 
 
-@pytest.mark.devices("cpu", "sim:gfx942")
+@pytest.mark.devices("sim:gfx942", "cpu", in_turn=True)
 @pytest.mark.parametrize("name", catalogue.GRAPHS)
 def test_operation(name, device):
     dtype, layout = form_for(name, device)

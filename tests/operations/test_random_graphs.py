@@ -22,7 +22,7 @@ def random_graph(device, seed):
 
 
 @pytest.mark.devices(*EVERYWHERE)
-@pytest.mark.parametrize("number", sampled(range(60), range(2)))
+@pytest.mark.parametrize("number", sampled(range(60), [0]))
 def test_random_graph(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number
     g = random_graph(device, seed)

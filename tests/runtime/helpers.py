@@ -1,10 +1,12 @@
 """Small graphs, a device with memory of its own, and fresh processes."""
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +43,12 @@ def add_relu(device="cpu", dims=DIMS, y_stride=None, **keywords):
     return g
 
 
+def product(device, dtype=dnnjit.data_type.HALF, depth=64):
+    g = new_graph(device).set_io_data_type(dtype)
+    g.matmul(g.tensor([32, depth]), g.tensor([depth, 32])).set_output(True)
+    return g
+
+
 def two_products(device="cpu", rows=6, **keywords):
     """y = relu(x @ (w * 2)) @ w, which needs a workspace and has work that depends only on w."""
     g = new_graph(device, **keywords)
@@ -69,6 +77,13 @@ def run_add_relu(g):
 
 def compiles():
     return dnnjit.cache_info().compiles
+
+
+def resources():
+    gc.collect()
+    with open("/proc/self/maps") as maps:
+        libraries = sum("memfd" in line for line in maps)
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), threading.active_count(), libraries
 
 
 class Remote(Device):

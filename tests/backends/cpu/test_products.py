@@ -5,7 +5,6 @@ import mmap
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnjit
@@ -13,7 +12,7 @@ from dnnjit import data_type, numerical_note
 from dnnjit.graph.verification import Trial
 from tests.backends.cpu.levels import at_every_level
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, output, strides, tensor
-from tests.sweeps import slow
+from tests.sweeps import drawn, slow
 
 INT8 = data_type.INT8
 
@@ -152,31 +151,26 @@ def problems(draw):
     }
 
 
-@pytest.mark.parametrize("count", [5, slow(300)])
-def test_random_convolutions_of_several_tiles(count):
-    @settings(max_examples=count)
-    @given(problems())
-    def run(problem):
-        check_between_fences(convolution(handle("cpu"), **problem))
-
-    run()
+@drawn(5, 300, problems())
+def test_random_convolutions_of_several_tiles(problem):
+    check_between_fences(convolution(handle("cpu"), **problem))
 
 
-@pytest.mark.parametrize("count", [3, slow(120)])
-def test_random_convolutions_into_a_few_channels(count):
-    @settings(max_examples=count)
-    @given(
-        problems(), st.integers(1, 9), st.sampled_from([8, 16, 21, 64, 100]), st.sampled_from([FLOAT, HALF, BFLOAT16])
-    )
-    def run(problem, few, many, dtype):
-        (batch, total, *sizes), (_, each, *taps) = problem["x"], problem["w"]
-        groups, is_forward = min(total // each, 2), problem["direction"] == "fprop"
-        channels, filters = (many, few) if is_forward else (few, many)
-        problem |= {"x": [batch, groups * channels, *sizes], "w": [groups * filters, channels, *taps]}
-        problem |= {"direction": "fprop" if is_forward else "dgrad", "dtype": dtype, "layout": "last"}
-        check_between_fences(convolution(handle("cpu"), **problem), integers=True)
-
-    run()
+@drawn(
+    3,
+    120,
+    problems(),
+    st.integers(1, 9),
+    st.sampled_from([8, 16, 21, 64, 100]),
+    st.sampled_from([FLOAT, HALF, BFLOAT16]),
+)
+def test_random_convolutions_into_a_few_channels(problem, few, many, dtype):
+    (batch, total, *sizes), (_, each, *taps) = problem["x"], problem["w"]
+    groups, is_forward = min(total // each, 2), problem["direction"] == "fprop"
+    channels, filters = (many, few) if is_forward else (few, many)
+    problem |= {"x": [batch, groups * channels, *sizes], "w": [groups * filters, channels, *taps]}
+    problem |= {"direction": "fprop" if is_forward else "dgrad", "dtype": dtype, "layout": "last"}
+    check_between_fences(convolution(handle("cpu"), **problem), integers=True)
 
 
 def test_winograd_is_declared_and_can_be_deselected():

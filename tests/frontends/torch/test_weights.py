@@ -105,10 +105,11 @@ def test_two_models_that_share_a_graph_are_each_prepared_once_if_asked(preparati
     assert len(preparations) == 2 * prepare_weights
 
 
-def test_every_shape_shares_one_prepared_copy(preparations):
+@pytest.mark.parametrize("shapes", [4, pytest.param(12, marks=pytest.mark.slow)])
+def test_every_shape_shares_one_prepared_copy(preparations, shapes):
     model = Layer()
     fast = compiled(model, dynamic=True, prepare_weights=True)
-    for size in range(6, 18):  # torch traces a batch of one by itself
+    for size in range(6, 6 + shapes):  # torch traces a batch of one by itself
         check(model, fast, torch.randn(1 + size % 3, 4, size, size))
     (prepared,) = (x for x in weights._entries.values() if model.conv.weight.data_ptr() in x.addresses)
     assert (len(preparations), len(prepared.packed), len(prepared.derived)) == (1, 1, 1)

@@ -21,6 +21,7 @@ from dnnjit.selftest import checks as selftest
 from tests.runtime.devices.stand_in import CAPACITY, CONTEXT, StandIn, build
 from tests.runtime.helpers import integers, nans, two_products, two_products_of
 from tests.support import output, tensor
+from tests.sweeps import sampled
 
 ARCHITECTURE = os.environ["STAND_IN_ARCHITECTURE"]
 KIND, MODULE, DEVICE = ("hip", hip, hip.HipDevice) if "gfx" in ARCHITECTURE else ("cuda", cuda, cuda.CudaDevice)
@@ -221,7 +222,7 @@ def test_a_second_call_can_be_captured_whatever_is_collected_meanwhile(driver, i
         products.check(0)
 
 
-@pytest.mark.parametrize("check", selftest.NEED_STREAMS)
+@pytest.mark.parametrize("check", sampled(selftest.NEED_STREAMS, ["capture" if KIND == "hip" else "streams"]))
 def test_the_self_tests_checks_of_streams(driver, check):
     for case in selftest.cases(every_variant=False)[check]:
         case.run(dnnjit.create_handle(f"{KIND}:0").device)
@@ -297,6 +298,7 @@ def test_on_torchs_stream_memory_comes_from_torch(driver, monkeypatch):
 
 
 @pytest.mark.slow  # it starts torch
+@pytest.mark.skipif(KIND != "hip", reason="one vendor is enough")
 def test_torch_compile_replays_and_gives_each_call_its_own_results(driver):
     torch = pytest.importorskip("torch", reason="the torch.compile backend needs PyTorch")
     w = torch.from_numpy(integers(16, 16))

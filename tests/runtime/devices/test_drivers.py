@@ -9,16 +9,13 @@ import pytest
 
 from dnnjit import DeviceError
 from dnnjit.runtime.devices import cuda, hip
+from tests.sweeps import slow
 from tests.toolchain.toolchains import needs_hiprtc, needs_nvrtc
 
 
+@pytest.mark.parametrize("chosen", ["not slow", slow("slow")])
 @pytest.mark.parametrize(
-    ("architecture", "chosen"),
-    [
-        pytest.param("gfx942", "not slow", marks=needs_hiprtc),
-        pytest.param("sm_90", "not slow", marks=needs_nvrtc),
-        pytest.param("gfx942", "slow", marks=[needs_hiprtc, pytest.mark.slow]),
-    ],
+    "architecture", [pytest.param("gfx942", marks=needs_hiprtc), pytest.param("sm_90", marks=needs_nvrtc)]
 )
 def test_against_a_stand_in_driver(architecture, chosen):
     # Bindings keep the first driver that they load, so each stand-in needs a process of its own.
