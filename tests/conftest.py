@@ -1,6 +1,5 @@
 """What every test shares: one cache, the devices to run on, and public data."""
 
-import collections
 import gc
 import os
 import shutil
@@ -60,17 +59,17 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("device", [pytest.param(d, marks=() if d in sample else pytest.mark.slow) for d in devices])
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
     """Leaves each case of a test marked `in_turn` quick on one device."""
-    turns = collections.defaultdict(dict)
-    for item in items:
+    items, cases = (yield), {}
+    for item in items if isinstance(items, list) else ():
         marker = item.get_closest_marker("devices")
-        if marker and marker.kwargs.get("in_turn") and not config.getoption("--device"):
+        if marker and marker.kwargs.get("in_turn") and not item.config.getoption("--device"):
             others = dict(item.callspec.params)
-            device, cases = others.pop("device"), turns[item.function]
-            if device != marker.args[cases.setdefault(repr(others), len(cases)) % len(marker.args)]:
+            if others.pop("device") != marker.args[cases.setdefault(repr(others), len(cases)) % len(marker.args)]:
                 item.add_marker(pytest.mark.slow)
+    return items
 
 
 def _is_parametrized(metafunc, name):

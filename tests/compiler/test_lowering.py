@@ -10,7 +10,7 @@ from dnnjit.operations import OPERATIONS
 from tests import catalogue, networks
 from tests.compiler.interpreter import builder, interpret
 from tests.random_graphs import describe, grow
-from tests.sweeps import slow
+from tests.sweeps import slow, spread
 
 FLOAT, HALF = DataType.FLOAT, DataType.HALF
 TYPES = [FLOAT, HALF, FLOAT, DataType.BFLOAT16, DataType.DOUBLE, DataType.INT8, FLOAT]
@@ -27,12 +27,14 @@ def test_catalogue(name):
     interpret(catalogue.fill(builder(HALF), name, "last"), is_dynamic=True)
 
 
-@pytest.mark.parametrize("name", catalogue.GRAPHS)
-def test_infinities_and_nans_reach_every_result_that_uses_them(name):
+@pytest.mark.parametrize(
+    ("name", "planted"), spread(catalogue.GRAPHS, [[np.inf], [np.nan], [np.inf, -np.inf]]), ids=str
+)
+def test_infinities_and_nans_reach_every_result_that_uses_them(name, planted):
     """Loss scaling relies on it. Where the reference leaves open which of the two comes out, one still must."""
     g, rng = catalogue.fill(builder(FLOAT), name), np.random.default_rng(0)
     for x, clean in Trial(g).inputs.items():
-        for planted in ([np.inf], [np.nan], [np.inf, -np.inf]) if clean.dtype.kind == "f" else ():
+        if clean.dtype.kind == "f":
             data = clean.copy()
             data.flat[rng.integers(0, data.size, len(planted))] = planted
             trial = interpret(g, given={x: data}, may_be_inconclusive=True)

@@ -65,6 +65,7 @@ def test_kernels_made_for_one_batch_and_length_serve_any(block, monkeypatch):
         interpret(graph(block, *sizes), is_dynamic=True)
 
 
+@pytest.mark.devices("cpu", "sim:gfx942")
 @pytest.mark.parametrize("block", [linear_gelu, with_positions_and_transposed])
 def test_a_new_batch_or_length_compiles_nothing(block, device):
     compiles = set()

@@ -22,6 +22,7 @@ from dnnjit.runtime.devices import cpu
 from tests.compiler import interpreter
 from tests.runtime.devices.kernels import launch
 from tests.support import handle
+from tests.sweeps import spread
 from tests.toolchain.toolchains import needs_hiprtc, needs_nvrtc
 
 TYPES = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]
@@ -102,8 +103,7 @@ def functions(x):
     return [scalar.apply("exp2", x), scalar.apply("log1p", x)]
 
 
-@pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize(("where", "dtype"), spread(DEVICES, INTEGERS))
 def test_bitwise_primitives_match_numpy_for_every_shift_count(where, dtype):
     limits = np.iinfo(dtype)
     counts = np.concatenate(

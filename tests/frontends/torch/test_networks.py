@@ -29,7 +29,7 @@ from tests.sweeps import slow
 ROOT = Path(__file__).parents[3]
 NETWORKS = {
     "mobilenet": lambda: models.mobilenet([(16, 8, 3, 1), (16, 8, 5, 2)], width=8, classes=10),
-    "one block": lambda: models.mobilenet([(16, 8, 3, 1)], width=8, classes=10),
+    "one block": lambda: models.InvertedResidual(3, 16, 3, 3, 1),
     "unet": lambda: models.UNet(width=8),
 }
 FIRST, LAST = torch.contiguous_format, torch.channels_last

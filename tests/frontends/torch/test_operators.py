@@ -59,7 +59,7 @@ CASES = {
     "transposed": (lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2), [IMAGE, (6, 2, 3, 3), (4,)]),
     "1-D": slow(lambda x, w: F.max_pool1d(F.conv1d(x, w, padding="same"), 2), (2, 3, 9), (4, 3, 4)),
     "3-D": slow(lambda x, w: F.avg_pool3d(F.max_pool3d(F.conv3d(x, w), 2, 1), 2), (1, 2, 5, 6, 6), (3, 2, 2, 2, 3)),
-    "linear": (F.linear, [(2, 3, 8), (5, 8), (5,)]),
+    "linear": slow(F.linear, (2, 3, 8), (5, 8), (5,)),
     "batched products": slow(lambda a, b, c: (a @ b, c.baddbmm(a, b, beta=2, alpha=3)), (2, 3, 4), (2, 4, 5), (3, 5)),
     "max pooling": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [IMAGE]),
     "average pooling": slow(

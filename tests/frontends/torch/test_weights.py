@@ -92,8 +92,8 @@ def test_a_fused_step_that_changes_three_columns_is_seen(prepare_weights):
 @pytest.fixture
 def preparations(monkeypatch):
     """One entry for each time that kernels pack weights."""
-    made, program = [], preparation.Program
-    monkeypatch.setattr(preparation, "Program", lambda *given: made.append(None) or program(*given))
+    made, program = [], preparation.Launcher
+    monkeypatch.setattr(preparation, "Launcher", lambda *given: made.append(None) or program(*given))
     return made
 
 
