@@ -72,7 +72,7 @@ def built(case):
 
 def products(g):
     """The schedule and code object of each kernel that multiplies. A strided data gradient has several."""
-    return [(k.schedule, code_objects.read(k.binary, k.name)) for k in g.kernels if k.name == "dnnjit_contract"]
+    return [(k.schedule, code_objects.read(k.binary, k.name)) for k in g.kernels if k.schedule.startswith("tile")]
 
 
 def faults(case, code):

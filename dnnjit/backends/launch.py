@@ -10,6 +10,8 @@ from dnnjit._dtypes import DataType
 from dnnjit.ir.index import Index
 from dnnjit.ir.value import Value
 
+UNNAMED = "dnnjit_kernel"  # what emitters call a kernel, until planning names it after its operations
+
 
 class Purpose(enum.Enum):
     MAIN = "main"

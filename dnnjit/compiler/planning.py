@@ -12,9 +12,10 @@ from dnnjit.backends.choice import Choice
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
+from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, Group, Recipe, Step, formula
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Kernel
+from dnnjit.ir.anchors import Kernel, Reduce
 from dnnjit.ir.value import Value
 
 
@@ -38,9 +39,12 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
         return Argument("tensor", value.dtype.value, value.position, given.is_written)
 
     steps, alternatives = [], 1
+    last_work = {node: work for work in fused for node in work.nodes}
     for work in fused:
+        is_first_pass = isinstance(work.kernel.anchor, Reduce) and last_work[work.nodes[-1]] is not work
         group = groups.setdefault((work.nodes, work.reason), len(groups))
-        for made in backends.emit(work.kernel, target, choice):
+        for emitted in backends.emit(work.kernel, target, choice):
+            made = named(emitted, family.spec, work.nodes, is_first_pass)
             alternatives = max(alternatives, made.alternatives)
             steps.append(
                 Step(

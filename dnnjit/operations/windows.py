@@ -24,6 +24,11 @@ class Window:
         return pixel * self.stride + tap * self.dilation - self.pre
 
 
+def spatial_name(stem: str, axis: int, count: int) -> str:
+    """What generated source calls one of `count` spatial axes."""
+    return f"{stem}_{'zyx'[axis - count] if count <= 3 else axis}"
+
+
 def windows(attrs: Attrs) -> list[Window]:
     keys = [key for key in (*GEOMETRY, "dilation") if key in attrs]
     return [Window(*numbers) for numbers in zip(*(attrs[key] for key in keys))]

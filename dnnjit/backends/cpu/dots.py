@@ -31,7 +31,6 @@ def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -
     rows, cols = extent(dots.rows), extent(anchor.cols).const
     launch = source.launch(
         "dots",
-        "contract",
         extent(anchor.batch) * rows.ceil_div(dots.block),
         f"{dots.height}x{cols} dot products, tasks of {dots.block} rows",
         dots=dots,

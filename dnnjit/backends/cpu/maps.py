@@ -26,7 +26,7 @@ class _Blocks:
     col_blocks: Index
 
 
-def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN, name: str = "map") -> Launch:
+def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN) -> Launch:
     source, stores = Source(target, kernel.writes), list(kernel.stores)
     accesses = Accesses.of(stores=stores)
     rows, cols, crossing = _arrange(kernel, accesses, source.lanes)
@@ -51,7 +51,6 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN,
     add_sweep(source, "sweep", domain, with_results(stores, replaced), turned)
     return source.launch(
         "map",
-        name,
         extent(rows).ceil_div(height) * blocks.col_blocks,
         f"map, {source.lanes} lanes" + (", transposing" if crossing else ""),
         purpose,
@@ -65,7 +64,7 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN,
 def emit_packing(operand: Expr, axes: Axes, target: CpuTarget) -> tuple[Launch, Expr]:
     """A launch that copies an operand in the order of `axes`, and the load that takes its place."""
     kernel, load = rewrites.pack(operand, axes)
-    return emit_map(kernel, target, Purpose.PREPARE, "pack"), load
+    return emit_map(kernel, target, Purpose.PREPARE), load
 
 
 def _rows_together(kernel: Kernel, run: Axes) -> int:

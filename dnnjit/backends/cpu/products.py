@@ -107,7 +107,7 @@ def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[
     reduction = rewrites.as_reduction(replace(anchor, batch=(), cols=(channel,)), (a, b), stores)
     if not is_small_window(reduction):
         return []
-    return [packing, emit_map(rewrites.unroll_reduction(reduction), target, name="reduce")]
+    return [packing, emit_map(rewrites.unroll_reduction(reduction), target)]
 
 
 def _add_operand(
@@ -150,7 +150,6 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
     source.headers.add("transpose.h")
     _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
     launch = source.launch(
-        "pack",
         "pack",
         all_panels * -(-depth // chunk),
         f"weights into panels of {registers.panel}",
@@ -248,7 +247,6 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
     schedule += f", tasks of {blocks.rows}x{blocks.panels * registers.panel}x{blocks.depth}"
     launch = source.launch(
         "product",
-        "contract",
         digits[0][1] * digits[1][1] * digits[2][1] * blocks.splits,
         schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
         notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],

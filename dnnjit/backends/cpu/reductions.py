@@ -30,7 +30,7 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     # Lanes along the reduction must be merged with each other at the end.
     along_cols = accesses.cost(over, lanes) + 2 * lanes / extent(over).hint < accesses.cost(kept, lanes)
     if not along_cols and is_small_window(kernel):
-        return [emit_map(rewrites.unroll_reduction(kernel), target, purpose, "reduce")]
+        return [emit_map(rewrites.unroll_reduction(kernel), target, purpose)]
 
     count, length = extent(kept), extent(over)
     if along_cols:
@@ -54,7 +54,6 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     width = lanes if along_cols else 1
     schedule = f"reduce, lanes along the {'reduction' if along_cols else 'results'}"
     launch = source.launch(
-        "reduce",
         "reduce",
         blocks * split.extent,
         schedule + (f", split {split.extent}" if split.extent != 1 else ""),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
 from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.backends.launch import Argument, ByValue, Launch, Number, Pointer, Purpose
+from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Pointer, Purpose
 from dnnjit.backends.templates import render
 from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Size, Var
 from dnnjit.ir.value import Value
@@ -84,7 +84,6 @@ class Source:
     def launch(
         self,
         template: str,
-        name: str,
         tasks: Index,
         schedule: str,
         purpose: Purpose = Purpose.MAIN,
@@ -95,7 +94,7 @@ class Source:
         """Render a template, which may call `index`, `scratch` and `name_of`."""
         text = render(
             f"cpu/{template}.cpp",
-            name=name,
+            name=UNNAMED,
             schedule=schedule,
             target=self.target,
             lanes=self.lanes,
@@ -111,7 +110,7 @@ class Source:
         arguments = tuple(map(self._argument, self._names))
         grid, block = (tasks, ONE, ONE), (1, 1, 1)
         return Launch(
-            name, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch, alternatives
+            UNNAMED, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch, alternatives
         )
 
     def _argument(self, given: Value | Size) -> Argument:

@@ -32,7 +32,6 @@ def _transform_weights(plan: Winograd, target: CpuTarget) -> tuple[Value, Launch
         add_reader(source, "read_cols", Domain(plan.batch, over, plan.filters, panel), plan.weights, panel)
     return packed, source.launch(
         "winograd_weights",
-        "pack",
         extent(plan.batch) * (panels * chunks),
         f"weights for Winograd F({plan.side}x{plan.side}, 3x3)",
         Purpose.PREPARE,
@@ -77,7 +76,6 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
     schedule = f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles}x{plan.panels * registers.panel}"
     launch = source.launch(
         "winograd",
-        "contract",
         extent(plan.batch) * tile_blocks * col_blocks,
         schedule + ", gathering statistics" * bool(states),
         notes=["WINOGRAD"],

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Store
-from dnnjit.ir.binding import Binding, bind
+from dnnjit.ir.anchors import Axes, Store, extent
+from dnnjit.ir.binding import Binding, bind, points
 from dnnjit.ir.index import Guard, Index, Size, Var
 from dnnjit.ir.scalar import Expr, Load
 from dnnjit.ir.value import Value
@@ -64,14 +64,31 @@ def place(store: Store) -> Load:
     return Load(store.value.storage, (), store.value, store.offset, store.guard)
 
 
-def points(axes: Sequence[Var]) -> list[dict[Var, Index]]:
-    """Every point of some static axes, the last changing fastest."""
-    ranges = (range(axis.extent.const) for axis in axes)
-    return [dict(zip(axes, map(Index.of, point))) for point in itertools.product(*ranges)]
-
-
 def unroll(exprs: Sequence[Expr], axes: Sequence[Var]) -> list[list[Expr]]:
     return [scalar.substitute(exprs, point) for point in points(axes)]
+
+
+def chunks_over(accesses: Sequence[Load], axes: Axes, may_skip: bool = True) -> list[Chunk]:
+    return coalesce(scalar.loads(itertools.chain(*unroll(accesses, axes))), may_skip)
+
+
+def spanned(accesses: Sequence[Load], axes: Axes, may_skip: bool = True) -> Axes:
+    """The axes along which accesses merge or repeat. A loop over any other costs no further access."""
+    inner = used = moving(scalar.indices(accesses), axes)
+    fewest = len(chunks_over(accesses, used, may_skip))
+    for axis in used:
+        rest = without(inner, (axis,))
+        if len(chunks_over(accesses, rest, may_skip)) * extent(without(used, rest)).const <= fewest:
+            inner = rest
+    return inner
+
+
+def moving(indices: Sequence[Index], axes: Axes) -> Axes:
+    return tuple(axis for axis in axes if any(axis in index.vars for index in indices))
+
+
+def without(axes: Axes, others: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in others)
 
 
 def largest(accesses: Iterable[Load]) -> Load | None:
@@ -81,11 +98,7 @@ def largest(accesses: Iterable[Load]) -> Load | None:
 
 def pace(access: Load | None, axis: Var) -> float:
     """The elements that a step along `axis` moves, on average, at typical sizes."""
-    if access is None:
-        return 0
-    steps = max(1, axis.extent.hint - 1)
-    end = access.offset.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else steps * (atom == axis))
-    return abs(end - access.offset.hint) / steps
+    return access.offset.mean_stride(axis) if access else 0
 
 
 def in_memory_order(axes: Iterable[Var], *accesses: Load | None) -> Axes:
@@ -102,8 +115,7 @@ def accesses_per_point(accesses: Sequence[Load], axes: Axes, count: int, unrolle
     element = Var("probe_element", count)
     position = Var("probe", Size("probes", 1).index).index * count + element.index
     bound = bind(accesses, [Binding(axes, position, exact=True)])
-    every = unroll(bound, (element, *unrolled))
-    return len(coalesce(scalar.loads(itertools.chain(*every)))) / len(every)
+    return len(chunks_over(scalar.loads(bound), (element, *unrolled))) / (count * extent(unrolled).const)
 
 
 def best_count(accesses: Sequence[Load], axes: Axes, counts: Iterable[int], unrolled: Axes = ()) -> tuple[int, float]:

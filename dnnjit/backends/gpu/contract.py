@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container
 from dataclasses import replace
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
-from dnnjit.backends.gpu.instructions import BLOCK, CELL
-from dnnjit.backends.gpu.lds import Layout
-from dnnjit.backends.gpu.loader import Loader, StepScope
+from dnnjit.backends.gpu.copies import Steps, TileCopy
 from dnnjit.backends.gpu.scope import Scope
-from dnnjit.backends.gpu.signature import Signature
+from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.spelling import TYPES
-from dnnjit.backends.gpu.statistics import Gathering
-from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce, split_in_two, stores_at
+from dnnjit.backends.gpu.states import States, guarded
+from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.gpu.tiles import Tiling, tilings
+from dnnjit.backends.gpu.tiles import Accumulators
+from dnnjit.backends.gpu.tilings import Tiling, tilings
 from dnnjit.backends.launch import Launch, Purpose
-from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, extent
+from dnnjit.ir import rewrites, scalar
+from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
-from dnnjit.ir.combiners import State
-from dnnjit.ir.index import ZERO, Index, Var, below, guard
+from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
 
 _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its loads short
 
@@ -33,27 +29,30 @@ _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its
 def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
+    separate = kernel.statistics
     if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
-        return _emit_direct(kernel, anchor, target, choice) + _separately(kernel.statistics, target, choice)
+        return _emit_direct(kernel, anchor, target, choice) + _separately(separate, target, choice)
 
     ranked = tilings(kernel, target, choice)
     tiling = ranked[min(choice.tile, len(ranked) - 1)]
-    walk, before, after, stores = _Walk(tiling), [], [], kernel.stores
+    (steps, operands), before, after = _in_steps(tiling), [], []
+    split, share = Var("split", tiling.splits), Var("share", tiling.counts[0] * tiling.waves[0])
     if tiling.packs:
-        before.append(emit_map(walk.pack(), target, choice, Purpose.PREPARE))
+        axes = (*tiling.anchor.batch, *steps.digits, steps.phase, *tiling.anchor.cols, *steps.depth)
+        packing, operands[1] = rewrites.pack(operands[1], axes)
+        before.append(emit_map(packing, target, choice, Purpose.PREPARE))
+    kernel = replace(kernel, anchor=replace(tiling.anchor, operands=tuple(operands)), statistics=None)
     if tiling.splits > 1:
-        axes = anchor.batch + tiling.sides[1 - tiling.near] + tiling.sides[tiling.near]
-        stores, finish = split_in_two(kernel, axes, combiners.sums(anchor.accumulator), walk.split)
-        after = emit_finish(finish, target, choice)
-    gathering = None
-    if kernel.statistics and tiling.splits == 1 and tiling.near == 1:
-        gathering = Gathering(kernel, tiling.counts[0] * tiling.waves[0])
-        after = emit_reduce(gathering.finish, target, choice, Purpose.FINISH)
-    else:
-        after += _separately(kernel.statistics, target, choice)
-    written = [store.value for store in (*stores, *(gathering.partials if gathering else ()))]
-    main = _Writer(tiling, walk, Signature(target, choice, written)).launch(stores, gathering)
-    return [*before, replace(main, notes=tiling.instruction.notes, alternatives=len(ranked)), *after]
+        axes = anchor.batch + tiling.sides[1 - tiling.m_operand] + tiling.sides[tiling.m_operand]
+        partials, finish = rewrites.split_reduction(kernel, axes, split)
+        kernel, after = replace(kernel, stores=partials), emit_finish(finish, target, choice)
+    elif separate and tiling.m_operand == 1:  # each wave stores the statistics of its share of the rows
+        partials, finish = rewrites.split_reduction(separate, separate.anchor.axes, share)
+        kernel, separate = replace(kernel, statistics=replace(separate, stores=partials)), None
+        after = emit_reduce(finish, target, choice, Purpose.FINISH)
+    main = _Writer(kernel, tiling, split, target, choice).launch(steps, share)
+    main = replace(main, notes=tiling.instruction.notes, alternatives=len(ranked))
+    return [*before, main, *after, *_separately(separate, target, choice)]
 
 
 def _separately(statistics: Kernel | None, target: GpuTarget, choice: Choice) -> list[Launch]:
@@ -66,220 +65,147 @@ def _emit_direct(kernel: Kernel, anchor: Contract, target: GpuTarget, choice: Ch
     output = access.largest(map(access.place, kernel.stores))
     channels = access.in_memory_order(anchor.batch + anchor.cols, output)
     if anchor.b_is_weights and channels and access.pace(output, channels[-1]) == 1 and extent(anchor.rows).hint >= 64:
-        packing, b = _packed(b, anchor.over + channels)  # lanes differ in their channels
+        packing, b = rewrites.pack(b, anchor.over + channels)  # lanes differ in their channels
         before.append(emit_map(packing, target, choice, Purpose.PREPARE))
-    term = scalar.cast(a, anchor.accumulator) * scalar.cast(b, anchor.accumulator)
-    kernel = replace(kernel, anchor=Reduce(anchor.axes, anchor.over, combiners.sums(anchor.accumulator), (term,)))
+    kernel = rewrites.as_reduction(anchor, (a, b), kernel.stores)
     long = max(anchor.rows, anchor.cols, key=lambda axes: extent(axes).hi)
     reused = next((axis for axis in reversed(long) if axis.extent != 1), None)
     return [*before, *emit_reduce(kernel, target, choice, splits=choice.split_k, reused=reused)]
 
 
-def _packed(operand: Expr, axes: Axes) -> tuple[Kernel, Expr]:
-    """A kernel that copies an operand in the order of `axes`, and the load that reads the copy."""
-    copy = Value.temporary(operand.dtype, [axis.extent for axis in axes])
-    offset = copy.offset([axis.index for axis in axes])
-    return Kernel(Map(axes), (Store(copy, offset, operand),)), scalar.load(copy, offset)
-
-
-class _Walk:
+def _in_steps(tiling: Tiling) -> tuple[Steps, list[Expr]]:
     """The operands in terms of a step's digits, its phase, and the axes of a tile's K. Past the end they are zero."""
-
-    def __init__(self, tiling: Tiling) -> None:
-        self._anchor, box = tiling.anchor, tiling.box
-        sides = dict(box.sides)
-        digits = {axis: Var(f"{axis.name}_step", axis.extent.ceil_div(sides[axis])) for axis in box.order}
-        self.digits: Axes = tuple(digits.values())
-        self.depth: Axes = tuple(Var(f"{axis.name}_within", side) for axis, side in box.sides)
-        self.split = Var("split", tiling.splits)
-        self.phase = box.unrolled or Var("phase", 1)
-        bindings = [
-            tiled([axis], digits[axis].index * side + within.index, side)
-            for (axis, side), within in zip(box.sides, self.depth)
-        ]
-        bound = bind(self._anchor.operands, bindings)
-        self.operands = [scalar.where(overrun(bindings), operand, scalar.zero(operand.dtype)) for operand in bound]
-
-    def pack(self) -> Kernel:
-        """Read the second operand from a copy that is laid out in tiles, and give the kernel that makes the copy."""
-        axes = (*self._anchor.batch, *self.digits, self.phase, *self._anchor.cols, *self.depth)
-        kernel, self.operands[1] = _packed(self.operands[1], axes)
-        return kernel
+    k_tile, sides = tiling.k_tile, dict(tiling.k_tile.sides)
+    digits = {x: Var(x.name + "_step" * (sides[x] > 1), x.extent.ceil_div(sides[x])) for x in k_tile.order}
+    depth = {axis: Var(f"{axis.name}_within", side) for axis, side in k_tile.sides}
+    phase = Var("phase", k_tile.phases)
+    bindings = [tiled([axis], digits[axis].index * side + depth[axis].index, side) for axis, side in k_tile.sides]
+    bindings += [Binding((k_tile.unrolled,), phase.index, exact=True)] if k_tile.unrolled else []
+    operands = [
+        scalar.where(overrun(bindings), x, scalar.zero(x.dtype)) for x in bind(tiling.anchor.operands, bindings)
+    ]
+    return Steps(Var("step", k_tile.steps), tuple(digits.values()), phase, tuple(depth.values())), operands
 
 
 class _Writer:
-    def __init__(self, tiling: Tiling, walk: _Walk, signature: Signature) -> None:
-        self.tiling, self.walk, self.signature = tiling, walk, signature
-        self.layouts = [Layout(tiling, signature.target, operand) for operand in (0, 1)]
-        self.tiles = [Var(f"{name}_tile", count) for name, count in zip("ab", tiling.counts)]
-        self.product, self.split = Var("product", extent(tiling.anchor.batch)), walk.split
+    def __init__(self, kernel: Kernel, tiling: Tiling, split: Var, target: GpuTarget, choice: Choice) -> None:
+        self.kernel, self.tiling, self.split = kernel, tiling, split
+        exprs = [expr for each in kernel.in_turn for expr in each.exprs]
+        self.source = source = Source(
+            target, choice, exprs, [value for each in kernel.in_turn for value in each.writes]
+        )
+        self.lds = [tiling.lds_tile(operand, target) for operand in (0, 1)]
+        for tile, operand in zip(self.lds, kernel.anchor.operands):
+            if main := access.largest(scalar.loads([operand])):
+                source.roles[main.value] = tile.name
+        self.thread = source.variable("thread", self.lds[0].threads, is_counter=True)
+        self.lane = source.variable("lane", target.wave, is_counter=True).index
+        self.waves = [source.variable(f"{name}_wave", count, True).index for name, count in zip("ab", tiling.waves)]
+        self.tiles = [source.variable(f"{name}_tile", count) for name, count in zip("ab", tiling.counts)]
+        product = source.variable("batch", extent(tiling.anchor.batch))
+        self.batch = Binding(tiling.anchor.batch, product.index, exact=True)
         # Neighbouring blocks share a tile of the larger operand.
-        self.digits = (self.product, self.split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
-        self.lane, self.thread = Var("lane", signature.target.wave).index, Var("thread", self.layouts[0].threads).index
-        self.waves = [Var(f"{name}_wave", count).index for name, count in zip("ab", tiling.waves)]
-
-    def _scope(self) -> Scope:
-        scope = Scope(self.signature)
-        scope.let_digits(self.digits, Var("tile", extent(self.digits)).index)
-        return scope
+        self.digits = (product, split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
+        self.m, self.n = tiling.m_operand, 1 - tiling.m_operand
+        period = extent(tiling.sides[self.m][-1:]).multiple_of
+        self.sums = Accumulators("sums", self.lds[self.m].reader, self.lds[self.n].reader, self.lane, period)
 
     def _rows(self, operand: int, row: Index) -> Binding:
         size = self.tiling.tile[operand]
         return tiled(self.tiling.sides[operand], self.tiles[operand].index * size + row, size)
 
-    @property
-    def _batch(self) -> Binding:
-        return Binding(self.tiling.anchor.batch, self.product.index, exact=True)
+    def _first_row(self, operand: int) -> Index:
+        """Of this wave, in the block's tile."""
+        return self.waves[operand] * self.lds[operand].reader.rows
 
-    def _share(self, operand: int) -> Index:
-        """The first row of this wave's share."""
-        return self.waves[operand] * (self.layouts[operand].blocks * BLOCK)
+    def _results(self, whole_sides: Container[int] = ()) -> tuple[Scope, list[Binding]]:
+        """A scope that holds the product, and where its elements lie: in the batch, along M and along N."""
+        scope, bindings = Scope(self.source), [self.batch]
+        self.sums.stand_for(self.tiling.anchor.results[0], scope)
+        for operand, row in ((self.m, self.sums.m_row), (self.n, self.sums.n_row)):
+            binding = self._rows(operand, self._first_row(operand) + row)
+            scope.title(binding, ("row", "column")[operand])
+            bindings.append(replace(binding, exact=binding.exact or operand in whole_sides))
+        return scope, bindings
 
-    def _operand(self, loader: Loader, setup: Scope) -> dict[str, object]:
-        layout = loader.layout
-        first, *_ = reads = layout.reads(self.lane, ZERO)
-        block = Var("i", layout.blocks)
-        across = layout.reads(ZERO, block.index)[0]
-        return {
-            "name": loader.name,
-            "start": layout.operand * self.tiling.tile[0] * self.tiling.row_bytes,
-            "shifts": layout.swizzle.shifts,
-            "blocks": layout.blocks,
-            "write": setup.index(loader.address),
-            "read": setup.index(self._share(layout.operand) * self.tiling.row_bytes + first),
-            "distances": [(read - first).const for read in reads],
-            "run": layout.blocks_in_run,
-            "step_in_run": across.substitute({block: Index.of(1)}).const,
-            "registers": loader.registers,
-        }
+    def _epilogue(self, whole_sides: Container[int] = ()) -> Scope:
+        (scope, bindings), sums = self._results(whole_sides), self.sums
+        with scope.unrolled(sums.run, sums.lines[0]) as body:
+            body.store(bind_stores(self.kernel.stores, bindings), sums.lines[1:] + sums.elements)
+        return scope
 
-    def _whole(self, stores: tuple[Store, ...]) -> dict[str, object] | None:
+    def _whole_tiles(self) -> tuple[str, Scope] | None:
         """A second epilogue for tiles inside the edges, if masks would make its loads wait for each other."""
-        used = {var for load in scalar.loads(store.expr for store in stores) for var in load.offset.vars}
+        used = {var for load in scalar.loads(store.expr for store in self.kernel.stores) for var in load.offset.vars}
         ragged = {
             operand: below(self.tiles[operand].index * size + size - 1, extent(axes))
             for operand, (axes, size) in enumerate(zip(self.tiling.sides, self.tiling.tile))
             if extent(axes).hi > size and extent(axes).multiple_of % size and not used.isdisjoint(axes)
         }
-        if not ragged:
-            return None
-        scope = self._scope()
-        return {
-            "scope": scope,
-            "condition": scope.guard(guard(ragged.values())),
-            "epilogue": self._epilogue(stores, ragged),
-        }
+        return (Scope(self.source).guard(guard(ragged.values())), self._epilogue(ragged)) if ragged else None
 
-    def _results(self, run: Var, row: Index, column: Index, element: Index) -> tuple[list[Binding], Index]:
-        """Where one of a lane's results lies, and which near block holds it."""
-        near, far, lanes = self.tiling.near, 1 - self.tiling.near, self.tiling.instruction.lanes
-        layout = self.layouts[near]
-        block = run.index * layout.blocks_in_run + element // lanes.elements
-        group, first_row = lanes.receives(self.lane)
-        return [
-            self._batch,
-            self._rows(near, self._share(near) + layout.near_row(block, group, element % lanes.elements)),
-            self._rows(far, self._share(far) + row * BLOCK + column * (BLOCK // lanes.columns) + first_row),
-        ], block
+    def _statistics(self, statistics: Kernel, share: Var) -> tuple[States, Scope]:
+        """From the registers that hold the results. Rows past the end count for nothing."""
+        (scope, bindings), sums, anchor = self._results(), self.sums, statistics.anchor
+        assert isinstance(anchor, Reduce)
+        stored = {store.value: store.expr for store in self.kernel.stores}
 
-    def _digits(self) -> tuple[Var, Var, Var, Var]:
-        """Of a lane's results: the run of neighbours, the far block, the row in that block, and the neighbour."""
-        near, far = self.layouts[self.tiling.near], self.layouts[1 - self.tiling.near]
-        lanes = self.tiling.instruction.lanes
-        run, row = Var("run", near.blocks // near.blocks_in_run), Var("j", far.blocks)
-        return run, row, Var("column", lanes.columns), Var("element", near.blocks_in_run * lanes.elements)
+        def from_registers(expr: Expr) -> Expr:
+            if isinstance(expr, scalar.Load) and expr.value in stored:
+                return scalar.where(expr.guard, stored[expr.value], scalar.zero(expr.dtype))
+            return expr
 
-    def _sum(self, scope: Scope, block: Index, row: Index, column: Index, element: Index) -> dict[Expr, Expr]:
-        """The register that stands for the product's result."""
-        lanes, (result,) = self.tiling.instruction.lanes, self.tiling.anchor.results
-        register = lanes.register(element % lanes.elements, column).const
-        name = f"sums[{scope.index(block)}][{scope.index(row)}][{register}]"
-        scope.know({scalar.register(name, result.dtype): name})
-        return {result: scalar.register(name, result.dtype)}
+        pairs = zip(bind(scalar.rewrite(anchor.operands, from_registers), bindings), anchor.combiner.identity)
+        operands = [scalar.where(overrun(bindings[-1:]), operand, identity) for operand, identity in pairs]
+        states = States(self.source, anchor.combiner, sums.elements)
+        with scope.unrolled(sums.run) as body:
+            count, first, conditions = states.reduce_tile(body, sums, operands)
+            kept = Var("kept", count)
+            row = sums.m_row_of(first + kept.index)
+            own = Binding((share,), self.tiles[0].index * self.tiling.waves[0] + self.waves[0], exact=True)
+            stores = bind_stores(statistics.stores, [own, self.batch, self._rows(1, self._first_row(1) + row)])
+            states.store(body, guarded(stores, conditions), anchor.results, (kept,))
+        return states, scope
 
-    def _epilogue(self, stores: tuple[Store, ...], whole_sides: Container[int] = ()) -> dict[str, object]:
-        """For each run of neighbours that a lane holds, and for each far row, the stores."""
-        run, row, column, element = self._digits()
-        bindings, block = self._results(run, row.index, column.index, element.index)
-        for at, operand in ((1, self.tiling.near), (2, 1 - self.tiling.near)):
-            bindings[at] = replace(bindings[at], exact=bindings[at].exact or operand in whole_sides)
-        setup = self._scope()
-        outer = setup.inner(run)
-        inner = outer.inner(row)
-        bound, every = bind_stores(stores, bindings), []
-        for point in access.points((column, element)):
-            result = self._sum(inner, block.substitute(point), row.index, point[column], point[element])
-            every += stores_at(bound, point, result)
-        inner.store(every)
-        return {"setup": setup, "runs": run.extent.const, "outer": outer, "inner": inner}
-
-    def _statistics(self, gathering: Gathering) -> dict[str, object]:
-        """For each run, a lane merges its own rows, and then the wave merges its lanes'."""
-        run, row, column, element = self._digits()
-        bindings, block = self._results(run, row.index, column.index, element.index)
-        setup = self._scope()
-        scope, operands = setup.inner(run), gathering.operands(bindings)
-        seen: list[list[State]] = [[] for _ in range(element.extent.const)]
-        for point in access.points((row, column, element)):
-            result = self._sum(scope, block.substitute(point), point[row], point[column], point[element])
-            state = scalar.rewrite(scalar.substitute(operands, point), lambda x, known=result: known.get(x, x))  # type: ignore[misc]
-            seen[point[element].const].append(tuple(state))
-        receives = self.tiling.instruction.lanes.receives
-        apart = [
-            bit for bit in access.powers_of_two(self.signature.target.wave // 2) if receives(Index.of(bit))[1] != 0
-        ]
-        part = self.tiles[0].index * self.tiling.waves[0] + self.waves[0]
-        gathering.store(scope, seen, self.lane, apart, part, lambda held: self._results(run, ZERO, ZERO, held)[0][:2])
-        return {"setup": setup, "runs": run.extent.const, "scope": scope}
-
-    def launch(self, stores: tuple[Store, ...], gathering: Gathering | None) -> Launch:
-        tiling, walk, signature = self.tiling, self.walk, self.signature
-        setup, step = self._scope(), Var("step", tiling.box.steps)
-        operands = bind(walk.operands, [self._batch])
-        loaders = [
-            Loader(layout, operand, self._rows(layout.operand, ZERO), walk.depth, walk.phase, self.thread)
-            for layout, operand in zip(self.layouts, operands)
-        ]
-        copy = StepScope(setup, step, walk.digits)
-        fetches, stagings = ([StepScope(setup, step, walk.digits) for _ in range(tiling.box.phases)] for _ in range(2))
-        for loader in loaders:
-            loader.copy(copy)
-            for phase, (fetch, stage) in enumerate(zip(fetches, stagings)):
-                loader.fetch(fetch, phase)
-                loader.stage(stage, phase)
-        if copy.lines:
-            signature.helpers.add("copy_async")
-        if tiling.instruction.kind == "wmma" or gathering:
-            signature.helpers.add("shuffle")
-
-        described = [self._operand(loader, setup) for loader in loaders]
-        tiles, chiplets = extent(self.digits), signature.target.chiplets
-        share = tiling.box.steps.ceil_div(tiling.splits)
-        return signature.launch(
+    def launch(self, steps: Steps, share: Var) -> Launch:
+        tiling, source, statistics = self.tiling, self.source, self.kernel.statistics
+        tiles, chiplets, instruction = extent(self.digits), source.target.chiplets, tiling.instruction
+        head, setup, reads = Scope(source), Scope(source), Scope(source)
+        tile = source.variable("tile", tiles).index
+        for at, digit in enumerate(self.digits):
+            if digit.extent != 1:
+                above = tile // extent(self.digits[at + 1 :])
+                value = head.uncast(above % digit.extent if extent(self.digits[:at]) != 1 else above)
+                head.lines.append(f"const {source.type_of(digit.index)} {digit.name} = {value};")
+        k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
+        copies = []
+        for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
+            rows = self._rows(at, Index.of(0))
+            copies.append(TileCopy(lds, operand, rows, steps, self.thread, setup, may_copy=tiling.stages > 1))
+            lds.read(reads, setup, self._first_row(at), self.lane, k.index * instruction.depth, f"{lds.name}_fragments")
+        steps_a_split = tiling.k_tile.steps.ceil_div(tiling.splits)
+        return source.launch(
             "contract",
             tiles.ceil_div(chiplets) * chiplets,
-            math.prod(tiling.waves) * signature.target.wave,
-            str(tiling) + ", gathering statistics" * bool(gathering),
+            self.lds[0].threads,
+            str(tiling) + ", gathering statistics" * bool(statistics),
             tiling=tiling,
-            instruction=tiling.instruction,
-            element=TYPES[tiling.instruction.operand],
+            instruction=instruction,
             sum=TYPES[tiling.anchor.accumulator],
-            slice_bytes=tiling.instruction.lanes.cells * CELL,
-            index=signature.type_of(tiles * 2),
-            tiles=setup.index(tiles),
-            tiles_a_chiplet=setup.index(tiles.ceil_div(chiplets)),
-            step_type=signature.type_of(tiling.box.steps * 2),
-            divides_step=sum(digit.extent != 1 for digit in walk.digits) > 1,
-            steps=setup.index(tiling.box.steps),
-            first=setup.index(self.split.index * share),
-            share=setup.index(share),
-            operands=described,
-            near=described[tiling.near],
-            far=described[1 - tiling.near],
+            index=source.type_of(tiles * 2),
+            tile_count=head.index(tiles),
+            tiles_a_chiplet=head.index(tiles.ceil_div(chiplets)),
+            head=head,
+            steps=steps,
+            step_type=source.type_of(tiling.k_tile.steps * 2),
+            step_count=head.index(tiling.k_tile.steps),
+            first_step=head.index(self.split.index * steps_a_split),
+            steps_a_split=head.index(steps_a_split),
             setup=setup,
-            copy=copy,
-            phases=list(zip(fetches, stagings)),
-            statistics=gathering and self._statistics(gathering),
-            whole=self._whole(stores),
-            epilogue=self._epilogue(stores),
+            copies=copies,
+            reads=reads,
+            sums=self.sums,
+            statistics=statistics and self._statistics(statistics, share),
+            whole_tiles=self._whole_tiles(),
+            epilogue=self._epilogue(),
         )

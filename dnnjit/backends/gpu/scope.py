@@ -1,59 +1,109 @@
 """Writing indices, expressions, loads and stores as statements.
 
-Scopes nest as the template's loops do. Whatever is written goes to the outermost scope that knows its variables, and
-is written there once.
+Scopes nest as the source's loops do. Whatever is written goes to the outermost scope that knows its variables, and is
+written there once.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from dnnjit.backends.gpu import access, spelling
-from dnnjit.backends.gpu.signature import Signature
+from dnnjit.backends.gpu.access import Chunk
+from dnnjit.backends.gpu.gather import Gather, Place, gathers, settled
+from dnnjit.backends.gpu.source import Source
+from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
+from dnnjit.ir.binding import Binding, flat
 from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Var
+from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.scalar import Expr, Load
-from dnnjit.ir.value import Value
 
-_LONGEST_INLINE = 48  # characters
+_LONGEST_INLINE = 72  # characters
+_NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "select": "chosen", "convert": "value"}
 
 
-class Partials(Value):
-    """The results of a split. With run-time sizes they can outgrow the 32-bit offsets of the graph's tensors."""
+@dataclass(frozen=True)
+class _Text:
+    bare: str
+    depth: int  # of the scope in which it holds
+    is_infix: bool = False
+
+    def __str__(self) -> str:
+        return f"({self.bare})" if self.is_infix else self.bare
 
 
 class Scope:
-    def __init__(self, signature: Signature, parent: Scope | None = None, owns: Iterable[Var] = ()) -> None:
-        self.signature, self.lines = signature, list[str]()
+    def __init__(self, source: Source, *owns: Var, parent: Scope | None = None) -> None:
+        self.source, self.lines = source, list[str]()
         self._chain: list[Scope] = [*(parent._chain if parent else ()), self]
         self._owned = set(owns)
+        self._counter: Var | None = None  # if this is the body of an unrolled loop
         self._pending: dict[Var, Index] = {}
         self._names: dict[Hashable, str] = {}
-        self._values: dict[Expr, tuple[str, int]] = {}  # the text as an operand, and the depth of its scope
+        self._declared, self._declared_below = set[str](), set[str]()
+        self._values: dict[Expr, _Text] = {}
+        self._held: dict[Expr, tuple[Sequence[Index], Callable[[Scope], str]]] = {}
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
 
     def inner(self, *owns: Var) -> Scope:
-        return Scope(self.signature, self, owns)
+        return Scope(self.source, *owns, parent=self)
 
-    def _depth(self, indices: Iterable[Index]) -> int:
-        used = frozenset[Var]().union(*(index.vars for index in indices))
-        return max((at for at, scope in enumerate(self._chain) if not scope._owned.isdisjoint(used)), default=0)
+    @contextlib.contextmanager
+    def unrolled(self, *axes: Var) -> Iterator[Scope]:
+        """The body of a nest of loops that the compiler unrolls, so that arrays indexed by them stay in registers."""
+        if not (axes := tuple(axis for axis in axes if axis.extent != 1)):
+            yield self
+            return
+        axis, body = axes[0], self.inner(axes[0])
+        name = body._names[axis] = body.fresh(axis.name)
+        body._counter = axis
+        self.source.counters.add(axis)
+        with body.unrolled(*axes[1:]) as innermost:
+            yield innermost
+        self.lines.append("#pragma unroll")
+        self.nest(f"for (int {name} = 0; {name} < {axis.extent.const}; ++{name})", body.lines)
+
+    def nest(self, head: str, lines: Sequence[str]) -> None:
+        if len(lines) == 1 and len(head + lines[0]) <= 100:
+            self.lines.append(f"{head} {lines[0]}")
+        else:
+            self.lines += [f"{head} {{", *(f"    {line}" for line in lines), "}"]
 
     def home(self, *indices: Index) -> Scope:
-        return self._chain[self._depth(indices)]
+        used = frozenset[Var]().union(*(index.vars for index in indices))
+        return next((scope for scope in self._chain[::-1] if not scope._owned.isdisjoint(used)), self._chain[0])
+
+    def fresh(self, stem: str) -> str:
+        """A name that neither hides another nor is hidden."""
+        visible = (scope._declared for scope in self._chain)
+        self._declared.add(name := fresh(stem, self.source.global_names, self._declared_below, *visible))
+        for names in (self.source.local_names, *(scope._declared_below for scope in self._chain)):
+            names.add(name)
+        return name
 
     def declare(self, kind: str, stem: str, text: str) -> str:
         """A constant of this scope."""
         if text.isidentifier():
             return text
-        if (kind, text) not in self._names:
-            name = self._names[kind, text] = self.signature.fresh(stem)
+        if (kind, stem, text) not in self._names:
+            name = self._names[kind, stem, text] = self.fresh(stem)
             self.lines.append(f"const {kind} {name} = {text};")
-        return self._names[kind, text]
+        return self._names[kind, stem, text]
+
+    def shared(self, kind: str, stem: str, text: str) -> str:
+        """A constant that other functions' scopes use."""
+        if (kind, stem, text) not in self._names:
+            name = self._names[kind, stem, text] = self.source.global_name(stem)
+            self.lines.append(f"const {kind} {name} = {text};")
+        return self._names[kind, stem, text]
 
     def let(self, var: Var, index: Index) -> Index:
         """Define a variable, which is declared if it is ever used."""
@@ -68,137 +118,276 @@ class Scope:
 
     # Indices
 
-    def _atom(self, atom: Atom) -> str:
+    def _atom(self, atom: Atom, is_first: bool) -> str:
         if not atom.vars:
-            return self.signature.size(atom.index)
+            return self.source.size(atom.index)
         home = self.home(atom.index)
         if isinstance(atom, Var):
             if atom in home._pending:
-                index = home._pending.pop(atom)
-                first = next(index.atoms(), None)
-                text = (
-                    home._division(first)
-                    if isinstance(first, Division) and first.vars and index == first.index
-                    else home.index(index)
-                )
-                home.lines.append(f"const {self.signature.type_of(atom.index)} {atom.name} = {text};")
-            return atom.name
+                text = home.uncast(home._pending.pop(atom))
+                home._names[atom] = home.declare(self.source.type_of(atom.index), atom.name, text)
+            return home._names.get(atom, atom.name)
         assert isinstance(atom, Division)
-        if atom not in home._names:
-            stem = "rest" if atom.is_remainder else "whole"
-            home._names[atom] = home.declare(self.signature.type_of(atom.index), stem, home._division(atom))
-        return home._names[atom]
+        text, kind = home._division(atom), self.source.type_of(atom.index)
+        if title := self.source.titles.get(atom.index):
+            return home.declare(kind, title, text)
+        if self._is_plain(atom):
+            return text if is_first else f"({text})"
+        return text if atom.divisor.terms and not self._is_wide(atom) else f"{kind}({text})"
+
+    def _is_plain(self, atom: Division) -> bool:
+        """Whether a signed division is as cheap as an unsigned one."""
+        return atom.vars <= self.source.counters and atom.numerator.hi < 2**20 and not atom.divisor.terms
+
+    def _is_wide(self, atom: Division) -> bool:
+        return self.source.is_wide(atom.numerator) or self.source.is_wide(atom.divisor)
 
     def _division(self, atom: Division) -> str:
-        numerator, divisor, size = atom.numerator, atom.divisor, self.signature.size
+        divisor, size, dividend = atom.divisor, self.source.size, self.uncast(atom.numerator)
         sign = "%" if atom.is_remainder else "/"
-        if self.signature.is_wide(numerator) or self.signature.is_wide(divisor):
-            return f"u64({self.index(numerator)}) {sign} {size(divisor) if divisor.terms else divisor.const}"
+        if self._is_wide(atom):
+            return f"u64({dividend}) {sign} {size(divisor) if divisor.terms else divisor.const}"
         if not divisor.terms:
-            return f"u32({self.index(numerator)}) {sign} {divisor.const}"
-        self.signature.helpers.add("divide")
-        dividend = self.named(numerator)
-        quotient = f"divide({dividend}, {size(divisor, 'magic')}, {size(divisor, 'shift')})"
-        return f"{dividend} - {self.declare('int', 'whole', quotient)} * {size(divisor)}" if sign == "%" else quotient
+            is_sum = len(atom.numerator.terms) > 1 or atom.numerator.const
+            dividend = f"({dividend})" if is_sum and not dividend.isidentifier() else dividend
+            return f"{dividend} {sign} {divisor.const}{'' if self._is_plain(atom) else 'u'}"
+        reciprocal = f"{size(divisor, 'magic')}, {size(divisor, 'shift')}"
+        return (
+            f"modulo({dividend}, {size(divisor)}, {reciprocal})" if sign == "%" else f"divide({dividend}, {reciprocal})"
+        )
+
+    def uncast(self, index: Index) -> str:
+        """For a place where it makes no difference if the text is unsigned."""
+        atom = next(index.atoms(), None)
+        is_bare = isinstance(atom, Division) and atom.vars and index == atom.index and index not in self.source.titles
+        return self._division(atom) if is_bare and isinstance(atom, Division) else self.index(index)
 
     def index(self, index: Index, is_wide: bool = False) -> str:
-        is_wide, text = is_wide or self.signature.is_wide(index), ""
+        is_wide, text = is_wide or self.source.is_wide(index), ""
         if not index.vars and len(index.terms) > 1:  # the host adds these up
-            return _plus(self.signature.size(index - index.const), index.const)
+            return _plus(self.source.size(index - index.const), index.const)
         for atoms, coefficient in sorted(index.terms.items(), key=lambda term: -term[1]):
-            factors = [self._atom(atom) for atom in atoms] + [str(abs(coefficient))] * (abs(coefficient) != 1)
-            if is_wide and not self.signature.is_wide(atoms[0].index):
+            factors = [self._atom(atom, at == 0) for at, atom in enumerate(atoms)]
+            factors += [str(abs(coefficient))] * (abs(coefficient) != 1)
+            if is_wide and not self.source.is_wide(atoms[0].index):
                 factors[0] = f"i64({factors[0]})"
             text += f" {'-' if coefficient < 0 else '+'} {' * '.join(factors)}"
         if not text:
             return str(index.const)
-        return _plus(text[3:] if text[1] == "+" else f"-{text[3:]}", index.const)
+        text = _plus(text[3:] if text[1] == "+" else f"-{text[3:]}", index.const)
+        title = None if is_wide else self.source.titles.get(index)
+        return self.home(index).declare("int", title, text) if title else text
 
-    def named(self, index: Index) -> str:
+    def title(self, binding: Binding, position: str) -> None:
+        """Call a binding's position and the coordinates that it gives by their names."""
+        for axis in binding.axes:
+            coordinate = binding.apply(axis.index)
+            divisions = [a for atoms in coordinate.terms for a in atoms if isinstance(a, Division) and a.vars]
+            if len(divisions := [each for each in divisions if not self._is_plain(each)]) == 1:
+                stem = "coordinate" if axis.name[-1].isdigit() else axis.name
+                self.source.titles[divisions[0].index] = stem if divisions[0].index == coordinate else f"{stem}_vector"
+        self.source.titles.setdefault(binding.position, position)
+
+    def named(self, index: Index, stem: str) -> str:
         if not index.terms:
             return str(index.const)
-        return self.home(index).declare(self.signature.type_of(index), "at", self.index(index))
+        return self.home(index).declare(self.source.type_of(index), stem, self.index(index))
 
-    def offset(self, index: Index) -> str:
-        """With the constant apart, so that neighbouring accesses share the rest."""
-        if not index.terms or self.signature.is_wide(index) != self.signature.is_wide(index - index.const):
+    def offset(self, index: Index, stem: str) -> str:
+        """With what unrolling makes constant apart, so that neighbouring accesses share the rest."""
+        counters = {scope._counter for scope in self._chain}
+        base = index.part(lambda used: not used or not used <= counters)
+        if not base.terms or self.source.is_wide(index) != self.source.is_wide(base):
             return self.index(index)
-        return _plus(self.named(index - index.const), index.const)
+        name, rest = self.named(base, stem), self.index(index - base)
+        return name if index == base else f"{name} + {rest}".replace("+ -", "- ")
+
+    def subscripts(self, indices: Iterable[Index]) -> str:
+        return "".join(f"[{self.index(index)}]" for index in indices)
 
     def guard(self, conditions: Guard) -> str:
-        return self.home(*conditions).declare("bool", "inside", " && ".join(map(self._condition, conditions)))
+        return " && ".join(sorted(map(self._condition, conditions)))
+
+    def inside(self, conditions: Guard) -> str:
+        """A guard, by a name if it is long."""
+        text = self.guard(conditions)
+        return self.home(*conditions).declare("bool", "is_inside", text) if len(conditions) > 1 else text
 
     def _condition(self, condition: Index) -> str:
         varying = condition.part(bool)
         if not varying.terms:
             return f"{self.index(condition)} >= 0"
         if max(varying.terms.values()) < 0:
-            return f"{self.named(-varying)} < {self.index(condition - varying + 1)}"
-        return f"{self.named(varying)} >= {self.index(varying - condition)}"
+            return f"{self.index(-varying)} < {self.index(condition - varying + 1)}"
+        return f"{self.index(varying)} >= {self.index(varying - condition)}"
 
     # Expressions
 
-    def know(self, texts: Mapping[Expr, str]) -> None:
-        """Say that these expressions are at hand in this scope."""
-        self._values.update({expr: (text, len(self._chain) - 1) for expr, text in texts.items()})
+    def hold(self, expr: Expr, array: str, indices: Sequence[Index] = (), field: str = "") -> None:
+        """Say that an expression is an element of an array."""
+        self.hold_as(expr, indices, lambda scope: array + scope.subscripts(indices) + field)
 
-    def _known(self, expr: Expr) -> tuple[str, int] | None:
-        return next((scope._values[expr] for scope in self._chain if expr in scope._values), None)
+    def hold_as(self, expr: Expr, indices: Sequence[Index], spell: Callable[[Scope], str]) -> None:
+        """Say how to write an expression, in the scope that knows the variables of `indices`."""
+        self._held[expr] = indices, spell
 
-    def address(self, chunk: access.Chunk) -> str:
-        is_unbounded = isinstance(chunk.value, Partials) and chunk.value.span.value is None
-        offset = self.index(chunk.offset, is_wide=True) if is_unbounded else self.offset(chunk.offset)
-        return self.signature.pointer(chunk.value) + (f" + ({offset})" if " " in offset else f" + {offset}")
+    def _known(self, expr: Expr) -> _Text | None:
+        for scope in self._chain:
+            if expr in scope._values:
+                return scope._values[expr]
+            if expr in scope._held:
+                indices, spell = scope._held[expr]
+                depth = max(len(scope._chain), len(self.home(*indices)._chain)) - 1
+                return _Text(spell(self._chain[depth]), depth)
+        return None
 
-    def _load(self, chunk: access.Chunk) -> None:
-        home, kind = self.home(chunk.offset, *chunk.guard), spelling.vector(chunk.value.storage, chunk.width)
-        text = f"load<{kind}>({home.address(chunk)}{', ' + home.guard(chunk.guard) if chunk.guard else ''})"
-        home.know(elements(chunk, home.declare(kind, "x", text)))
+    def _is_at_hand(self, expr: Expr) -> bool:
+        return any(expr in scope._values or expr in scope._held for scope in self._chain)
 
     def values(self, roots: Sequence[Expr]) -> list[str]:
         """Compute expressions, with all their loads first."""
-        needed = [expr for expr in scalar.walk(roots) if not self._known(expr)]
-        for chunk in access.coalesce(expr for expr in needed if isinstance(expr, Load)):
-            self._load(chunk)
-        uses = collections.Counter([*(arg for expr in needed for arg in expr.args), *roots, *roots])
+        roots = self.load(roots)
+        needed = [expr for expr in scalar.walk(roots) if not self._is_at_hand(expr)]
+        uses = collections.Counter([*(arg for expr in needed for arg in expr.args), *roots])
         for expr in needed:
-            if not isinstance(expr, Load):
-                self._compute(expr, uses[expr] == 1)
-        return [known[0] for known in map(self._known, roots) if known]
+            self._compute(expr, uses[expr] == 1)
+        return [known.bare for known in map(self._known, roots) if known]
 
     def _compute(self, expr: Expr, may_inline: bool) -> None:
-        known = [found for found in map(self._known, expr.args) if found]
-        args, depth, is_infix = [text for text, _ in known], max((at for _, at in known), default=0), False
-        if isinstance(expr, scalar.Const):
-            return self._chain[0].know({expr: spelling.constant(expr)})
-        if isinstance(expr, scalar.Argument):
-            return self._chain[0].know({expr: self.signature.by_value(expr.value)})
+        args = [found for found in map(self._known, expr.args) if found]
+        depth, is_infix, stem = max((arg.depth for arg in args), default=0), False, "position"
+        if isinstance(expr, scalar.Const | scalar.Argument):
+            text = spelling.constant(expr) if isinstance(expr, scalar.Const) else self.source.by_value(expr.value)
+            self._chain[0]._values[expr] = _Text(text, 0)
+            return
         if isinstance(expr, scalar.IndexValue):
-            text, depth = f"{spelling.TYPES[expr.dtype]}({self.index(expr.index)})", self._depth([expr.index])
+            text, depth = (
+                f"{spelling.TYPES[expr.dtype]}({self.index(expr.index)})",
+                len(self.home(expr.index)._chain) - 1,
+            )
         elif isinstance(expr, scalar.Where):
-            text, is_infix = f"{self.guard(expr.guard)} ? {args[0]} : {args[1]}", True
-            depth = max(depth, self._depth(expr.guard))
+            text, is_infix, stem = f"{self.guard(expr.guard)} ? {args[0]} : {args[1]}", True, "masked"
+            depth = max(depth, len(self.home(*expr.guard)._chain) - 1)
         else:
             assert isinstance(expr, scalar.Op), expr
-            self.signature.helpers.update((expr.name, expr.dtype.value, expr.args[0].dtype.value))
-            text, is_infix = spelling.operation(expr, args), spelling.is_infix(expr)
+            text = spelling.operation(expr, [arg.bare if expr.name == "convert" else str(arg) for arg in args])
+            is_infix, stem = spelling.is_infix(expr), _NOUNS.get(expr.name, f"{expr.name}_result")
+            stem = "condition" if expr.dtype is scalar.BOOLEAN else stem
         home = self._chain[depth]
-        if may_inline and home is self and len(text) <= _LONGEST_INLINE:
-            home.know({expr: f"({text})" if is_infix else text})
-        else:
-            home.know({expr: home.declare(spelling.TYPES[expr.dtype], "v", text)})
+        if not (may_inline and len(text) <= _LONGEST_INLINE and (home is self or stem == "value")):
+            text, is_infix = home.declare(spelling.TYPES[expr.dtype], stem, text), False
+        home._values[expr] = _Text(text, depth, is_infix)
 
-    def store(self, stores: Sequence[Store]) -> None:
+    # Memory
+
+    def address(self, chunk: Chunk) -> str:
+        pointer = self.source.pointer(chunk.value)
+        is_unbounded = isinstance(chunk.value, Partials) and chunk.value.span.value is None
+        offset = self.index(chunk.offset, True) if is_unbounded else self.offset(chunk.offset, f"{pointer}_offset")
+        # Adding to the pointer in turn keeps the constant in the instruction, but no sum may leave the tensor.
+        is_rising = chunk.offset.const >= 0 and all(c > 0 for c in chunk.offset.terms.values())
+        return f"{pointer} + ({offset})" if " " in offset and not is_rising else f"{pointer} + {offset}"
+
+    def masked_load(self, kind: str, chunk: Chunk) -> str:
+        return f"load<{kind}>({self.address(chunk)}{', ' + self.inside(chunk.guard) if chunk.guard else ''})"
+
+    def load(self, exprs: Sequence[Expr], axes: Axes = ()) -> list[Expr]:
+        """Load what expressions need at every point of `axes`. Gives them as they should be computed there."""
+        for gather in gathers([load for load in scalar.loads(exprs) if not self._is_at_hand(load)], axes):
+            self.home(*scalar.indices(gather.loads))._gather(gather)
+        return settled(exprs, axes) if axes else list(exprs)
+
+    def _gather(self, gather: Gather) -> None:
+        arrays, storage = {}, gather.value.storage
+        stem = f"{self.source.pointer(gather.value)}_values"
+        for width, chunks in gather.by_width.items():
+            kind = spelling.vector(storage, width)
+            if sizes := array_sizes(gather.looped, len(chunks)):
+                arrays[width] = self.fresh(stem)
+                self.lines.append(f"{kind} {arrays[width]}{sizes};")
+            else:
+                arrays[width] = self.declare("auto", stem, self.masked_load(kind, chunks[0]))
+        registers = Registers(gather, gather.looped, arrays, lambda text, width, at: f"{text}[{at}]")
+        with self.unrolled(*gather.looped) as body:
+            for chunk in gather.chunks:
+                if gather.looped or len(gather.by_width[chunk.width]) > 1:
+                    text = body.masked_load(spelling.vector(storage, chunk.width), chunk)
+                    body.lines.append(f"{registers.of_chunk(body, chunk)} = {text};")
+        registers.stand_for_loads(self)
+
+    def store(self, stores: Sequence[Store], axes: Axes = ()) -> None:
+        """At every point of `axes`. All loads come first, since an output may replace an input."""
         stores = [store for store in stores if store.guard != NEVER]
-        texts = dict(zip(map(access.place, stores), self.values([store.expr for store in stores])))
-        for chunk in access.coalesce(texts, may_skip=False):
-            data = spelling.packed(chunk.value.storage, [texts[member] for _, member in chunk.members])
-            condition = f"if ({self.guard(chunk.guard)}) " if chunk.guard else ""
-            self.lines.append(f"{condition}store({self.address(chunk)}, {data});")
+        exprs, places = self.load([store.expr for store in stores], axes), [access.place(store) for store in stores]
+        spanned = {axis for place in places for axis in access.spanned([place], axes, may_skip=False)}
+        inner = tuple(axis for axis in axes if axis in spanned)
+        with self.unrolled(*access.without(axes, inner)) as body:
+            texts = body._results(stores, exprs, inner) if inner else [[text] for text in body.values(exprs)]
+            data = {
+                place: each[at]
+                for at, unrolled in enumerate(access.unroll(places, inner))
+                for place, each in zip(unrolled, texts)
+                if isinstance(place, Load)
+            }
+            for chunk in access.coalesce(data, may_skip=False):
+                packed = spelling.packed(chunk.value.storage, [data[member] for _, member in chunk.members])
+                condition = f"if ({body.inside(chunk.guard)}) " if chunk.guard else ""
+                body.lines.append(f"{condition}store({body.address(chunk)}, {packed});")
+
+    def _results(self, stores: Sequence[Store], exprs: Sequence[Expr], axes: Axes) -> list[list[str]]:
+        """Compute into arrays, and give their elements."""
+        count = extent(axes).const
+        arrays = [self.fresh(f"{self.source.pointer(store.value)}_values") for store in stores]
+        self.lines += [f"{spelling.TYPES[s.value.storage]} {name}[{count}];" for s, name in zip(stores, arrays)]
+        with self.unrolled(*axes) as body:
+            texts, at = body.values(exprs), body.index(flat(axes))
+            body.lines += [f"{array}[{at}] = {text};" for array, text in zip(arrays, texts)]
+        return [[f"{array}[{at}]" for at in range(count)] for array in arrays]
 
 
-def elements(chunk: access.Chunk, name: str) -> dict[Expr, str]:
-    return {member: name if chunk.width == 1 else f"{name}[{at}]" for at, member in chunk.members}
+@dataclass(frozen=True)
+class Registers:
+    """The arrays, one for each width, that hold a gather's chunks. `axes` index them, and then a slot."""
+
+    gather: Gather
+    axes: Axes
+    arrays: dict[int, str]
+    element: Callable[[str, int, str], str]  # from a chunk's text, its width and a position in it
+
+    def _of_slot(self, scope: Scope, width: int, slot: Index) -> str:
+        slots = [slot] * (len(self.gather.by_width[width]) > 1)
+        return self.arrays[width] + scope.subscripts([*(axis.index for axis in self.axes), *slots])
+
+    def of_chunk(self, scope: Scope, chunk: Chunk) -> str:
+        return self._of_slot(scope, chunk.width, Index.of(self.gather.by_width[chunk.width].index(chunk)))
+
+    def _of_place(self, scope: Scope, place: Place | None) -> str:
+        if not place:
+            return "0"
+        text = self._of_slot(scope, place.width, place.slot)
+        return self.element(text, place.width, scope.index(place.at)) if place.width > 1 else text
+
+    def _of_load(self, scope: Scope, load: Load) -> str:
+        places, index, conditions = self.gather.locate(load)
+        text = self._of_place(scope, places[0]) if index is None else self._of_table(scope, load, places, index)
+        return f"({scope.guard(conditions)} ? {text} : {spelling.TYPES[load.dtype]}(0))" if conditions else text
+
+    def _of_table(self, scope: Scope, load: Load, places: Sequence[Place | None], index: Index) -> str:
+        outside = {axis: Index.of(0) for axis in self.gather.inner}
+        home = scope.home(*(each.substitute(outside) for each in scalar.indices(self.gather.loads)))
+        if load not in home._names:
+            elements = ", ".join(self._of_place(home, place) for place in places)
+            home._names[load] = home.fresh(f"{scope.source.pointer(load.value)}_window")
+            home.lines.append(f"const {spelling.TYPES[load.dtype]} {home._names[load]}[] = {{{elements}}};")
+        return home._names[load] + scope.subscripts([index])
+
+    def stand_for_loads(self, scope: Scope) -> None:
+        for load in self.gather.loads:
+            scope.hold_as(load, scalar.indices(self.gather.loads), functools.partial(self._of_load, load=load))
+
+
+def array_sizes(axes: Axes, slots: int = 1) -> str:
+    return "".join(f"[{size}]" for size in (*(axis.extent.const for axis in axes), slots) if size > 1)
 
 
 def _plus(text: str, number: int) -> str:

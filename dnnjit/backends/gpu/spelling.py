@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from dnnjit._dtypes import DataType
@@ -10,7 +11,7 @@ from dnnjit.ir.primitives import PRIMITIVES, spell
 from dnnjit.ir.scalar import Const, Op
 
 TYPES = {dtype: dtype.gpu for dtype in DataType}
-WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "Vec<u32, 2>", 16: "Cell"}  # by size in bytes
+WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "Vec<u32, 2>", 16: "Packet"}  # by size in bytes
 
 
 def vector(dtype: DataType, width: int) -> str:
@@ -18,6 +19,11 @@ def vector(dtype: DataType, width: int) -> str:
 
 
 def packed(dtype: DataType, elements: Sequence[str]) -> str:
+    """A vector of the elements, which may be a stretch of an array."""
+    if len(elements) > 1 and (found := re.fullmatch(r"(\w+)\[(\d+)\]", elements[0])):
+        array, first = found[1], int(found[2])
+        if list(elements) == [f"{array}[{first + at}]" for at in range(len(elements))]:
+            return f"pack<{len(elements)}>({array}{f' + {first}' if first else ''})"
     return elements[0] if len(elements) == 1 else f"{vector(dtype, len(elements))}{{{', '.join(elements)}}}"
 
 

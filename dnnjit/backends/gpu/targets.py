@@ -22,10 +22,12 @@ class GpuTarget:
     compute_units: int = 64
     chiplets: int = 1  # blocks go to them in turn, and each has its own cache
     buffer_flags: int = 0  # the last word of a descriptor for raw, range-checked access
+    lds_bytes: int = 48 << 10  # that a block may declare. NVIDIA gives more only to a launch that asks
 
 
 def _amd(family: str, wave: int, flags: int, units: dict[str, int], chiplets: int = 1) -> list[GpuTarget]:
-    return [GpuTarget(f"gfx{name}", "amd", wave, True, family, count, chiplets, flags) for name, count in units.items()]
+    common = GpuTarget("", "amd", wave, True, family, chiplets=chiplets, buffer_flags=flags, lds_bytes=64 << 10)
+    return [replace(common, name=f"gfx{name}", compute_units=count) for name, count in units.items()]
 
 
 _GFX9, _GFX10, _GFX11 = 0x00020000, 0x31014000, 0x31004000

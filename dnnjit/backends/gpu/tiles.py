@@ -1,166 +1,143 @@
-"""Ranked tilings of a matrix product."""
+"""Tiles in registers and in LDS: which lane holds, writes and reads what. templates/hip/tiles.j2 spells them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from dnnjit.backends.choice import Choice
-from dnnjit.backends.gpu import access, boxes
-from dnnjit.backends.gpu.boxes import Box, Direction
-from dnnjit.backends.gpu.instructions import BLOCK, CELL, Instruction, instruction_for
+from dnnjit.backends.gpu.instructions import PACKET, Instruction
+from dnnjit.backends.gpu.scope import Scope
+from dnnjit.backends.gpu.swizzle import BANKS, Access, Swizzle, best_swizzle
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
-from dnnjit.ir.binding import Binding, bind, runs
-from dnnjit.ir.index import Index, Var
-
-_SHAPES = ((128, 128), (256, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16))
-_ALTERNATIVES = 8
-_MOST_SPLITS = 1024
-_ROWS_THAT_REPAY_PACKING = 1024
-# Of AMD's 64 KiB a block takes half, so that two can overlap. NVIDIA allows 48 KiB without a launch attribute.
-_LDS = {"amd": 32 << 10, "nvidia": 48 << 10}
-_RING = 3  # tiles in LDS when copies are asynchronous
-# Rough figures in clocks, which only rank tilings.
-_LOAD_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH = 32, 4, 500, 4000
+from dnnjit.ir.binding import flat
+from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.scalar import Expr
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """Pairs are for the two operands in order."""
+class RegisterTile:
+    """A wave's rows of an operand, as `count` fragments that each feed the instruction's M or its N."""
 
-    anchor: Contract  # with its axes in the order in which tiles take them
     instruction: Instruction
-    box: Box
-    tile: tuple[int, int]
-    near: int  # the operand along whose rows a lane's results are neighbours
-    run: int  # so many of them make the widest store
-    packs: bool  # the second operand is rearranged first
-    stages: int  # tiles in LDS
-    splits: int = 1
+    is_m: bool
+    count: int
+    interleaved: int = 1  # so many fragments share their rows out, to give a lane the neighbours for a wide store
 
     @property
-    def sides(self) -> tuple[Axes, Axes]:
-        return self.anchor.rows, self.anchor.cols
+    def rows(self) -> int:
+        return self.count * (self.instruction.m if self.is_m else self.instruction.n)
+
+    def m_row(self, fragment: Index, group: Index, element: Index) -> Index:
+        run, instruction = self.interleaved, self.instruction
+        within = (group * run + fragment % run) * instruction.lanes.elements + element
+        return fragment // run * run * instruction.m + within
+
+    def packets(self, lane: Index, fragment: Index) -> list[tuple[Index, Index]]:
+        """The row, and the packet in it, of each read by which a lane feeds the instruction."""
+        lanes = self.instruction.lanes
+        if self.is_m:
+            return [(self.m_row(fragment, group, element), packet) for group, element, packet in lanes.feeds_m(lane)]
+        return [(fragment * self.instruction.n + row, packet) for row, packet in lanes.feeds_n(lane)]
+
+
+class Accumulators:
+    """The product of two register tiles. A lane holds runs of neighbours along M, in several lines along N."""
+
+    def __init__(self, name: str, m: RegisterTile, n: RegisterTile, lane: Index, period: int = 0) -> None:
+        """If the output's rows break only at multiples of `period`, a run's `elements` show that to its indices."""
+        self.name, self.m, self.n, self.lane, self.lanes = name, m, n, lane, m.instruction.lanes
+        length = m.interleaved * self.lanes.elements
+        unbroken = math.gcd(length, period)
+        self.run = Var("run", m.count // m.interleaved)
+        self.elements = (Var("piece", length // unbroken), Var("element", unbroken))
+        self.lines = (Var("fragment", n.count), Var("line", self.lanes.columns))
+        # Where a result lies in the wave's tile.
+        self.m_row = self.m_row_of(flat(self.elements))
+        self.n_row = flat(self.lines) * (n.instruction.n // self.lanes.columns) + self.lanes.receives(lane)[1]
+
+    def _m_fragment(self, element: Index) -> Index:
+        return self.run.index * self.m.interleaved + element // self.lanes.elements
+
+    def m_row_of(self, element: Index) -> Index:
+        group = self.lanes.receives(self.lane)[0]
+        return self.m.m_row(self._m_fragment(ZERO), group, ZERO) + element
+
+    def stand_for(self, result: Expr, scope: Scope) -> None:
+        element, (fragment, line) = flat(self.elements), self.lines
+        register = self.lanes.register(element % self.lanes.elements, line.index)
+        scope.hold(result, self.name, [self._m_fragment(element), fragment.index, register])
+
+
+@dataclass(frozen=True)
+class LdsTile:
+    """`rows` by `depth` elements. A block's threads write it in patches, and its waves read it as `reader` says."""
+
+    name: str
+    rows: int
+    depth: int
+    threads: int
+    patch: tuple[int, int]  # rows and depth
+    is_along_k: bool  # so its elements lie in memory, and so neighbouring threads take their patches
+    reader: RegisterTile
+    target: GpuTarget
+
+    @property
+    def itemsize(self) -> int:
+        return self.reader.instruction.operand.itemsize
 
     @property
     def row_bytes(self) -> int:
-        return self.box.depth * self.instruction.operand.itemsize
-
-    @functools.cached_property
-    def waves(self) -> tuple[int, int]:
-        """A wave's share is kept square, since it reads its rows and columns from LDS."""
-        share = list(self.tile)
-        while math.prod(self.tile) // math.prod(share) < self.instruction.waves and max(share) > BLOCK:
-            share[max((1 - self.near, self.near), key=share.__getitem__)] //= 2
-        return self.tile[0] // share[0], self.tile[1] // share[1]
+        return self.depth * self.itemsize
 
     @property
-    def counts(self) -> list[Index]:
-        """Of tiles."""
-        return [extent(axes).ceil_div(size) for axes, size in zip(self.sides, self.tile)]
+    def patches(self) -> int:
+        return self.rows * self.depth // math.prod(self.patch)
 
-    def __str__(self) -> str:
-        phases = f" in {self.box.phases} phases" if self.box.phases > 1 else ""
-        split = f", split K {self.splits}" if self.splits > 1 else ""
-        return f"tile {self.tile[0]}x{self.tile[1]}x{self.box.depth}{phases}, {self.instruction.name}{split}"
+    def corner(self, patch: Index) -> tuple[Index, Index]:
+        """A patch's first row and k. Patches are numbered across threads first."""
+        rows, depth = self.patch
+        across, along = self.rows // rows, self.depth // depth
+        lead = 1
+        if not self.is_along_k:  # short writes leave the banks of a packet to lanes that differ in k
+            lead = across if depth * self.itemsize == PACKET else min(across, BANKS // PACKET)
+        patch %= across * along
+        return (patch // (lead * along) * lead + patch % lead) * rows, patch // lead % along * depth
 
+    def address(self, row: Index, k: Index) -> Index:
+        """In bytes, before the swizzle."""
+        return row * self.row_bytes + k * self.itemsize
 
-def _ordered(kernel: Kernel) -> Contract:
-    """The anchor with its axes in memory order, and those of K merged where both operands allow."""
-    anchor = kernel.anchor
-    assert isinstance(anchor, Contract)
-    output = access.largest(map(access.place, kernel.stores))
-    mains = [access.largest(scalar.loads([operand])) for operand in anchor.operands]
-    sides = []
-    for axes, main in zip((anchor.rows, anchor.cols), mains):
-        is_read_along = any(axis.extent.hint >= 8 and access.pace(main, axis) == 1 for axis in axes)
-        sides.append(access.in_memory_order(axes, main if is_read_along else output))
-    over, operands = [], list(anchor.operands)
-    for run in runs(access.in_memory_order(anchor.over, mains[0]), scalar.indices(operands)):
-        over.append(Var("_".join(axis.name for axis in run), extent(run)))
-        operands = bind(operands, [Binding(run, over[-1].index, exact=True)])
-    return replace(anchor, rows=sides[0], cols=sides[1], over=tuple(over) or (Var("k", 1),), operands=tuple(operands))
+    def reads(self, lane: Index, fragment: Index) -> list[Index]:
+        """Addresses, from a wave's first row."""
+        return [row * self.row_bytes + packet * PACKET for row, packet in self.reader.packets(lane, fragment)]
 
+    @functools.cached_property
+    def swizzle(self) -> Swizzle:
+        lane = Var("lane", self.target.wave)
+        write, read = self.address(*self.corner(lane.index)), self.reads(lane.index, ZERO)[0]
 
-def _near_side(kernel: Kernel, sides: tuple[Axes, Axes]) -> tuple[int, int]:
-    output = access.largest(map(access.place, kernel.stores))
-    assert output is not None
-    widths = access.powers_of_two(access.WIDEST // output.dtype.itemsize)
-    found = [access.best_count([output], axes, widths)[0] for axes in sides]
-    if max(found) > 1:
-        return found.index(max(found)), max(found)
-    # With no wide store to be had, the contiguous side goes across lanes.
-    paces = [access.pace(output, axes[-1]) if axes else math.inf for axes in sides]
-    return paces.index(max(paces)), 1
+        def access(address: Index, lanes: Sequence[int], nbytes: int) -> Access:
+            return Access(tuple(address.substitute({lane: Index.of(each)}).const for each in lanes), nbytes)
 
+        nbytes = self.patch[1] * self.itemsize
+        together = [1 << bit for bit in range(5) if nbytes << bit < BANKS]
+        found = [access(write, together, nbytes), access(read, (1, 2, 4), PACKET)]
+        if self.target.vendor == "amd":  # its 16-byte reads pair lanes 0 to 3 with lanes 20 to 23
+            found.append(access(read, (1, 2, 20), PACKET))
+        return best_swizzle(tuple(found))
 
-def _clocks(tiling: Tiling, target: GpuTarget, splits: int) -> float:
-    (rows, cols), units = tiling.tile, target.compute_units
-    blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
-    rounds = math.ceil(blocks * splits / units)
-    loads = sum(size * max(1, each.loads * 8) for size, each in zip(tiling.tile, tiling.box.directions))
-    step = rows * cols * tiling.box.depth / tiling.instruction.rate + loads * tiling.row_bytes / _LOAD_BYTES
-    steps = math.ceil(tiling.box.steps.hint / splits) * tiling.box.phases
-    overlapping = 2 if rows * cols >= 128 * 128 else 3
-    main = rounds * (steps * step + rows * cols / 16) + math.ceil(rounds / overlapping) * (steps + 2) * _LATENCY
-    partials = 2 * splits * extent(tiling.anchor.axes).hint * tiling.anchor.accumulator.itemsize
-    return main + (_LAUNCH + partials / units / _MEMORY_BYTES) * (splits > 1)
-
-
-def _with_splits(tiling: Tiling, target: GpuTarget, asked: int) -> tuple[float, Tiling]:
-    steps = tiling.box.steps
-    counts = [asked]
-    if not asked:
-        blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
-        filling = (rounds * target.compute_units // blocks for rounds in (1, 2, 3))
-        counts = [1, *(max(1, min(count, steps.hint // share)) for count in filling for share in (2, 4, 8))]
-    splits = min(_MOST_SPLITS, min(counts, key=lambda count: _clocks(tiling, target, count)))
-    if steps.value is not None:  # leave none empty
-        splits = math.ceil(steps.value / math.ceil(steps.value / splits))
-    return _clocks(tiling, target, splits), replace(tiling, splits=splits)
-
-
-def is_plain_copy(operand: scalar.Expr, direction: Direction) -> bool:
-    """Whether an operand goes to LDS as it is, a cell at a time."""
-    is_whole_cells = direction.contiguous is not None and direction.width * operand.dtype.itemsize == CELL
-    return isinstance(operand, scalar.Load) and is_whole_cells
-
-
-def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
-    """The best first."""
-    anchor = _ordered(kernel)
-    instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, choice.avoid)
-    anchor = replace(anchor, operands=tuple(scalar.cast(x, instruction.operand) for x in anchor.operands))
-    sides, itemsize = (anchor.rows, anchor.cols), instruction.operand.itemsize
-    near, run = _near_side(kernel, sides)
-
-    def boxed(walk: tuple[Var | None, list[Direction]], row_bytes: int) -> tuple[Box, bool]:
-        unrolled, directions = walk
-        own = directions[1]
-        is_ideal = own.contiguous is not None and own.is_wide and directions[0].contiguous in (None, own.contiguous)
-        is_repaid = extent(anchor.rows).hint >= _ROWS_THAT_REPAY_PACKING or own.loads > 0.25
-        packs = anchor.b_is_weights and not is_ideal and is_repaid
-        box = boxes.best_box(anchor.operands, anchor.over, unrolled, directions[: 2 - packs], row_bytes // itemsize)
-        packed = Direction(box.sides[-1][0], CELL // itemsize, itemsize / CELL)
-        return (replace(box, directions=(directions[0], packed)) if packs else box), packs
-
-    walks = boxes.walks(anchor.operands, sides, anchor.over)
-    walk = min(walks, key=lambda walk: boxes.cost_of(boxed(walk, 64)[0]))
-    # Deeper tiles need fewer barriers, but they are held in registers on their way.
-    is_light = len(scalar.loads(anchor.operands)) <= 2 and instruction.kind != "fma" and walk[0] is None
-    most_sums = instruction.sums * 4 // anchor.accumulator.itemsize * instruction.waves * target.wave
-    ranked = []
-    for box, packs in (boxed(walk, row_bytes) for row_bytes in ((64, 128) if is_light else (64,))):
-        is_wide = all(each.is_wide for each in box.directions)
-        has_copies = packs or any(map(is_plain_copy, anchor.operands, box.directions))
-        stages = _RING if target.family == "sm_80" and box.phases == 1 and has_copies else 1
-        for tile in dict.fromkeys([*_SHAPES, *((cols, rows) for rows, cols in _SHAPES)]):
-            tiling = Tiling(anchor, instruction, box, tile, near, run, packs, stages)
-            staged = sum(tile) * tiling.row_bytes
-            fits = staged * stages <= _LDS[target.vendor] and math.prod(tile) <= most_sums
-            if fits and ((is_light and is_wide) or (staged <= 20 << 10 and math.prod(tile) <= 128 * 128)):
-                ranked.append(_with_splits(tiling, target, choice.split_k))
-    return [tiling for _, tiling in sorted(ranked, key=lambda pair: pair[0])[:_ALTERNATIVES]]
+    def read(self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, name: str) -> None:
+        """Fill the register tile `name` from the wave's `first_row` and from `k` on. Needs the address `lds`."""
+        fragment, instruction = Var("fragment", self.reader.count), self.reader.instruction
+        own, distances = first_row * self.row_bytes + self.reads(lane, ZERO)[0], self.reads(ZERO, fragment.index)
+        start = setup.shared("int", f"{self.name}_read", f"{self.name}_swizzle({setup.index(own)})")
+        step = k * self.itemsize
+        if instruction.kind == "fma":  # its loop over k is not unrolled, so k is no constant
+            start, step = f"{start} ^ {scope.index(step)}", ZERO
+        scope.lines.append(f"Packet {name}[{self.reader.count}][{len(distances)}];")
+        with scope.unrolled(fragment) as body:
+            for at, distance in enumerate(distances):
+                address = f"{self.name}_address(lds, {start}, {body.index(distance + step)})"
+                body.lines.append(f"{name}[{body.index(fragment.index)}][{at}] = read_packet({address});")

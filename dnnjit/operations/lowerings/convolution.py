@@ -14,7 +14,7 @@ from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.matmul import operand_type
-from dnnjit.operations.windows import Window, inside, windows
+from dnnjit.operations.windows import Window, inside, spatial_name, windows
 
 
 class _Problem:
@@ -24,10 +24,12 @@ class _Problem:
         self._node, self._type = node, operand_type(node)
         self.x, self.w, self.windows = x, w, windows(node.attrs)
         groups = x.dims[1].const // w.dims[1].const
-        self.group, self.image = Var("g", groups), Var("n", x.dims[0])
-        self.channel, self.filter = Var("c", w.dims[1]), Var("k", w.dims[0].const // groups)
-        self.pixels = tuple(Var(f"o{axis}", dim) for axis, dim in enumerate(y.dims[2:]))
-        self.taps = tuple(Var(f"t{axis}", dim) for axis, dim in enumerate(w.dims[2:]))
+        self.group, self.image = Var("group", groups), Var("image", x.dims[0])
+        self.channel, self.filter = Var("in_channel", w.dims[1]), Var("out_channel", w.dims[0].const // groups)
+        self.pixels, self.taps = (
+            tuple(Var(spatial_name(stem, axis, len(sizes)), size) for axis, size in enumerate(sizes))
+            for stem, sizes in (("out", y.dims[2:]), ("tap", w.dims[2:]))
+        )
 
     def x_at(self, pixels: Sequence[Index]) -> tuple[Index, ...]:
         return (self.image.index, self.group.index * self.channel.extent + self.channel.index, *pixels)
@@ -81,7 +83,7 @@ class _Phases:
     source: Index  # of dy
 
 
-def _phases(axis: int, window: Window, size: Index, taps: int) -> Iterator[_Phases]:
+def _phases(suffix: str, window: Window, size: Index, taps: int) -> Iterator[_Phases]:
     """Taps `period` apart land on pixels of one phase, so no inserted zero is ever multiplied."""
     common = math.gcd(window.stride, window.dilation)
     period, gap = window.stride // common, window.dilation // common
@@ -95,7 +97,7 @@ def _phases(axis: int, window: Window, size: Index, taps: int) -> Iterator[_Phas
         steps = (size - 1 + window.pre - first * window.dilation) // window.stride - start + 1
         if steps.hi < 1:
             continue
-        step, phase, turn = Var(f"q{axis}", steps), Var(f"r{axis}", count), Var(f"j{axis}", length)
+        step, phase, turn = Var(f"out{suffix}", steps), Var(f"phase{suffix}", count), Var(f"tap{suffix}", length)
         back = length - 1 - turn.index  # so that dy is walked forwards
         pixel = window.source(step.index + start, phase.index + first)
         yield _Phases(step, phase, turn, phase.index + first + back * period, pixel, step.index + start - back * gap)
@@ -114,7 +116,8 @@ def lower_dgrad(node: Lowering) -> None:
     p = _Problem(node, dx, w, dy)
     taps = [dim.const for dim in w.dims[2:]]
     parts = []
-    for phases in itertools.product(*map(_phases, itertools.count(), p.windows, dx.dims[2:], taps)):
+    suffixes = [spatial_name("", axis, len(taps)) for axis in range(len(taps))]
+    for phases in itertools.product(*map(_phases, suffixes, p.windows, dx.dims[2:], taps)):
         sources, pixels = [ph.source for ph in phases], [ph.pixel for ph in phases]
         anchor = Contract(
             batch=(p.group,),

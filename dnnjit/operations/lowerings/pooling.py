@@ -13,7 +13,7 @@ from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.operations.entry import Attrs
 from dnnjit.operations.lowering import Lowering
-from dnnjit.operations.windows import inside, windows
+from dnnjit.operations.windows import inside, spatial_name, windows
 
 _NOWHERE = scalar.const(-1, DataType.INT32)  # the index of padding
 
@@ -29,7 +29,7 @@ def _place(coords: Sequence[Index], sizes: Sequence[Index | int]) -> Expr:
 def _pool(node: Lowering, x: Value, y: Value, combiner: combiners.Combiner) -> tuple[Value, ...]:
     """Merge each window's elements, and as far as the combiner has room, their places in the window and the image."""
     sliding = windows(node.attrs)
-    taps = tuple(Var(f"t{axis}", size) for axis, size in enumerate(node.attrs["window"]))
+    taps = tuple(Var(spatial_name("tap", axis, len(sliding)), size) for axis, size in enumerate(node.attrs["window"]))
     sources = [window.source(pixel, tap.index) for window, pixel, tap in zip(sliding, y.coords[2:], taps)]
     tap = _place([tap.index for tap in taps], node.attrs["window"])
     state = (node.read(x, [*y.coords[:2], *sources]), tap, _place(sources, x.dims[2:]))
@@ -83,7 +83,8 @@ def lower_backward(node: Lowering, has_index: bool = False) -> None:
     dy, (dx,) = node.inputs[0], node.outputs
     turns, pixels, taps, conditions = [], [], [], []
     for axis, (window, size) in enumerate(zip(windows(node.attrs), node.attrs["window"])):
-        turn, padded = Var(f"j{axis}", -(-size // window.stride)), dx.coords[2 + axis] + window.pre
+        turn = Var(spatial_name("window", axis, len(dx.dims) - 2), -(-size // window.stride))
+        padded = dx.coords[2 + axis] + window.pre
         turns.append(turn)
         pixels.append(padded // window.stride - turn.index)
         taps.append(padded % window.stride + turn.index * window.stride)

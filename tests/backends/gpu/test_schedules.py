@@ -12,9 +12,9 @@ from benchmarks.layers import square
 from dnnjit.backends import emit
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.access import coalesce
-from dnnjit.backends.gpu.lds import BANKS, Layout, Swizzle
+from dnnjit.backends.gpu.swizzle import BANKS, Swizzle
 from dnnjit.backends.gpu.targets import gpu_target
-from dnnjit.backends.gpu.tiles import tilings
+from dnnjit.backends.gpu.tilings import tilings
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.ir import scalar
@@ -54,16 +54,16 @@ def clocks(addresses, nbytes):
 
 def worst_conflict(layout, swizzle):
     """Counted lane by lane over a whole block, apart from the algebra that chose the swizzle."""
-    itemsize, wave = layout.tiling.instruction.operand.itemsize, layout.target.wave
+    itemsize, wave = layout.itemsize, layout.target.wave
     nbytes = layout.patch[1] * itemsize
-    staged = [layout.staged(Index.of(thread)) for thread in range(min(layout.threads, layout.patches))]
-    writes = [swizzle((row * layout.tiling.row_bytes + k * itemsize).const) for row, k in staged]
+    corners = [layout.corner(Index.of(thread)) for thread in range(min(layout.threads, layout.patches))]
+    writes = [swizzle((row * layout.row_bytes + k * itemsize).const) for row, k in corners]
     together = min(32, BANKS // nbytes)
     found = [clocks(writes[at : at + together], nbytes) for at in range(0, len(writes), together)]
     groups = [range(at, at + 8) for at in range(0, wave, 8)]
     if layout.target.vendor == "amd":
         groups += [[lane ^ other for lane in range(at, at + 4) for other in (0, 20)] for at in range(0, wave, 4)]
-    for block in {0, layout.blocks - 1}:
+    for block in {0, layout.reader.count - 1}:
         reads = [[swizzle(at.const) for at in layout.reads(Index.of(lane), Index.of(block))] for lane in range(wave)]
         found += [clocks(read, 16) for lanes in groups for read in zip(*(reads[lane] for lane in lanes))]
     return max(found)
@@ -80,7 +80,7 @@ def test_lds_has_no_bank_conflicts(form, architecture):
         square(256, *sizes) for sizes in ((64, 56, 64, 1), (64, 56, 64, 3), (64, 56, 256, 1), (512, 7, 512, 3))
     ):
         tiling = tilings(kernel_of(Case(architecture, layout, direction, layer)), target, Choice())[0]
-        for operand in (Layout(tiling, target, 0), Layout(tiling, target, 1)):
+        for operand in (tiling.lds_tile(0, target), tiling.lds_tile(1, target)):
             assert worst_conflict(operand, operand.swizzle) == 1, (layer, str(tiling))
             unswizzled = max(unswizzled, worst_conflict(operand, Swizzle(())))
     assert unswizzled > 1
@@ -100,7 +100,7 @@ def test_ranks_give_different_kernels_and_stop_at_the_last(layout):
     kernel, target = kernel_of(Case("gfx942", layout, "forward", square(256, 2048, 7, 512, 1))), gpu_target("gfx942")
 
     def main(rank):
-        return next(launch for launch in emit(kernel, target, Choice(tile=rank)) if launch.name == "dnnjit_contract")
+        return next(launch for launch in emit(kernel, target, Choice(tile=rank)) if launch.schedule.startswith("tile"))
 
     count = main(0).alternatives
     assert count > 1

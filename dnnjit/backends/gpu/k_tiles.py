@@ -1,7 +1,7 @@
 """How a matrix product walks K, and how each operand is loaded on the way.
 
-A step takes a box: a power of two along each axis that is summed over. Every offset is then a part that belongs to the
-lane plus a part that belongs to the step, so the main loop holds no division and hardly any vector arithmetic.
+A step takes a K tile: a power of two along each axis that is summed over. Every offset is then a term that belongs to
+the lane plus a term that belongs to the step, so the main loop holds no division and hardly any vector arithmetic.
 """
 
 from __future__ import annotations
@@ -34,8 +34,11 @@ class Direction:
 
 
 @dataclass(frozen=True)
-class Box:
-    """Each step has a phase for every point of `unrolled`: a filter's taps along a row, which share their loads."""
+class KTile:
+    """A step fills LDS and multiplies once for each point of `unrolled`, and each such round is a *phase*.
+
+    That axis is a filter's taps along a row, which share their loads.
+    """
 
     sides: tuple[tuple[Var, int], ...]  # in the order in which they make up a tile's K
     order: Axes  # in which steps go through the same axes
@@ -56,7 +59,7 @@ class Box:
 
     @property
     def padded(self) -> float:
-        """The length of K with what the boxes waste."""
+        """The length of K with what whole tiles waste."""
         return math.prod(_padded(axis, side) for axis, side in self.sides) * self.phases
 
 
@@ -109,9 +112,9 @@ def _shares(depth: int, count: int) -> Iterator[tuple[int, ...]]:
         yield from ((side, *rest) for rest in _shares(depth // side, count - 1))
 
 
-def best_box(
+def best_k_tile(
     operands: Sequence[Expr], over: Axes, unrolled: Var | None, directions: Sequence[Direction], depth: int
-) -> Box:
+) -> KTile:
     """`over` is in memory order."""
     order = tuple(axis for axis in over if axis != unrolled)
     guarded = {var for load in scalar.loads(operands) for condition in load.guard for var in condition.vars}
@@ -127,8 +130,8 @@ def best_box(
                 total *= (1 + widths[axis] / side) * max(1, widths[axis] / side)
         return total
 
-    return Box(tuple(zip(axes, min(_shares(depth, len(axes)), key=cost))), order, unrolled, tuple(directions))
+    return KTile(tuple(zip(axes, min(_shares(depth, len(axes)), key=cost))), order, unrolled, tuple(directions))
 
 
-def cost_of(box: Box) -> float:
-    return box.padded * (1 + _LOAD_COST * sum(each.loads for each in box.directions))
+def cost_of(k_tile: KTile) -> float:
+    return k_tile.padded * (1 + _LOAD_COST * sum(each.loads for each in k_tile.directions))

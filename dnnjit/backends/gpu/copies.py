@@ -1,0 +1,213 @@
+"""Copying an operand's tile from memory to LDS, through whatever expression reads it.
+
+`fetch` starts the loads, into registers. `write` runs the prologue on them and fills LDS. The matrix work of the tile
+before sits between the two. Where the hardware can do both by itself, `copy` asks it to.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dnnjit.backends.gpu import access, spelling
+from dnnjit.backends.gpu.access import Chunk
+from dnnjit.backends.gpu.gather import Gather, gathers, settled
+from dnnjit.backends.gpu.instructions import PACKET
+from dnnjit.backends.gpu.scope import Registers, Scope, array_sizes
+from dnnjit.backends.gpu.tiles import LdsTile
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, extent
+from dnnjit.ir.binding import Binding, bind, flat
+from dnnjit.ir.index import ZERO, Guard, Index, Var
+from dnnjit.ir.scalar import Expr
+
+_REACH = 2**31 - 2**12  # of a buffer descriptor, in bytes; the top bit of an offset marks it as invalid
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What tells one tile of a pipeline from the next."""
+
+    step: Var
+    digits: Axes  # of the step
+    phase: Var  # tiles within a step, which share their loads
+    depth: Axes  # of a tile's K
+
+
+class TileCopy:
+    """`setup` comes before the pipeline. The other scopes are the bodies of functions of the step."""
+
+    def __init__(
+        self, tile: LdsTile, operand: Expr, rows: Binding, steps: Steps, thread: Var, setup: Scope, may_copy: bool
+    ) -> None:
+        """`rows` binds the tile's first row. With `may_copy`, the pipeline waits for asynchronous copies."""
+        self.tile, self._steps, self._setup, self._source = tile, steps, setup, setup.source
+        self._masks: dict[Guard, str] = {}
+        patch, patch_row = Var("patch", max(1, tile.patches // tile.threads)), Var("patch_row", tile.patch[0])
+        self._writes, self._k = (patch, patch_row), Var("patch_k", tile.patch[1])
+        self._axes = (steps.phase, patch, patch_row, self._k)
+        self._source.counters.update(self._axes)
+        row, k = tile.corner(patch.index * tile.threads + thread.index)
+        rows = Binding(rows.axes, rows.position + row + patch_row.index, rows.exact)
+        setup.title(rows, f"{tile.name}_row")
+        (operand,) = settled(bind([operand], [rows, Binding(steps.depth, k + self._k.index, True)]), self._axes)
+        address = tile.address(row + patch_row.index, k)
+        self._own, self._distance = (
+            address.substitute(dict.fromkeys(self._writes, ZERO)),
+            address.substitute({thread: ZERO}),
+        )
+
+        self.fetch, self.write, self.copy = (self._function() for _ in range(3))
+        found = gathers(scalar.loads([operand]), self._axes)
+        whole = self._whole_write(operand, found)
+        if may_copy and whole and whole.nbytes == PACKET:
+            with self.copy.unrolled(*self._writes) as body:
+                inside, offset = self._inside(body, whole.guard), body.index(whole.offset)
+                source = f"{self._source.pointer(whole.value)}, {offset}{', ' + inside if inside else ''}"
+                body.lines.append(f"copy_async({self._address(body)}, {source});")
+            return
+        held = [self._fetch(gather) for gather in found]
+        for registers in held:
+            registers.stand_for_loads(self.write)
+        with self.write.unrolled(*self._writes) as body:
+            data = held[0].of_chunk(body, whole) if whole else self._computed(body, operand)
+            body.lines.append(f"store({self._address(body)}, {data});")
+
+    def _function(self) -> Scope:
+        scope = Scope(self._source, self._steps.step, self._steps.phase)
+        scope.let_digits(self._steps.digits, self._steps.step.index)
+        return scope
+
+    def _whole_write(self, operand: Expr, found: list[Gather]) -> Chunk | None:
+        """The load that goes to LDS as it is."""
+        if not isinstance(operand, scalar.Load) or found[0].inner != (self._k,) * (self._k.extent != 1):
+            return None
+        chunk, wanted = found[0].chunks[0], [element for (element,) in access.unroll([operand], (self._k,))]
+        return chunk if chunk.width == len(wanted) and [member for _, member in chunk.members] == wanted else None
+
+    def _address(self, scope: Scope) -> str:
+        name = self.tile.name
+        own = self._setup.shared("int", f"{name}_write", f"{name}_swizzle({self._setup.index(self._own)})")
+        return f"{name}_address(lds, {own}, {scope.index(self._distance)})"
+
+    def _computed(self, scope: Scope, operand: Expr) -> str:
+        def with_mask(expr: Expr) -> Expr:
+            if not isinstance(expr, scalar.Where) or not access.moving(expr.guard, self._steps.digits):
+                return expr
+            inside, conditions = scalar.register(f"inside {expr.guard}", scalar.BOOLEAN), expr.guard
+            self.write.hold_as(inside, conditions, lambda home: f"({self._inside(home, conditions)})")
+            return scalar.select(inside, *expr.args)
+
+        values, count = scope.fresh("values"), self._k.extent.const
+        scope.lines.append(f"{spelling.TYPES[operand.dtype]} {values}[{count}];")
+        with scope.unrolled(self._k) as body:
+            (text,) = body.values(scalar.rewrite([operand], with_mask))
+            body.lines.append(f"{values}[{body.index(self._k.index)}] = {text};")
+        return spelling.packed(operand.dtype, [f"{values}[{at}]" for at in range(count)])
+
+    def _fetch(self, gather: Gather) -> Registers:
+        """Each chunk loads for the first phase that needs it. It waits as whole words, which nothing need repack."""
+        phase, storage, arrays = self._steps.phase, gather.value.storage, {}
+        axes, pointer = access.without(gather.looped, (phase,)), self._source.pointer(gather.value)
+        for width, chunks in gather.by_width.items():
+            arrays[width] = self._source.global_name(f"{pointer}_{'next' if width == max(gather.by_width) else 'edge'}")
+            self._setup.lines.append(f"{self._kind(chunks[0])} {arrays[width]}{array_sizes(axes, len(chunks))} = {{}};")
+        kind = spelling.TYPES[storage]
+        registers = Registers(gather, axes, arrays, lambda text, width, at: f"element_of<{kind}>({text}, {at})")
+        rest = access.without(gather.inner, (phase,))
+        needs = [
+            {load for point in access.unroll(loads, rest) for load in point}
+            for loads in access.unroll(gather.loads, (phase,) * (phase in gather.inner))
+        ]
+        with self.fetch.unrolled(*axes) as body:
+            for chunk in gather.chunks:
+                first = next(at for at, loads in enumerate(needs) if any(each in loads for _, each in chunk.members))
+                when = "" if phase.extent == 1 or phase in gather.looped else f"if ({phase.name} == {first}) "
+                body.lines.append(f"{when}{registers.of_chunk(body, chunk)} = {self._load(body, chunk, gather)};")
+        return registers
+
+    @staticmethod
+    def _kind(chunk: Chunk) -> str:
+        return spelling.WORDS[chunk.nbytes] if chunk.width > 1 else spelling.TYPES[chunk.value.storage]
+
+    # Padding
+
+    def _sort_out(self, scope: Scope, conditions: Guard) -> tuple[Guard, str, Guard]:
+        """Those that hold for all steps or none; a number whose lowest bit is set if others fail; and the rest."""
+        digits = self._steps.digits
+        fixed = tuple(condition for condition in conditions if not access.moving([condition], digits))
+        masked: Guard = ()
+        for condition in conditions:
+            if condition not in fixed and extent(access.moving([*masked, condition], digits)).hi <= 32:
+                masked += (condition,)
+        rest = tuple(condition for condition in conditions if condition not in fixed + masked)
+        return fixed, self._mask(scope, masked) if masked else "", rest
+
+    def _mask(self, scope: Scope, conditions: Guard) -> str:
+        """Conditions on a few of a step's digits, such as taps, are tested before the pipeline and kept as bits."""
+        digits, axes = (access.moving(conditions, each) for each in (self._steps.digits, self._axes))
+        bit, element = flat(digits), [axis.index for axis in axes]
+        if conditions not in self._masks:
+            name = self._masks[conditions] = self._source.global_name(f"{self.tile.name}_padding")
+            self._setup.lines.append(f"u32 {name}{array_sizes(axes)} = {{}};  // a bit for each step that is outside")
+            with self._setup.unrolled(*axes, *digits) as body:
+                inside = body.declare("bool", "is_inside", body.guard(conditions))
+                body.lines.append(f"{name}{body.subscripts(element)} |= u32(!{inside}) << {body.named(bit, 'bit')};")
+        return f"{self._masks[conditions]}{scope.subscripts(element)} >> {scope.named(bit, 'bit')}"
+
+    def _inside(self, scope: Scope, conditions: Guard) -> str:
+        fixed, mask, rest = self._sort_out(scope, conditions)
+        return " && ".join(
+            filter(None, [mask and f"!({mask} & 1)", f"({scope.guard(fixed)})" * bool(fixed), scope.guard(rest)])
+        )
+
+    # Buffer loads
+
+    def _for_buffer(self, chunk: Chunk, gather: Gather) -> tuple[int, Index] | None:
+        """Where a descriptor starts, and the term of the offset that a scalar register takes; None for no descriptor.
+
+        Neither that term nor the lane's own may be negative, or wrap.
+        """
+        target, itemsize, nbytes = self._source.target, chunk.value.dtype.itemsize, chunk.value.nbytes
+        is_in_reach = nbytes.hi < _REACH if nbytes.value else itemsize <= 4 and not self._source.choice.is_wide
+        if not (target.buffer_flags and target.has_buffer_builtins and is_in_reach):
+            return None
+        shared = (*self._steps.digits, *gather.looped)  # by all lanes
+
+        def uniform_of(each: Chunk) -> Index:
+            return each.offset.part(lambda used: used <= set(shared)) + each.offset.const
+
+        uniform, start = uniform_of(chunk), min(0, *(uniform_of(other).lo for other in gather.chunks))
+        own = chunk.offset - uniform
+        if own.lo >= 0 and (own.hi + uniform.hi - start) * itemsize < _REACH:
+            return int(start), uniform
+        # Otherwise a lane takes the whole offset of a load that has the same guard, and so is in range with this one.
+        at_start = dict.fromkeys(access.without(shared, access.moving(chunk.guard, shared)), ZERO)
+        alike = (other for other in gather.chunks if other.guard == chunk.guard)
+        for own in (*(other.offset.substitute(at_start) for other in alike), chunk.offset):
+            uniform = chunk.offset - own
+            # With no guard the compiler moves the constant into the instruction, whatever the sign of the rest.
+            if uniform.lo >= 0 and uniform.vars <= set(shared) and (chunk.guard or own.lo >= own.const):
+                return 0, uniform
+        return None
+
+    def _load(self, scope: Scope, chunk: Chunk, gather: Gather) -> str:
+        """It gives zero where its guard fails."""
+        kind, itemsize, pointer = self._kind(chunk), chunk.value.dtype.itemsize, self._source.pointer(chunk.value)
+        if not (terms := self._for_buffer(chunk, gather)):
+            inside = self._inside(scope, chunk.guard)
+            return f"load<{kind}>({scope.address(chunk)}{', ' + inside if inside else ''})"
+        start, uniform = terms
+        buffer = self._setup.shared(
+            "Buffer", f"{pointer}_buffer", f"make_buffer({pointer}{f' - {-start}' * bool(start)})"
+        )
+        own, (fixed, mask, rest) = chunk.offset - uniform, self._sort_out(scope, chunk.guard)
+        offset = scope.home(own).declare("u32", "lane_offset", f"u32({scope.index(own)}) * {itemsize}")
+        if fixed:
+            offset = scope.home(own, *fixed).declare("u32", "masked", f"{scope.inside(fixed)} ? {offset} : nowhere")
+        home = scope.home(own, *chunk.guard)
+        if mask:
+            offset = home.declare("u32", "padded", f"{offset} | {mask} << 31")
+        if rest:
+            offset = home.declare("u32", "masked", f"{scope.inside(rest)} ? {offset} : nowhere")
+        step_offset = scope.offset((uniform - start) * itemsize, "step_offset")
+        return f"buffer_load<{kind}>({buffer}, {offset}, {step_offset})"

@@ -1,0 +1,42 @@
+"""Kernels are named after their operations, so that a profiler tells them apart. Users' own names stay out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dnnjit._spec import GraphSpec, NodeSpec
+from dnnjit.backends.launch import UNNAMED, Launch, Purpose
+
+_LONGEST = 56  # characters, before a suffix
+
+
+def _word(spec: GraphSpec, node: NodeSpec) -> str:
+    mode = str(node.attrs.get("mode", "")).lower().removesuffix("_fwd")
+    if node.op != "pointwise":
+        return f"{node.op}_{mode}" if mode else node.op
+    # A graph stores a bias as an addition, and a scale as a product, of which one operand is broadcast.
+    is_broadcast = len({math.prod(spec.tensors[at].dims) for at in node.inputs if at is not None}) > 1
+    return {"add": "bias", "mul": "scale"}.get(mode, mode) if is_broadcast else mode
+
+
+def named(launch: Launch, spec: GraphSpec, nodes: Sequence[int], is_first_pass: bool) -> Launch:
+    """The launch with the name of the nodes that it computes, and a comment that lists them.
+
+    A first pass is a reduction whose last node needs another kernel too, as a normalisation does.
+    """
+    words = [word for word, _ in itertools.groupby(_word(spec, spec.nodes[at]) for at in nodes)]
+    name = textwrap.shorten(" ".join(words), _LONGEST, placeholder=" etc").replace(" ", "_")
+    if launch.purpose is not Purpose.MAIN:
+        name += f"_{launch.purpose.value}"
+    elif is_first_pass:
+        name += "_reduce"
+    elif "_" not in name:  # C has its own tanh and abs
+        name += "_kernel"
+    verb = {Purpose.MAIN: "Computes", Purpose.PREPARE: "Rearranges weights for", Purpose.FINISH: "Finishes"}
+    comment = textwrap.fill(f"// {verb[launch.purpose]} {', then '.join(words)}.", 120, subsequent_indent="// ")
+    source = f"{comment}\n{launch.source.replace(UNNAMED, name)}"
+    return replace(launch, name=launch.name.replace(UNNAMED, name), source=source)
