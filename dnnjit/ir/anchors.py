@@ -1,4 +1,8 @@
-"""The three loop structures, what lowering builds from them, and the kernels that fusion makes of those."""
+"""The three loop structures, what lowering builds from them, and the kernels that fusion makes of those.
+
+An *anchor* is a kernel's loop structure: a map, a reduction or a contraction. The expressions that give its operands
+are its *prologues*, and those that take its results to memory are its *epilogue*.
+"""
 
 from __future__ import annotations
 
@@ -95,7 +99,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Stage:
-    """Values of one shape that are an anchor's results. Each element comes from exactly one part."""
+    """Values of one shape that are an anchor's results. Each element comes from exactly one part.
+
+    Most have one part. A strided data gradient has one for each kind of phase, and a long concatenation has several.
+    """
 
     node: int
     results: tuple[Value, ...]

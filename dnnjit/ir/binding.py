@@ -24,7 +24,7 @@ def points(axes: Sequence[Var]) -> list[dict[Var, Index]]:
 
 
 def runs(axes: Sequence[Var], indices: Iterable[Index]) -> list[Axes]:
-    """Group neighbouring axes that every index treats as one long axis. Axes of one element are dropped."""
+    """Coalesce axes: a *run* is neighbours that every index treats as one long axis. Axes of one element go."""
     indices = list(indices)
 
     def continues(outer: Var, inner: Var) -> bool:
@@ -47,7 +47,10 @@ def runs(axes: Sequence[Var], indices: Iterable[Index]) -> list[Axes]:
 
 @dataclass(frozen=True)
 class Binding:
-    """`axes`, the outermost first, take the digits of `position`. Unless `exact`, it may run past their end."""
+    """`axes`, the outermost first, take the mixed-radix digits of `position`, as in `numpy.unravel_index`.
+
+    Unless `exact`, the position may run past their end.
+    """
 
     axes: Axes
     position: Index

@@ -95,4 +95,4 @@ def together(first: Combiner, second: Combiner) -> Combiner:
 def observation(*series: Expr) -> State:
     """The `moments` state of one element."""
     dtype = series[0].dtype
-    return (const(1, dtype), *(part for x in series for part in (x, const(0, dtype))))
+    return (const(1, dtype), *(field for x in series for field in (x, const(0, dtype))))

@@ -7,10 +7,10 @@ constexpr int RESULTS = (ROWS * COLS + L - 1) / L * L;
 alignas(64) static const Element PADDING[SEGMENT] = {};
 
 // Lane i of the result is the sum of the lanes of sums[i], for N of them.
-template <int N> INLINE Floats folded(const Floats* sums) {
+template <int N> INLINE Floats lane_sums(const Floats* sums) {
     if constexpr (N == 1) return *sums;
     else {
-        const Floats a = folded<N / 2>(sums), b = folded<N / 2>(sums + N / 2);
+        const Floats a = lane_sums<N / 2>(sums), b = lane_sums<N / 2>(sums + N / 2);
         return SHUFFLE(a, b, {{ range(0, 2 * lanes, 2) | join(", ") }}) + SHUFFLE(a, b, {{ range(1, 2 * lanes, 2) | join(", ") }});
     }
 }
@@ -40,11 +40,11 @@ template <class Find> INLINE void multiply(Find find, const float* weights, floa
         if (SEGMENT % L) step(SEGMENT / L * L, first(SEGMENT % L));
     }
 #pragma GCC unroll 8
-    for (int at = 0; at < RESULTS; at += L) store(results + at, folded<L>(sums + at));
+    for (int at = 0; at < RESULTS; at += L) store(results + at, lane_sums<L>(sums + at));
 }
 {% endblock %}
 {% block body %}
-    const i64 batch = rest(task, {{ index(batches) }}), row = quotient(task, {{ index(batches) }}) * {{ dots.block }};
+    const i64 batch = modulo(task, {{ index(batches) }}), row = quotient(task, {{ index(batches) }}) * {{ dots.block }};
     const i64 row_end = min(row + {{ dots.block }}, {{ index(rows) }});
     const float* const weights = {{ name_of(weights) }} + batch * (COLS * SEGMENTS * SEGMENT);
     const auto results = {{ scratch(sum, dots.block * cols + lanes) }} - row * COLS;
@@ -54,7 +54,7 @@ template <class Find> INLINE void multiply(Find find, const float* weights, floa
         bool is_inside = true;
 #pragma GCC unroll 8
         for (int m = 0; m < ROWS; ++m) is_inside &= ((starts[m] = find(m, 0)) != PADDING) & (find(m, SEGMENTS - 1) != PADDING);
-        if (is_inside) multiply([&](int m, i64 segment) { return starts[m] + reach(arguments, segment); }, weights, results + top * COLS);
+        if (is_inside) multiply([&](int m, i64 segment) { return starts[m] + offset_in_row(arguments, segment); }, weights, results + top * COLS);
         else multiply(find, weights, results + top * COLS);
     }
     write(arguments, batch, 0, 1, row * COLS, row_end * COLS, results);

@@ -1,4 +1,4 @@
-{# The register-blocked heart of every matrix product. It needs `registers`, `table_pitch`, `step` and `ahead_step`. #}
+{# The micro-kernel of every matrix product. It needs `registers`, `table_pitch`, `step` and `prefetch_step`. #}
 {% set kind = registers.element.name if registers.group > 1 else "" %}
 using Element = {{ registers.element.cpu }};
 using Sum = {{ registers.accumulator.cpu }};
@@ -30,7 +30,7 @@ INLINE Sums multiply_add(Words a, Words b, Sums sums) {
 }
 
 // results = start + rows x panel. Each row is some segments of words. Meanwhile it prefetches the next panel from `ahead`,
-// and a run of bytes from each place that is `wanted`, up to a null. All at once, they would stall it.
+// and a few lines from each place that is `wanted`, up to a null. All at once, they would stall it.
 template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
     const auto start_of = [&](int i) { return load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS); };
     Sums sums[M][VECTORS];
@@ -53,12 +53,12 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
         i64 k = 0;
         for (; k + UNROLL <= words; k += UNROLL) {
 #pragma GCC unroll 4
-            for (int line = 0; line < UNROLL * {{ ahead_step }}; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            ahead += UNROLL * {{ ahead_step }};
-{% if prefetched_run %}
+            for (int line = 0; line < UNROLL * {{ prefetch_step }}; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+            ahead += UNROLL * {{ prefetch_step }};
+{% if prefetch_bytes %}
             if (*wanted) {
 #pragma GCC unroll 4
-                for (int line = 0; line < {{ prefetched_run }}; line += 64) __builtin_prefetch(*wanted + line, 0, 2);
+                for (int line = 0; line < {{ prefetch_bytes }}; line += 64) __builtin_prefetch(*wanted + line, 0, 2);
                 ++wanted;
             }
 {% endif %}
@@ -73,7 +73,7 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
 }
 
 // Mixing two heights wastes no row.
-INLINE bool takes_fewer(i64 left) { return {{ "rest(left, ROWS) && left < ROWS * ROWS" if registers.rows > 1 and is_ragged else "false" }}; }
+INLINE bool takes_fewer(i64 left) { return {{ "modulo(left, ROWS) && left < ROWS * ROWS" if registers.rows > 1 and is_ragged else "false" }}; }
 INLINE i64 rows_to_take(i64 left) { return min(left, ROWS - takes_fewer(left)); }
 
 // Multiplies the next of `left` rows.

@@ -2,8 +2,8 @@
 {% extends "cpu/kernel.cpp" %}
 {% from "cpu/packing.h" import pack %}
 {% block body %}
-    const i64 chunk = rest(task, {{ chunks }}), panel = quotient(task, {{ chunks }}), batch = quotient(panel, {{ panels }});
-    const i64 col = rest(panel, {{ panels }}) * {{ registers.panel }}, col_end = min(col + {{ registers.panel }}, {{ cols }});
+    const i64 chunk = modulo(task, {{ chunks }}), panel = quotient(task, {{ chunks }}), batch = quotient(panel, {{ panels }});
+    const i64 col = modulo(panel, {{ panels }}) * {{ registers.panel }}, col_end = min(col + {{ registers.panel }}, {{ cols }});
     const i64 k = chunk * {{ chunk }}, k_end = min(k + {{ chunk }}, {{ depth }});
     const auto words = {{ name_of(packed) }} + (panel * {{ panel_words }} + k / {{ registers.group }}) * {{ registers.panel }};
     const auto raw = {{ scratch(registers.element, registers.panel * depth_pitch) }};

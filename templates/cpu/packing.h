@@ -2,14 +2,14 @@
 {% macro pack(reader, along_depth, to, pitch, begin, end, raw, depth_pitch, group) %}
 {% if along_depth %}
 {% if group > 1 %}
-if (rest(k_end - k, {{ group }})) __builtin_memset({{ raw }}, 0, {{ pitch }} * {{ depth_pitch }} * sizeof *{{ raw }});
+if (modulo(k_end - k, {{ group }})) __builtin_memset({{ raw }}, 0, {{ pitch }} * {{ depth_pitch }} * sizeof *{{ raw }});
 {% endif %}
 // Whole squares are transposed, and leftovers that looked subnormal would slow every multiplication.
-__builtin_memset({{ raw }} + ({{ end }} - {{ begin }}) * {{ depth_pitch }}, 0, rest({{ begin }} - {{ end }}, L) * {{ depth_pitch }} * sizeof *{{ raw }});
+__builtin_memset({{ raw }} + ({{ end }} - {{ begin }}) * {{ depth_pitch }}, 0, modulo({{ begin }} - {{ end }}, L) * {{ depth_pitch }} * sizeof *{{ raw }});
 {{ reader }}(arguments, batch, {{ begin }}, {{ end }}, k, k_end, {{ raw }} - ({{ begin }} * {{ depth_pitch }} + k));
 transpose({{ to }}, {{ pitch }}, (decltype({{ to }})){{ raw }}, {{ depth_pitch // group }}, {{ end }} - {{ begin }}, quotient(k_end - k + {{ group - 1 }}, {{ group }}));
 {% elif group > 1 %}
-if (rest(k_end - k, {{ group }})) __builtin_memset({{ raw }} + (k_end - k) * {{ pitch }}, 0, {{ group - 1 }} * {{ pitch }} * sizeof *{{ raw }});
+if (modulo(k_end - k, {{ group }})) __builtin_memset({{ raw }} + (k_end - k) * {{ pitch }}, 0, {{ group - 1 }} * {{ pitch }} * sizeof *{{ raw }});
 {{ reader }}(arguments, batch, k, k_end, {{ begin }}, {{ end }}, {{ raw }} - (k * {{ pitch }} + {{ begin }}));
 for (i64 word = 0; word * {{ group }} < k_end - k; ++word)
     for (i64 at = 0; at < {{ end }} - {{ begin }}; at += L) {

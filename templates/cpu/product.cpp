@@ -3,23 +3,23 @@
 {% block helpers %}
 
 {% include "cpu/multiply.h" %}
-{% if layout.rows.segment %}
-alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
+{% if flow.rows.segment %}
+alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
 {% endif %}
 {% endblock %}
 {% block body %}
 {% from "cpu/statistics.h" import start_statistics, merge_statistics, finish_statistics with context %}
-{% for name, count in digits %}
-    const i64 {{ name }} = rest(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
+{% for name, count in grid %}
+    const i64 {{ name }} = modulo(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
 {% endfor %}
     const i64 row = row_block * {{ blocks.rows }}, height = min({{ index(rows) }} - row, {{ blocks.rows }}), row_end = row + height;
     const i64 first_col = col_block * {{ blocks.panels }} * PANEL, last_col = min(first_col + {{ blocks.panels }} * PANEL, {{ index(cols) }});
     const i64 first_k = min(split * {{ index(share) }}, {{ index(depth) }}), last_k = min(first_k + {{ index(share) }}, {{ index(depth) }});
     const auto table = (const Element**){{ scratch(pointer, table_pitch * segments) }};
-    const auto sums = {{ scratch(registers.accumulator, row_pitch * registers.panel * (blocks.panels if is_kept else 1)) }};
-{% if not layout.rows.segment %}
+    const auto sums = {{ scratch(registers.accumulator, row_pitch * registers.panel * (blocks.panels if keeps_sums else 1)) }};
+{% if not flow.rows.segment %}
     const auto raw_rows = {{ scratch(registers.element, row_pitch * depth_pitch) }};
-{% if not layout.rows.along_depth %}
+{% if not flow.rows.along_depth %}
     const auto row_words = (Word*){{ scratch(registers.element, row_pitch * depth_pitch) if registers.group > 1 else "raw_rows" }};
 {% endif %}
 {% endif %}
@@ -37,16 +37,16 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
 
     for (i64 k = first_k; k < last_k; k += {{ blocks.depth }}) {
         const i64 k_end = min(k + {{ blocks.depth }}, last_k);
-{% if layout.rows.segment %}
-        const i64 segments = quotient(k_end - k, {{ layout.rows.segment }}), words = {{ layout.rows.segment }} / GROUP;
+{% if flow.rows.segment %}
+        const i64 segments = quotient(k_end - k, {{ flow.rows.segment }}), words = {{ flow.rows.segment }} / GROUP;
         for (i64 m = 0; m < height + ROWS; ++m)
 #pragma GCC unroll {{ segments if segments <= 9 else 1 }}
             for (i64 at = 0; at < segments; ++at)
-                table[at * {{ table_pitch }} + m] = find_row(arguments, batch, min(row + m, {{ index(rows) }} - 1), quotient(k, {{ layout.rows.segment }}) + at, PADDING);
+                table[at * {{ table_pitch }} + m] = find_row(arguments, batch, min(row + m, {{ index(rows) }} - 1), quotient(k, {{ flow.rows.segment }}) + at, PADDING);
 {% else %}
         const i64 segments = 1, words = quotient(k_end - k + GROUP - 1, GROUP);
-{% if layout.rows.along_depth %}
-        if (rest(k_end - k, GROUP)) __builtin_memset(raw_rows, 0, height * {{ depth_pitch }} * sizeof(Element));
+{% if flow.rows.along_depth %}
+        if (modulo(k_end - k, GROUP)) __builtin_memset(raw_rows, 0, height * {{ depth_pitch }} * sizeof(Element));
         read_rows(arguments, batch, row, row_end, k, {{ read_depth or "k_end" }}, raw_rows - (row * {{ depth_pitch }} + k));
         for (i64 m = 0; m < height + ROWS - 1; ++m) table[m] = raw_rows + min(m, height - 1) * {{ depth_pitch }};
 {% else %}
@@ -62,10 +62,10 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
             auto ahead = (const char*)(col_end < last_col ? panel_at(col_end, k) : panel_at(first_col, k_end < last_k ? k_end : first_k));
 {% else %}
             if (col_end - col < PANEL) __builtin_memset(panel, 0, segments * words * PANEL * sizeof(Word));
-            {{ pack("read_cols", layout.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group) | indent(12) -}}
+            {{ pack("read_cols", flow.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group) | indent(12) -}}
             {{ "" }}            auto ahead = (const char*)panel;
 {% endif %}
-            Sum* const block = sums{{ " + (col - first_col) * " ~ row_pitch if is_kept }};
+            Sum* const block = sums{{ " + (col - first_col) * " ~ row_pitch if keeps_sums }};
 {% if registers.element.name == "INT8" %}
             alignas(64) Sum excess[PANEL];
             Sums totals[VECTORS] = {};
@@ -78,28 +78,28 @@ alignas(64) static const Element PADDING[{{ layout.rows.segment }}] = {};
                 for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - totals[n / L]);
             }
 {% endif %}
-            for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ ahead_step }}) {
-                Sum* const results = block{{ " + m * PANEL" if is_kept or writes_across }};
+            for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ prefetch_step }}) {
+                Sum* const results = block{{ " + m * PANEL" if keeps_sums or writes_transposed }};
                 const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
                 taken = rows_to_take(height - m);
-                const char *wanted[ROWS * {{ streams + row_runs }} + 1], **last = wanted;
+                const char *wanted[ROWS * {{ streams + row_prefetches }} + 1], **last = wanted;
 {% if streams %}
                 for (i64 at = m; at < m + taken && k_end == last_k; ++at) last = find_results(arguments, {{ write_batch }}, row + at, col, last);
 {% endif %}
-{% if row_runs %}
-                for (i64 at = 0; at < ROWS * {{ row_runs }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * {{ prefetched_run }};
+{% if row_prefetches %}
+                for (i64 at = 0; at < ROWS * {{ row_prefetches }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * {{ prefetch_bytes }};
 {% endif %}
                 *last = nullptr;
                 multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead, wanted);
-{% if not writes_across %}
+{% if not writes_transposed %}
                 if (k_end == last_k) write(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end, results - ((row + m) * PANEL + col));
 {% endif %}
             }
-{% if writes_across %}
+{% if writes_transposed %}
             if (k_end == last_k) {
-                const auto turned = {{ scratch(registers.accumulator, row_pitch * registers.panel) }};
-                transpose(turned, {{ row_pitch }}, block, PANEL, height, col_end - col);
-                write(arguments, batch, col, col_end, row, row_end, turned - (col * {{ row_pitch }} + row));
+                const auto transposed = {{ scratch(registers.accumulator, row_pitch * registers.panel) }};
+                transpose(transposed, {{ row_pitch }}, block, PANEL, height, col_end - col);
+                write(arguments, batch, col, col_end, row, row_end, transposed - (col * {{ row_pitch }} + row));
             }
 {% elif states %}
             if (k_end == last_k) {

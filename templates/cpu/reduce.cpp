@@ -1,7 +1,7 @@
 {% extends "cpu/kernel.cpp" %}
 {% block body %}
     const i64 split = quotient(task, {{ index(blocks) }});
-    const i64 kept = rest(task, {{ index(blocks) }}) * {{ block }}, kept_end = min(kept + {{ block }}, {{ index(kept) }});
+    const i64 kept = modulo(task, {{ index(blocks) }}) * {{ block }}, kept_end = min(kept + {{ block }}, {{ index(kept) }});
     const i64 over = min(split * {{ index(share) }}, {{ index(over) }}), over_end = min(over + {{ index(share) }}, {{ index(over) }});
 {% for state in states %}
     const auto state{{ loop.index0 }} = {{ scratch(state.dtype, block * width) }} - kept * {{ width }};

@@ -9,6 +9,6 @@
 merge(arguments, batch, {{ begin }}, {{ end }}, col, col_end{{ tiles() }});
 {%- endmacro %}
 
-{% macro finish_statistics(part) %}
-finish(arguments, {{ part }} * {{ index(dict(digits).batch) }} + batch, 0, 1, col, col_end{{ tiles() }});
+{% macro finish_statistics(row_block) %}
+finish(arguments, {{ row_block }} * {{ index(dict(grid).batch) }} + batch, 0, 1, col, col_end{{ tiles() }});
 {%- endmacro %}

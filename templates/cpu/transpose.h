@@ -1,4 +1,4 @@
-{# Turning a tile in scratch memory. Both sides must have room for whole squares of L by L. #}
+{# Transposing a tile in scratch memory. Both sides must have room for whole squares of L by L. #}
 template <class T> static __attribute__((noinline)) void transpose(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 cols) {
     for (i64 row = 0; row < rows; row += L)
         for (i64 col = 0; col < cols; col += L) {

@@ -30,7 +30,7 @@ constexpr Ints LANES = { {{- range(lanes) | join(", ") -}} };
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 quotient(u64 a, u64 b) { return a / b; }
-INLINE i64 rest(u64 a, u64 b) { return a % b; }
+INLINE i64 modulo(u64 a, u64 b) { return a % b; }
 INLINE Mask first(i64 count) { return (1u << min(max(count, 0), L)) - 1; }
 INLINE Mask only_if(bool holds) { return -Mask(holds) & ALL; }
 INLINE Ints truth(Mask mask) { return ((Ints{} + 1) << LANES & i32(mask)) != 0; }

@@ -13,19 +13,19 @@
     constexpr i64 IMAGE_PLANE = {{ image_plane }}, SUMS_PLANE = {{ sums_plane }};
     const i64 height = {{ index(plan.pixels[0].extent) }}, width = {{ index(plan.pixels[1].extent) }};
     const i64 tiles_down = {{ index(plan.tile_counts[0]) }}, tiles_across = {{ index(plan.tile_counts[1]) }};
-{% for name, count in digits %}
-    const i64 {{ name }} = rest(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
+{% for name, count in grid %}
+    const i64 {{ name }} = modulo(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
 {% endfor %}
     const i64 first_tile = tile_block * TILES, tiles = min({{ index(all_tiles) }} - first_tile, TILES);
     const i64 first_col = col_block * {{ plan.panels }} * PANEL, last_col = min(first_col + {{ plan.panels }} * PANEL, {{ cols }});
-    const auto patch = {{ scratch(float32, (side + 2) * strip * chunk) }}, turned = {{ scratch(float32, strip * chunk) }};
+    const auto patch = {{ scratch(float32, (side + 2) * strip * chunk) }}, transposed = {{ scratch(float32, strip * chunk) }};
     const auto image = {{ scratch(float32, (side + 2) ** 2 * image_plane) }}, sums = {{ scratch(float32, (side + 2) ** 2 * sums_plane) }};
 
     const auto for_each_strip = [&](auto work) {
         for (i64 at = 0, count; at < tiles; at += count) {
-            const i64 band = quotient(first_tile + at, tiles_across), across = rest(first_tile + at, tiles_across);
+            const i64 band = quotient(first_tile + at, tiles_across), across = modulo(first_tile + at, tiles_across);
             count = min(min(tiles - at, tiles_across - across), (STRIP - 2) / SIDE);
-            work(at, count, quotient(band, tiles_down), rest(band, tiles_down) * SIDE, across * SIDE);
+            work(at, count, quotient(band, tiles_down), modulo(band, tiles_down) * SIDE, across * SIDE);
         }
     };
 
@@ -34,10 +34,10 @@
             float* const line = to + down * STRIP * CHUNK;
             const i64 begin = (picture * (height + 2) + y + down) * (width + 2) + x;
             const i64 known = y + down < height + 2 ? min(count * SIDE + 2, width + 2 - x) : 0;
-            if (DEPTH % L && k_end == DEPTH) __builtin_memset({{ "turned" if plan.reads_across else "line" }}, 0, STRIP * CHUNK * sizeof(float));
-{% if plan.reads_across %}
-            if (known) read_image(arguments, batch, k, k_end, begin, begin + known, turned - (k * STRIP + begin));
-            transpose(line, CHUNK, turned, STRIP, k_end - k, known);
+            if (DEPTH % L && k_end == DEPTH) __builtin_memset({{ "transposed" if plan.reads_transposed else "line" }}, 0, STRIP * CHUNK * sizeof(float));
+{% if plan.reads_transposed %}
+            if (known) read_image(arguments, batch, k, k_end, begin, begin + known, transposed - (k * STRIP + begin));
+            transpose(line, CHUNK, transposed, STRIP, k_end - k, known);
 {% else %}
             if (known) read_image(arguments, batch, begin, begin + known, k, k_end, line - (begin * CHUNK + k));
 {% endif %}
@@ -87,7 +87,7 @@
             const float* table[TILES + ROWS];
             for (i64 m = 0; m < TILES + ROWS; ++m) table[m] = image + point * IMAGE_PLANE + min(m, tiles - 1) * DEPTH_PITCH;
             auto ahead = (const char*)(panel + DEPTH * PANEL);
-            for (i64 m = 0; m < tiles; m += rows_to_take(tiles - m), ahead += DEPTH * {{ ahead_step }})
+            for (i64 m = 0; m < tiles; m += rows_to_take(tiles - m), ahead += DEPTH * {{ prefetch_step }})
                 multiply_some(tiles - m, table + m, 1, DEPTH, panel, NO_SUMS, 0, sums + point * SUMS_PLANE + m * PANEL, ahead, nullptr);
         }
 {% if states %}
@@ -103,9 +103,9 @@
             for (i64 down = 0; down < min(SIDE, height - y); ++down) {
                 float* const line = patch + down * STRIP * PANEL;
                 const i64 begin = (picture * height + y + down) * width + x, end = begin + min(count * SIDE, width - x);
-{% if plan.writes_across %}
-                transpose(turned, STRIP, line, PANEL, end - begin, col_end - col);
-                write(arguments, batch, col, col_end, begin, end, turned - (col * STRIP + begin));
+{% if plan.writes_transposed %}
+                transpose(transposed, STRIP, line, PANEL, end - begin, col_end - col);
+                write(arguments, batch, col, col_end, begin, end, transposed - (col * STRIP + begin));
 {% else %}
                 write(arguments, batch, begin, end, col, col_end, line - (begin * PANEL + col));
 {% endif %}

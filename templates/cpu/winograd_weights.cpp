@@ -8,8 +8,8 @@
 {% block body %}
     constexpr i64 PANEL = {{ panel }}, CHUNK = {{ chunk }}, DEPTH = {{ depth }};
     const i64 panel = quotient(task, {{ chunks }}), batch = quotient(panel, {{ panels }});
-    const i64 col = rest(panel, {{ panels }}) * PANEL, col_end = min(col + PANEL, {{ cols }});
-    const i64 channel = rest(task, {{ chunks }}) * CHUNK, count = min(DEPTH - channel, CHUNK);
+    const i64 col = modulo(panel, {{ panels }}) * PANEL, col_end = min(col + PANEL, {{ cols }});
+    const i64 channel = modulo(task, {{ chunks }}) * CHUNK, count = min(DEPTH - channel, CHUNK);
     const auto raw = {{ scratch(float32, panel * chunk) }}, taps = {{ scratch(float32, 9 * panel * chunk) }};
     if (col_end - col < PANEL) __builtin_memset(raw, 0, 10 * PANEL * CHUNK * sizeof(float));
     for (i64 tap = 0; tap < 9; ++tap) {

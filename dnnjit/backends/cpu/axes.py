@@ -61,7 +61,7 @@ class Accesses:
         return (vectors * per_vector + 2) / length + per_point
 
     def sweep_cost(self, rows: Axes, cols: Axes, lanes: int) -> float:
-        """`cost`, with that of starting each segment of the rows."""
+        """`cost`, with that of starting each run of the rows."""
         points = extent(self.innermost(rows)).hint * min(extent(self.innermost(cols)).hint, lanes)
         return self.cost(cols, lanes) + 10 / points
 

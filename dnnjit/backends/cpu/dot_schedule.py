@@ -15,7 +15,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.index import Index, total
 
-_FOLDING_STEPS = 4  # adding up a result's lanes takes as long as this many multiply-adds
+_LANE_SUM_STEPS = 4  # adding up a result's lanes takes as long as this many multiply-adds
 _MAX_TASK_ROWS = 512
 
 
@@ -24,7 +24,7 @@ class Dots:
     rows: Axes
     over: Axes
     segment: int  # contiguous elements of the depth
-    reach: Index  # from a row's first element to the one at a point of the depth
+    offset_in_row: Index  # from a row's first element to the one at a point of the depth
     height: int  # the rows in registers
     block: int  # the rows of a task
 
@@ -41,18 +41,18 @@ def dots_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget) -> Dots |
         return None  # vectors can run along the rows
     accesses = Accesses.of([load])
     over = accesses.ordered(anchor.over)
-    segment, reach = segment_of(load, accesses, over, 1), _reach(load, over)
+    segment, offset_in_row = segment_of(load, accesses, over, 1), _offset_in_row(load, over)
     height = min((target.registers - 2) // (cols + 1), MAX_ROWS)
-    if reach is None or 2 * segment < lanes or height < 3 or extent(anchor.rows).hint < height * target.threads:
+    if offset_in_row is None or 2 * segment < lanes or height < 3 or extent(anchor.rows).hint < height * target.threads:
         return None
-    steps = cols * (depth // segment * -(-segment // lanes) + _FOLDING_STEPS)
+    steps = cols * (depth // segment * -(-segment // lanes) + _LANE_SUM_STEPS)
     if cols > 1 and steps > depth:
         return None
     block = -(-min(20 * TASK_COST // steps + 1, _MAX_TASK_ROWS) // height) * height
-    return Dots(Accesses.of([load], kernel.stores).ordered(anchor.rows), over, segment, reach, height, block)
+    return Dots(Accesses.of([load], kernel.stores).ordered(anchor.rows), over, segment, offset_in_row, height, block)
 
 
-def _reach(load: scalar.Load, over: Axes) -> Index | None:
+def _offset_in_row(load: scalar.Load, over: Axes) -> Index | None:
     """None unless it is the same for every row, and a row whose two ends lie inside the tensor does so throughout."""
     for condition in load.guard:
         axes = [axis for axis in over if axis in condition.vars]

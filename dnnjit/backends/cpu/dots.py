@@ -5,7 +5,7 @@ from __future__ import annotations
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.dot_schedule import Dots
 from dnnjit.backends.cpu.maps import emit_packing
-from dnnjit.backends.cpu.operands import add_row_finder
+from dnnjit.backends.cpu.row_pointers import add_row_finder
 from dnnjit.backends.cpu.source import Source
 from dnnjit.backends.cpu.sweeps import Domain, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -24,8 +24,8 @@ def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -
         source.headers.add("halves.h")
     add_row_finder(source, Domain(anchor.batch, dots.rows, dots.over), a, dots.segment)
     segment = Var("segment", extent(dots.over) // dots.segment)
-    reach = Binding(dots.over, segment.index * dots.segment, True).apply(dots.reach)
-    source.add_function("INLINE i64 reach(const u64* arguments, i64 segment)", [f"return {source.index(reach)};"])
+    offset = source.index(Binding(dots.over, segment.index * dots.segment, True).apply(dots.offset_in_row))
+    source.add_function("INLINE i64 offset_in_row(const u64* arguments, i64 segment)", [f"return {offset};"])
     # As one long row, so that the epilogue fills its vectors wherever the results are contiguous.
     add_writer(source, "write", Domain(anchor.batch, (), dots.rows + anchor.cols), kernel.stores, DataType.FLOAT, 0)
     rows, cols = extent(dots.rows), extent(anchor.cols).const

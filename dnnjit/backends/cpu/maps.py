@@ -15,7 +15,7 @@ from dnnjit.ir.index import Index
 from dnnjit.ir.scalar import Expr
 
 _TASK_ACCESSES = 2**15  # a few microseconds of work: enough to hide the taking of a task
-_TURNED_SIDE = 64
+_TRANSPOSED_SIDE = 64
 _TOGETHER_NODES = 1600  # of expressions in one loop, for the sake of compiling time
 
 
@@ -29,35 +29,35 @@ class _Blocks:
 def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN) -> Launch:
     source, stores = Source(target, kernel.writes), list(kernel.stores)
     accesses = Accesses.of(stores=stores)
-    rows, cols, crossing = _arrange(kernel, accesses, source.lanes)
+    rows, cols, strided = _arrange(kernel, accesses, source.lanes)
     length = extent(cols)
-    if crossing:
-        width, height = _TURNED_SIDE, _TURNED_SIDE
+    if strided:
+        width, height = _TRANSPOSED_SIDE, _TRANSPOSED_SIDE
     else:
         points = round_up(max(_TASK_ACCESSES * 2 // (len(accesses.offsets) + 1), 1024), source.lanes)
         width = round_up(int(min(points, length.hi)), source.lanes)
         height = max(1, points // round_up(length.hint, source.lanes))
-    together = 1 if crossing else _rows_together(kernel, accesses.innermost(rows))
+    together = 1 if strided else _rows_together(kernel, accesses.innermost(rows))
     if together > 1:
         line = extent(accesses.innermost(rows)).hint
         height = round_up(height, line if line <= 8 * together else together)
     domain, blocks = Domain((), rows, cols, width, together), _Blocks(Index.of(height), width, length.ceil_div(width))
 
-    turned = [tile(load.dtype) for load in crossing]
-    for at, load in enumerate(crossing):
+    transposed = [tile(load.dtype) for load in strided]
+    for at, load in enumerate(strided):
         source.headers.add("transpose.h")
-        add_reader(source, f"read_across{at}", Domain((), cols, rows, height), load, height)
-    replaced = {load: scalar.load(value, domain.position(width)) for load, value in zip(crossing, turned)}
-    add_sweep(source, "sweep", domain, with_results(stores, replaced), turned)
+        add_reader(source, f"read_transposed{at}", Domain((), cols, rows, height), load, height)
+    replaced = {load: scalar.load(value, domain.position(width)) for load, value in zip(strided, transposed)}
+    add_sweep(source, "sweep", domain, with_results(stores, replaced), transposed)
     return source.launch(
         "map",
         extent(rows).ceil_div(height) * blocks.col_blocks,
-        f"map, {source.lanes} lanes" + (", transposing" if crossing else ""),
+        f"map, {source.lanes} lanes" + (", transposing" if strided else ""),
         purpose,
         rows=extent(rows),
         cols=length,
         blocks=blocks,
-        turned=turned,
+        transposed=transposed,
     )
 
 
@@ -98,9 +98,9 @@ def _arrange(kernel: Kernel, accesses: Accesses, lanes: int) -> tuple[Axes, Axes
         for load in scalar.loads(kernel.exprs)
         if load.offset.stride(cols[-1]) not in (0, 1, 2) and not load.offset.vars.isdisjoint(rows)
     ]
-    across = Accesses.of(strided)
-    rows = across.vectorized(rows, lanes)
-    turned_cost = across.cost(rows, lanes) + len(strided) / 4 + written.cost(cols, lanes)
-    if 0 < len(strided) <= 4 and turned_cost < accesses.cost(best[0] + best[1], lanes):
+    along_rows = Accesses.of(strided)
+    rows = along_rows.vectorized(rows, lanes)
+    transposed_cost = along_rows.cost(rows, lanes) + len(strided) / 4 + written.cost(cols, lanes)
+    if 0 < len(strided) <= 4 and transposed_cost < accesses.cost(best[0] + best[1], lanes):
         return rows, cols, [*strided]
     return best

@@ -1,7 +1,8 @@
 """Schedules for a matrix product on a CPU.
 
-Registers hold a few *rows* by a *panel* of columns. Each step broadcasts one word of every row, and multiplies it
-with vectors from the packed panel. Either operand of the product may supply the rows. Costs are rough cycles.
+The *register tile* is a few *rows* by a *panel* of columns. Each step along the *depth*, which is K, broadcasts one
+*word* of every row (the elements that one instruction adds up) and multiplies it with vectors from the packed panel.
+A *segment* is a contiguous stretch of a row that is read in place. Costs are rough cycles.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _INSTRUCTIONS = {
 
 
 @dataclass(frozen=True)
-class Registers:
+class RegisterTile:
     element: DataType  # of the operands as they are multiplied
     accumulator: DataType
     lanes: int
@@ -57,7 +58,7 @@ class Registers:
     def panel(self) -> int:
         return self.vectors * self.lanes
 
-    def ahead_step(self, rows: int) -> int:
+    def prefetch_step(self, rows: int) -> int:
         """The bytes to prefetch at each step, if the next panel is to arrive while these rows use the present one."""
         return min(-(-self.panel * self.accumulator.itemsize // -(-rows // self.rows)), 64)
 
@@ -77,13 +78,15 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Layout:
-    registers: Registers
+class Dataflow:
+    """Which operand supplies the rows, the order of the axes, and which way each sweep's vectors run."""
+
+    registers: RegisterTile
     batch: Axes
     over: Axes
     rows: Operand
     cols: Operand
-    writes_across: bool  # whether the epilogue's vectors run along the rows
+    writes_transposed: bool  # whether the epilogue's vectors run along the rows
     cost: float
 
     @property
@@ -100,7 +103,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Blocking:
     """What one task takes on."""
 
     rows: int
@@ -110,7 +113,9 @@ class Blocks:
     cost: float
 
 
-def registers_for(element: DataType, accumulator: DataType, rows: Index, cols: Index, target: CpuTarget) -> Registers:
+def register_tile(
+    element: DataType, accumulator: DataType, rows: Index, cols: Index, target: CpuTarget
+) -> RegisterTile:
     lanes, options = target.vector_bytes // accumulator.itemsize, []
     instruction = _INSTRUCTIONS.get(element, "") if "fma" in target.features else ""
     for vectors in range(target.registers // 8, 0, -1):
@@ -118,7 +123,7 @@ def registers_for(element: DataType, accumulator: DataType, rows: Index, cols: I
         if rows.value is not None:
             height = -(-rows.const // -(-rows.const // height))
         if vectors * lanes % (target.vector_bytes // 4) == 0:
-            options.append(Registers(element, accumulator, lanes, vectors, height, instruction))
+            options.append(RegisterTile(element, accumulator, lanes, vectors, height, instruction))
     return min(options, key=lambda option: option.cost(rows.hint, cols.hint, 64))
 
 
@@ -131,10 +136,10 @@ def element_type(anchor: Contract, target: CpuTarget, choice: Choice) -> DataTyp
     return anchor.accumulator
 
 
-def reading(accesses: Accesses, rows: Axes, cols: Axes, lanes: int, turn_cost: float) -> tuple[float, bool]:
-    """The cost of an element of a tile, and whether to sweep it across, at an extra `turn_cost`."""
+def sweep_direction(accesses: Accesses, rows: Axes, cols: Axes, lanes: int, penalty: float) -> tuple[float, bool]:
+    """The cost of an element of a tile, and whether to sweep it transposed, at an extra `penalty`."""
     return min(
-        (accesses.sweep_cost(rows, cols, lanes), False), (accesses.sweep_cost(cols, rows, lanes) + turn_cost, True)
+        (accesses.sweep_cost(rows, cols, lanes), False), (accesses.sweep_cost(cols, rows, lanes) + penalty, True)
     )
 
 
@@ -178,7 +183,7 @@ def _with_longer_runs(expr: Expr, axes: Axes, lanes: int) -> Expr:
     return joined if is_better else expr
 
 
-def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Layout]:
+def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Dataflow]:
     """The best order of the axes for each choice of the operand that supplies the rows."""
     lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
     sides, depth = (anchor.rows, anchor.cols), extent(anchor.over).hint
@@ -187,8 +192,8 @@ def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice)
     exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
     written, read = Accesses.of(stores=kernel.stores), [Accesses.of([expr]) for expr in exprs]
 
-    def options(r: int, c: int) -> Iterator[Layout]:
-        registers = registers_for(element, anchor.accumulator, extent(sides[r]), extent(sides[c]), target)
+    def options(r: int, c: int) -> Iterator[Dataflow]:
+        registers = register_tile(element, anchor.accumulator, extent(sides[r]), extent(sides[c]), target)
         m, n, group = extent(sides[r]).hint, extent(sides[c]).hint, registers.group
         interleave = 0.1 * (group > 1)
         for over, rows, cols in itertools.product(
@@ -196,29 +201,29 @@ def layouts(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice)
             orders(sides[r], lanes, written, read[r]),
             orders(sides[c], lanes, written, read[c]),
         ):
-            cost, across = reading(read[r], rows, over, lanes, 0.1 + interleave)
+            cost, transposed = sweep_direction(read[r], rows, over, lanes, 0.1 + interleave)
             segment = segment_of(exprs[r], read[r], over, group)
             row_side = Operand(
-                exprs[r], rows, anchor.b_is_weights and r == 1, not across, 0 if segment else cost, segment
+                exprs[r], rows, anchor.b_is_weights and r == 1, not transposed, 0 if segment else cost, segment
             )
-            cost, across = reading(read[c], over, cols, lanes, TRANSPOSE_COST / group - interleave)
-            col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, across, cost + interleave)
-            cost, across = reading(written, rows, cols, lanes, TRANSPOSE_COST)
+            cost, transposed = sweep_direction(read[c], over, cols, lanes, TRANSPOSE_COST / group - interleave)
+            col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, transposed, cost + interleave)
+            cost, transposed = sweep_direction(written, rows, cols, lanes, TRANSPOSE_COST)
             cost = registers.cost(m, n, depth) + cost * m * n
             for side, own, other in ((row_side, m, n), (col_side, n, m)):
                 cost += side.cost * own * depth * (0.2 if side.is_weights else -(-other // 384))
-            yield Layout(registers, anchor.batch, over, row_side, col_side, across, cost)
+            yield Dataflow(registers, anchor.batch, over, row_side, col_side, transposed, cost)
 
-    return [min(options(*pair), key=lambda layout: layout.cost) for pair in ((0, 1), (1, 0))]
-
-
-def with_packed_rows(layout: Layout, expr: Expr) -> Layout:
-    """The layout once its rows have been packed in the order in which they are used, and `expr` loads them."""
-    segment = segment_of(expr, Accesses.of([expr]), layout.over, layout.registers.group)
-    return replace(layout, rows=Operand(expr, layout.rows.axes, True, True, 0 if segment else 0.1, segment))
+    return [min(options(*pair), key=lambda flow: flow.cost) for pair in ((0, 1), (1, 0))]
 
 
-def shares(total: int, most: int, threads: int) -> list[int]:
+def with_packed_rows(flow: Dataflow, expr: Expr) -> Dataflow:
+    """The dataflow once its rows have been packed in the order in which they are used, and `expr` loads them."""
+    segment = segment_of(expr, Accesses.of([expr]), flow.over, flow.registers.group)
+    return replace(flow, rows=Operand(expr, flow.rows.axes, True, True, 0 if segment else 0.1, segment))
+
+
+def even_sizes(total: int, most: int, threads: int) -> list[int]:
     """Sizes of at most `most` that cut `total` into nearly equal parts."""
     fewest = -(-total // max(most, 1))
     counts = [-(-fewest // threads) * threads * factor for factor in (1, 2, 3, 4, 8)]
@@ -226,48 +231,50 @@ def shares(total: int, most: int, threads: int) -> list[int]:
     return sorted({-(-total // count) for count in counts})
 
 
-def elapsed(tasks: int, each: float, threads: int) -> float:
+def parallel_cost(tasks: int, each: float, threads: int) -> float:
     """Threads seldom run at one pace, so part of a task is lost at the end even when the tasks divide evenly."""
     return (-(-tasks // threads) + 0.08 * (threads > 1)) * (each + TASK_COST) + _WAKING_COST * (min(tasks, threads) > 1)
 
 
-def depth_for(layout: Layout, splits: int, target: CpuTarget) -> int:
+def depth_for(flow: Dataflow, splits: int, target: CpuTarget) -> int:
     """How much of the depth a task takes at a time: whole segments, in passes of nearly equal length."""
-    rows, group = layout.rows, layout.registers.group
+    rows, group = flow.rows, flow.registers.group
     unit = rows.segment or target.vector_bytes // 4 * group
-    with_panels = 1024 if layout.registers.sums_in_float else 1152
-    deepest = (with_panels if layout.cols.is_weights else 512 if rows.is_weights else 256) * group
-    units = -(-extent(layout.over).hint // (unit * splits))
+    with_panels = 1024 if flow.registers.sums_in_float else 1152
+    deepest = (with_panels if flow.cols.is_weights else 512 if rows.is_weights else 256) * group
+    units = -(-extent(flow.over).hint // (unit * splits))
     return unit * -(-units // -(-units // max(deepest // unit, 1)))
 
 
-def blockings(layout: Layout, target: CpuTarget, choice: Choice) -> list[Blocks]:
-    registers, rows, cols = layout.registers, layout.rows, layout.cols
-    m, n, k = (extent(axes).hint for axes in (rows.axes, cols.axes, layout.over))
-    size, batch, all_panels = registers.element.itemsize, extent(layout.batch).hint, -(-n // registers.panel)
+def blockings(flow: Dataflow, target: CpuTarget, choice: Choice) -> list[Blocking]:
+    registers, rows, cols = flow.registers, flow.rows, flow.cols
+    m, n, k = (extent(axes).hint for axes in (rows.axes, cols.axes, flow.over))
+    size, batch, all_panels = registers.element.itemsize, extent(flow.batch).hint, -(-n // registers.panel)
     unit = rows.segment or target.vector_bytes // 4 * registers.group
     found = []
     for splits in (
-        [min(choice.split_k, -(-k // unit))] if choice.split_k else [1, *shares_of_depth(k, m * n * batch, target)]
+        [min(choice.split_k, -(-k // unit))] if choice.split_k else [1, *split_counts(k, m * n * batch, target)]
     ):
         units = -(-k // (unit * splits))
-        depth = depth_for(layout, splits, target)
+        depth = depth_for(flow, splits, target)
         passes = -(-units * unit // depth)
-        for height in shares(m, min(CACHE_BYTES // (depth * size), 512), target.threads):
+        for height in even_sizes(m, min(CACHE_BYTES // (depth * size), 512), target.threads):
             result_bytes = height * registers.panel * registers.accumulator.itemsize
-            is_kept = passes > 1 or extent(layout.over).value is None
-            for panels in shares(all_panels, CACHE_BYTES // result_bytes if is_kept else all_panels, target.threads):
+            keeps_sums = passes > 1 or extent(flow.over).value is None
+            for panels in even_sizes(
+                all_panels, CACHE_BYTES // result_bytes if keeps_sums else all_panels, target.threads
+            ):
                 width, share = panels * registers.panel, units * unit
                 each = registers.cost(max(height, registers.rows), width, share)
                 each += height * share * (rows.cost + STREAM_COST * size)
                 each += width * share * (cols.cost * (not cols.is_weights) + STREAM_COST * size)
                 each += height * width * 0.6 * (splits > 1)
                 tasks = batch * splits * -(-m // height) * -(-all_panels // panels)
-                found.append(Blocks(height, panels, depth, splits, elapsed(tasks, each, target.threads)))
+                found.append(Blocking(height, panels, depth, splits, parallel_cost(tasks, each, target.threads)))
     return sorted(found, key=lambda blocks: blocks.cost)
 
 
-def shares_of_depth(depth: int, results: int, target: CpuTarget) -> list[int]:
+def split_counts(depth: int, results: int, target: CpuTarget) -> list[int]:
     """The splits worth trying. Their partial results must stay small beside the operands."""
     counts = (target.threads * factor for factor in (1, 2, 4, 8))
     return [count for count in counts if count > 1 and depth >= 256 * count and results * count <= 2**22]

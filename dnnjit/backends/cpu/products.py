@@ -12,9 +12,9 @@ from dnnjit.backends.cpu.axes import Accesses
 from dnnjit.backends.cpu.dot_schedule import dots_schedule
 from dnnjit.backends.cpu.dots import emit_dots
 from dnnjit.backends.cpu.maps import emit_map, emit_packing
-from dnnjit.backends.cpu.operands import add_row_finder
-from dnnjit.backends.cpu.product_schedule import Blocks, Layout, Operand
+from dnnjit.backends.cpu.product_schedule import Blocking, Dataflow, Operand
 from dnnjit.backends.cpu.reductions import add_statistics, emit_reduce, is_small_window
+from dnnjit.backends.cpu.row_pointers import add_row_finder
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -28,7 +28,7 @@ from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value
 
 _BLOCKINGS_KEPT = 3
-_RUN = 256  # the bytes that multiply.h prefetches from each place
+_PREFETCH_BYTES = 256  # the bytes that multiply.h prefetches from each place
 # Smaller tensors stay in the caches, where prefetching only costs. The processor itself foresees rows better.
 _STREAMED_RESULTS, _STREAMED_ROWS = 2**20, 2**22
 _PACKED_WORDS = 128  # of depth, in each task that packs weights
@@ -49,18 +49,18 @@ def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Lau
 
 def _schedules(
     kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice
-) -> Iterator[tuple[float, Winograd | tuple[Layout, Blocks]]]:
+) -> Iterator[tuple[float, Winograd | tuple[Dataflow, Blocking]]]:
     """Each with its cost."""
     varying = extent(anchor.batch + anchor.cols + anchor.over).hint * (anchor.b_is_weights and choice.weights_vary)
     preparing = varying * product_schedule.PREPARING_COST / target.threads
     for operands in [anchor, replace(anchor, b_is_weights=False)] if varying else [anchor]:
-        for layout in product_schedule.layouts(kernel, operands, target, choice):
-            blockings = product_schedule.blockings(layout, target, choice)
+        for flow in product_schedule.dataflows(kernel, operands, target, choice):
+            blockings = product_schedule.blockings(flow, target, choice)
             if operands is not anchor:  # Tasks may pack weights in their own caches, if no two pack the same.
-                blockings = [blocks for blocks in blockings if blocks.rows >= extent(layout.rows.axes).hint]
-            whole = layout.cost * extent(anchor.batch).hint / target.threads
+                blockings = [blocks for blocks in blockings if blocks.rows >= extent(flow.rows.axes).hint]
+            whole = flow.cost * extent(anchor.batch).hint / target.threads
             for blocks in blockings[:_BLOCKINGS_KEPT]:
-                yield (whole + blocks.cost) / 2 + preparing * layout.is_prepared, (layout, blocks)
+                yield (whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)
     if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
         for schedule in winograd_schedules(kernel, anchor, target):
             yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
@@ -111,44 +111,44 @@ def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[
 
 
 def _add_operand(
-    source: Source, name: str, layout: Layout, side: Operand, share: int, depth: int, pitches: Sequence[int]
+    source: Source, name: str, flow: Dataflow, side: Operand, share: int, depth: int, pitches: Sequence[int]
 ) -> None:
     if side.along_depth:
-        add_reader(source, name, Domain(layout.batch, side.axes, layout.over, depth), side.expr, pitches[0])
+        add_reader(source, name, Domain(flow.batch, side.axes, flow.over, depth), side.expr, pitches[0])
     else:
-        add_reader(source, name, Domain(layout.batch, layout.over, side.axes, share), side.expr, pitches[1])
+        add_reader(source, name, Domain(flow.batch, flow.over, side.axes, share), side.expr, pitches[1])
 
 
-def _add_patch_reader(source: Source, layout: Layout, pitch: int) -> int | None:
+def _add_patch_reader(source: Source, flow: Dataflow, pitch: int) -> int | None:
     """Read rows of a few short runs, as a first layer has, with the runs side by side. It gives a run's length."""
-    rows = layout.rows
-    run = Accesses.of([rows.expr]).innermost(layout.over)
-    outer = tuple(axis for axis in layout.over if axis not in run)
-    if not (rows.along_depth and 1 < extent(outer).hi <= 8 and extent(run).hi <= 32 and extent(layout.over).value):
+    rows = flow.rows
+    run = Accesses.of([rows.expr]).innermost(flow.over)
+    outer = tuple(axis for axis in flow.over if axis not in run)
+    if not (rows.along_depth and 1 < extent(outer).hi <= 8 and extent(run).hi <= 32 and extent(flow.over).value):
         return None
-    patch, position = tile(rows.expr.dtype), Domain((), rows.axes, layout.over).position(pitch)
+    patch, position = tile(rows.expr.dtype), Domain((), rows.axes, flow.over).position(pitch)
     each_run = [[Binding(outer, Index.of(at), True)] for at in range(extent(outer).const)]
     stores = [store for bindings in each_run for store in bind_stores([Store(patch, position, rows.expr)], bindings)]
-    add_sweep(source, "read_rows", Domain(layout.batch, rows.axes, run), stores, [patch])
+    add_sweep(source, "read_rows", Domain(flow.batch, rows.axes, run), stores, [patch])
     return extent(run).const
 
 
-def _depth_pitch(depth: int, layout: Layout, lanes: int) -> int:
+def _depth_pitch(depth: int, flow: Dataflow, lanes: int) -> int:
     """An odd number of vectors, so that rows do not compete for the same sets of the cache."""
-    unit = lanes * layout.registers.group
+    unit = lanes * flow.registers.group
     return (-(-depth // unit) | 1) * unit
 
 
-def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
-    registers, lanes = layout.registers, target.vector_bytes // 4
-    cols, depth = extent(layout.cols.axes).const, extent(layout.over).const
+def _pack(flow: Dataflow, target: CpuTarget) -> tuple[Value, int, Launch]:
+    registers, lanes = flow.registers, target.vector_bytes // 4
+    cols, depth = extent(flow.cols.axes).const, extent(flow.over).const
     panels, chunk = -(-cols // registers.panel), _PACKED_WORDS * registers.group
-    panel_words, all_panels = round_up(-(-depth // registers.group), lanes), extent(layout.batch) * panels
+    panel_words, all_panels = round_up(-(-depth // registers.group), lanes), extent(flow.batch) * panels
     word = DataType.INT32 if registers.group > 1 else registers.element
     packed = Value.temporary(word, [all_panels * (panel_words * registers.panel)])
-    source, pitch = Source(target, [packed]), _depth_pitch(chunk, layout, lanes)
+    source, pitch = Source(target, [packed]), _depth_pitch(chunk, flow, lanes)
     source.headers.add("transpose.h")
-    _add_operand(source, "read_cols", layout, layout.cols, registers.panel, chunk, (pitch, registers.panel))
+    _add_operand(source, "read_cols", flow, flow.cols, registers.panel, chunk, (pitch, registers.panel))
     launch = source.launch(
         "pack",
         all_panels * -(-depth // chunk),
@@ -163,22 +163,20 @@ def _pack(layout: Layout, target: CpuTarget) -> tuple[Value, int, Launch]:
         chunk=chunk,
         chunks=-(-depth // chunk),
         depth_pitch=pitch,
-        along_depth=layout.cols.along_depth,
+        along_depth=flow.cols.along_depth,
     )
     return packed, panel_words, launch
 
 
-def _add_row_reader(source: Source, layout: Layout, blocks: Blocks, unit: int, pitches: Sequence[int]) -> int | None:
+def _add_row_reader(source: Source, flow: Dataflow, blocks: Blocking, unit: int, pitches: Sequence[int]) -> int | None:
     """Rows are used where they lie, or copied as patches, or copied plainly. For patches it gives a run's length."""
-    if layout.rows.segment:
-        add_row_finder(
-            source, Domain(layout.batch, layout.rows.axes, layout.over), layout.rows.expr, layout.rows.segment
-        )
+    if flow.rows.segment:
+        add_row_finder(source, Domain(flow.batch, flow.rows.axes, flow.over), flow.rows.expr, flow.rows.segment)
         return None
-    is_one_block = blocks.splits == 1 and extent(layout.over).hi <= blocks.depth
-    if is_one_block and (run := _add_patch_reader(source, layout, pitches[0])):
+    is_one_block = blocks.splits == 1 and extent(flow.over).hi <= blocks.depth
+    if is_one_block and (run := _add_patch_reader(source, flow, pitches[0])):
         return run
-    _add_operand(source, "read_rows", layout, layout.rows, blocks.rows, unit, pitches)
+    _add_operand(source, "read_rows", flow, flow.rows, blocks.rows, unit, pitches)
     return None
 
 
@@ -197,65 +195,65 @@ def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) 
     return len(lines)
 
 
-def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -> list[Launch]:
-    registers, lanes = layout.registers, target.vector_bytes // 4
+def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget) -> list[Launch]:
+    registers, lanes = flow.registers, target.vector_bytes // 4
     before, after, packed, panel_words = [], [], None, 0
-    if layout.cols.is_weights and extent(layout.cols.axes + layout.over).value:
-        packed, panel_words, launch = _pack(layout, target)
+    if flow.cols.is_weights and extent(flow.cols.axes + flow.over).value:
+        packed, panel_words, launch = _pack(flow, target)
         before.append(launch)
-    elif layout.rows.is_weights and not layout.rows.segment:
-        launch, load = emit_packing(layout.rows.expr, layout.batch + layout.rows.axes + layout.over, target)
-        layout = product_schedule.with_packed_rows(layout, load)
-        blocks = replace(blocks, depth=product_schedule.depth_for(layout, blocks.splits, target))
+    elif flow.rows.is_weights and not flow.rows.segment:
+        launch, load = emit_packing(flow.rows.expr, flow.batch + flow.rows.axes + flow.over, target)
+        flow = product_schedule.with_packed_rows(flow, load)
+        blocks = replace(blocks, depth=product_schedule.depth_for(flow, blocks.splits, target))
         before.append(launch)
-    rows, cols, depth = (extent(axes) for axes in (layout.rows.axes, layout.cols.axes, layout.over))
-    stores, write_batch = kernel.stores, layout.batch
-    writes_across = layout.writes_across and blocks.splits == 1
+    rows, cols, depth = (extent(axes) for axes in (flow.rows.axes, flow.cols.axes, flow.over))
+    stores, write_batch = kernel.stores, flow.batch
+    writes_transposed = flow.writes_transposed and blocks.splits == 1
     if blocks.splits > 1:
-        split, axes = Var("split", blocks.splits), layout.batch + layout.rows.axes + layout.cols.axes
+        split, axes = Var("split", blocks.splits), flow.batch + flow.rows.axes + flow.cols.axes
         stores, finishing = rewrites.split_reduction(kernel, axes, split)
-        write_batch, after = (split, *layout.batch), emit_reduce(finishing, target, Purpose.FINISH)
+        write_batch, after = (split, *flow.batch), emit_reduce(finishing, target, Purpose.FINISH)
 
     source = Source(target, [store.value for store in stores])
     source.headers.add("transpose.h")
-    unit = layout.rows.segment or lanes * registers.group
+    unit = flow.rows.segment or lanes * registers.group
     share = depth.ceil_div(unit * blocks.splits) * unit
     row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
-    depth_pitch = _depth_pitch(blocks.depth, layout, lanes)
-    read_depth = _add_row_reader(source, layout, blocks, unit, (depth_pitch, row_pitch))
+    depth_pitch = _depth_pitch(blocks.depth, flow, lanes)
+    read_depth = _add_row_reader(source, flow, blocks, unit, (depth_pitch, row_pitch))
     if packed is None:
-        _add_operand(source, "read_cols", layout, layout.cols, registers.panel, unit, (depth_pitch, registers.panel))
-    if writes_across:
-        domain, pitch = Domain(write_batch, layout.cols.axes, layout.rows.axes, blocks.rows), row_pitch
+        _add_operand(source, "read_cols", flow, flow.cols, registers.panel, unit, (depth_pitch, registers.panel))
+    if writes_transposed:
+        domain, pitch = Domain(write_batch, flow.cols.axes, flow.rows.axes, blocks.rows), row_pitch
     else:
-        domain, pitch = Domain(write_batch, layout.rows.axes, layout.cols.axes, registers.panel), registers.panel
+        domain, pitch = Domain(write_batch, flow.rows.axes, flow.cols.axes, registers.panel), registers.panel
     add_writer(source, "write", domain, stores, registers.accumulator, pitch)
-    streams = 0 if writes_across else _add_result_finder(source, domain, stores)
-    row_bytes = layout.rows.segment * registers.element.itemsize
-    row_runs = -(-row_bytes // _RUN) * any(
-        load.value.nbytes.hint > _STREAMED_ROWS for load in scalar.loads([layout.rows.expr])
+    streams = 0 if writes_transposed else _add_result_finder(source, domain, stores)
+    row_bytes = flow.rows.segment * registers.element.itemsize
+    row_prefetches = -(-row_bytes // _PREFETCH_BYTES) * any(
+        load.value.nbytes.hint > _STREAMED_ROWS for load in scalar.loads([flow.rows.expr])
     )
-    whole = domain if blocks.splits == 1 and not writes_across else None
+    whole = domain if blocks.splits == 1 and not writes_transposed else None
     states, rest = add_statistics(source, kernel.statistics, whole, rows.ceil_div(blocks.rows))
 
     # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
-    digits = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
-    digits = digits[:: 1 if rows.hint >= cols.hint else -1]
-    digits.insert(0 if layout.is_interleaved else 2, ("batch", extent(layout.batch)))
-    digits.append(("split", Index.of(blocks.splits)))
+    grid = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
+    grid = grid[:: 1 if rows.hint >= cols.hint else -1]
+    grid.insert(0 if flow.is_interleaved else 2, ("batch", extent(flow.batch)))
+    grid.append(("split", Index.of(blocks.splits)))
     schedule = f"{registers.rows}x{registers.panel} registers of {registers.element.name}"
     schedule += f", tasks of {blocks.rows}x{blocks.panels * registers.panel}x{blocks.depth}"
     launch = source.launch(
         "product",
-        digits[0][1] * digits[1][1] * digits[2][1] * blocks.splits,
+        grid[0][1] * grid[1][1] * grid[2][1] * blocks.splits,
         schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
         notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
-        layout=layout,
+        flow=flow,
         read_depth=read_depth,
         states=states,
         registers=registers,
         blocks=blocks,
-        digits=digits,
+        grid=grid,
         rows=rows,
         cols=cols,
         depth=depth,
@@ -263,19 +261,19 @@ def _direct(kernel: Kernel, layout: Layout, blocks: Blocks, target: CpuTarget) -
         packed=packed,
         panels=cols.ceil_div(registers.panel).hint,
         panel_words=panel_words,
-        segments=blocks.depth // (layout.rows.segment or blocks.depth),
+        segments=blocks.depth // (flow.rows.segment or blocks.depth),
         pointer=DataType.INT64,
         table_pitch=blocks.rows + registers.rows,
         streams=streams,
-        row_runs=row_runs,
-        prefetched_run=_RUN if streams or row_runs else 0,
+        row_prefetches=row_prefetches,
+        prefetch_bytes=_PREFETCH_BYTES if streams or row_prefetches else 0,
         row_pitch=row_pitch,
         depth_pitch=depth_pitch,
-        step=1 if layout.rows.segment or layout.rows.along_depth else row_pitch,
-        ahead_step=registers.ahead_step(blocks.rows) if packed else 0,
+        step=1 if flow.rows.segment or flow.rows.along_depth else row_pitch,
+        prefetch_step=registers.prefetch_step(blocks.rows) if packed else 0,
         is_ragged=blocks.rows % registers.rows != 0 or rows.multiple_of % registers.rows != 0,
-        is_kept=share.hi > blocks.depth,
-        writes_across=writes_across,
-        write_batch=f"split * {source.index(extent(layout.batch))} + batch",
+        keeps_sums=share.hi > blocks.depth,
+        writes_transposed=writes_transposed,
+        write_batch=f"split * {source.index(extent(flow.batch))} + batch",
     )
     return [*before, launch, *after, *rest]

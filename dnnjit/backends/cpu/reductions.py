@@ -50,7 +50,7 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
         source = Source(target, [*kernel.writes, *(store.value for store in stores)])
         finish = emit_reduce(finishing, target, Purpose.FINISH) if kernel.stores else []
     domain = Domain((), kept, over, lanes) if along_cols else Domain((), over, kept, block)
-    states = _add_stages(source, replace(kernel, stores=stores), domain, along_cols, block, split)
+    states = _add_sweeps(source, replace(kernel, stores=stores), domain, along_cols, block, split)
     width = lanes if along_cols else 1
     schedule = f"reduce, lanes along the {'reduction' if along_cols else 'results'}"
     launch = source.launch(
@@ -69,30 +69,30 @@ def emit_reduce(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MA
     return [launch, *finish]
 
 
-def _add_stages(
+def _add_sweeps(
     source: Source, kernel: Kernel, domain: Domain, along_cols: bool, block: int, split: Var
 ) -> tuple[Value, ...]:
     """Add the sweeps `start`, `merge` and `finish`, and give the tiles of running states that they share."""
     anchor = kernel.anchor
     assert isinstance(anchor, Reduce)
     kept, width = (domain.rows, source.lanes) if along_cols else (domain.cols, 1)
-    states = tuple(tile(part.dtype) for part in anchor.combiner.identity)
+    states = tuple(tile(x.dtype) for x in anchor.combiner.identity)
     slot = Var("slot", extent(kept) * width)
-    cleared = [Store(state, slot.index, part) for state, part in zip(states, anchor.combiner.identity)]
+    cleared = [Store(state, slot.index, x) for state, x in zip(states, anchor.combiner.identity)]
     add_sweep(source, "start", Domain((), (), (slot,), block * width), cleared, states)
 
     unroll = 8 if len(scalar.walk(anchor.operands)) < 16 and len(states) <= 3 and not kernel.input_stores else 4
     merge = Merge(anchor.combiner, anchor.operands, states, along_cols, unroll)
     add_sweep(source, "merge", domain, kernel.input_stores, states, merge)
 
-    parts = [tuple(scalar.load(state, flat(kept) * width + lane) for state in states) for lane in range(width)]
-    epilogue = with_results(kernel.stores, dict(zip(anchor.results, anchor.combiner.merge_all(parts))))
+    by_lane = [tuple(scalar.load(state, flat(kept) * width + lane) for state in states) for lane in range(width)]
+    epilogue = with_results(kernel.stores, dict(zip(anchor.results, anchor.combiner.merge_all(by_lane))))
     add_sweep(source, "finish", Domain((split, *domain.batch), (), kept, block), epilogue, states)
     return states
 
 
 def add_statistics(
-    source: Source, statistics: Kernel | None, written: Domain | None, parts: Index
+    source: Source, statistics: Kernel | None, written: Domain | None, row_blocks: Index
 ) -> tuple[tuple[Value, ...], list[Launch]]:
     """Let a product's tasks reduce what they have `written` while it is in the cache, if its vectors are columns.
 
@@ -104,10 +104,10 @@ def add_statistics(
     assert isinstance(anchor, Reduce)
     if written is None or not set(written.rows) <= set(anchor.over):
         return (), emit_reduce(statistics, source.target)
-    part = Var("part", parts)
-    stores, finishing = rewrites.split_reduction(statistics, written.batch + written.cols, part)
+    split = Var("split", row_blocks)
+    stores, finishing = rewrites.split_reduction(statistics, written.batch + written.cols, split)
     source.written.update(store.value for store in stores)
-    states = _add_stages(source, replace(statistics, stores=stores), written, False, written.col_multiple, part)
+    states = _add_sweeps(source, replace(statistics, stores=stores), written, False, written.col_multiple, split)
     return states, emit_reduce(finishing, source.target, Purpose.FINISH)
 
 

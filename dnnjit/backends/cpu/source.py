@@ -52,7 +52,7 @@ class Source:
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Division):
-            function = "rest" if atom.is_remainder else "quotient"
+            function = "modulo" if atom.is_remainder else "quotient"
             return f"{function}({self.index(atom.numerator)}, {self.index(atom.divisor)})"
         assert isinstance(atom, Var | Size)
         return atom.name if isinstance(atom, Var) else self.name(atom)

@@ -1,7 +1,7 @@
 """The one loop nest of CPU kernels: work at every point of a range of rows and a range of columns.
 
-Vectors run along the columns. A range is walked in segments, within which only the innermost run of axes changes,
-so that offsets and masks are linear in the lane. Maps, reductions, packers and epilogues are all sweeps.
+Vectors run along the columns. Inner loops move only the innermost run of axes (see `binding.runs`), so that
+offsets and masks are linear in the lane. Maps, reductions, packers and epilogues are all sweeps.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ class _Side:
     def bindings(self, ahead: IndexLike) -> list[Binding]:
         return [Binding(self.outside, self.outer.index, True), Binding(self.run, self.inner.index + ahead, True)]
 
-    def segments(self, index: Callable[[IndexLike], str]) -> list[str]:
+    def outer_loop(self, index: Callable[[IndexLike], str]) -> list[str]:
         name, length = self.name, index(self.length)
         if self.outer.extent == 1:
             return ["{", f"const i64 {name}_from = {name}_begin, {name}_to = {name}_end;"]
@@ -123,12 +123,12 @@ class _Nest:
         index, leave = self._source.index, self._statements.leave
         if self._cols_outside:
             inner = self._row_loops(lambda count, known: self._work([(ahead, 0) for ahead in range(count)], known))
-            inner = [*self._rows.segments(index), *leave(3), *inner, "}"]
+            inner = [*self._rows.outer_loop(index), *leave(3), *inner, "}"]
             inner = [*self._col_loop(), *leave(2), *inner, "}"]
         else:
             inner = self._row_loops(lambda count, _: self._col_loops(count))
-            inner = [*self._rows.segments(index), *leave(2), *inner, "}"]
-        inner = [*self._cols.segments(index), *leave(1), *inner, "}"]
+            inner = [*self._rows.outer_loop(index), *leave(2), *inner, "}"]
+        inner = [*self._cols.outer_loop(index), *leave(1), *inner, "}"]
         return [*leave(0), *inner]
 
     def _row_loops(self, body: Callable[[int, Guard], list[str]]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.axes import Accesses
-from dnnjit.backends.cpu.product_schedule import TRANSPOSE_COST, reading
+from dnnjit.backends.cpu.product_schedule import TRANSPOSE_COST, sweep_direction
 from dnnjit.backends.cpu.reductions import add_statistics
 from dnnjit.backends.cpu.source import Source, round_up
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_writer
@@ -25,7 +25,7 @@ def _transform_weights(plan: Winograd, target: CpuTarget) -> tuple[Value, Launch
     packed = Value.temporary(DataType.FLOAT, [extent(plan.batch) * (panels * (plan.side + 2) ** 2 * depth * panel)])
     source = Source(target, [packed])
     source.headers.add("transpose.h")
-    _, along_depth = reading(Accesses.of([plan.weights]), over, plan.filters, source.lanes, TRANSPOSE_COST)
+    _, along_depth = sweep_direction(Accesses.of([plan.weights]), over, plan.filters, source.lanes, TRANSPOSE_COST)
     if along_depth:
         add_reader(source, "read_cols", Domain(plan.batch, plan.filters, over), plan.weights, _WEIGHTS_CHUNK)
     else:
@@ -53,13 +53,13 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
     source, registers = Source(target, kernel.writes), plan.registers
     source.headers.add("transpose.h")
     sources, pixels = plan.images + plan.sources, plan.images + plan.pixels
-    if plan.reads_across:
+    if plan.reads_transposed:
         add_reader(source, "read_image", Domain(plan.batch, plan.channels, sources), plan.image, _STRIP)
     else:
         add_reader(source, "read_image", Domain(plan.batch, sources, plan.channels, _CHUNK), plan.image, _CHUNK)
     weights = Domain(plan.batch, plan.taps + plan.channels, plan.filters, registers.panel)
     add_reader(source, "read_weights", weights, plan.weights, registers.panel)
-    if plan.writes_across:
+    if plan.writes_transposed:
         domain, pitch = Domain(plan.batch, plan.filters, pixels), _STRIP
     else:
         domain, pitch = Domain(plan.batch, pixels, plan.filters, registers.panel), registers.panel
@@ -72,7 +72,7 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
     depth, cols = extent(plan.channels).const, extent(plan.filters).const
     all_tiles, panels = extent(plan.images) * plan.tile_counts[0] * plan.tile_counts[1], -(-cols // registers.panel)
     tile_blocks, col_blocks = all_tiles.ceil_div(plan.tiles), -(-panels // plan.panels)
-    states, rest = add_statistics(source, kernel.statistics, None if plan.writes_across else domain, tile_blocks)
+    states, rest = add_statistics(source, kernel.statistics, None if plan.writes_transposed else domain, tile_blocks)
     schedule = f"Winograd F({plan.side}x{plan.side}, 3x3), tasks of {plan.tiles}x{plan.panels * registers.panel}"
     launch = source.launch(
         "winograd",
@@ -84,7 +84,7 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         side=plan.side,
         registers=registers,
         float32=DataType.FLOAT,
-        digits=[("tile_block", tile_blocks), ("col_block", col_blocks), ("batch", extent(plan.batch))],
+        grid=[("tile_block", tile_blocks), ("col_block", col_blocks), ("batch", extent(plan.batch))],
         packed=packed,
         all_tiles=all_tiles,
         depth=depth,
@@ -96,9 +96,9 @@ def emit_winograd(kernel: Kernel, plan: Winograd, target: CpuTarget) -> list[Lau
         image_plane=odd_lines(plan.tiles * odd_lines(depth)),
         sums_plane=odd_lines((plan.tiles + registers.rows) * registers.panel),
         table_pitch=0,
-        prefetched_run=0,
+        prefetch_bytes=0,
         step=1,
-        ahead_step=registers.ahead_step(plan.tiles),
+        prefetch_step=registers.prefetch_step(plan.tiles),
         is_ragged=plan.tiles % registers.rows != 0 or all_tiles.multiple_of % registers.rows != 0,
     )
     return [preparation, launch, *rest]

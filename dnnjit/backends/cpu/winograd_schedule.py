@@ -10,11 +10,11 @@ from dnnjit.backends.cpu.product_schedule import (
     CACHE_BYTES,
     STREAM_COST,
     TRANSPOSE_COST,
-    Registers,
-    elapsed,
-    reading,
-    registers_for,
-    shares,
+    RegisterTile,
+    even_sizes,
+    parallel_cost,
+    register_tile,
+    sweep_direction,
 )
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.ir import scalar
@@ -29,7 +29,7 @@ _LEAST_CHANNELS = 24
 @dataclass(frozen=True)
 class Winograd:
     side: int  # of the square of results that a tile gives
-    registers: Registers
+    registers: RegisterTile
     batch: Axes
     images: Axes  # the rows' other axes
     pixels: Axes  # of the result, height first
@@ -39,8 +39,8 @@ class Winograd:
     filters: Axes
     image: Expr
     weights: Expr
-    reads_across: bool
-    writes_across: bool
+    reads_transposed: bool
+    writes_transposed: bool
     tiles: int  # in a task
     panels: int
     cost: float
@@ -70,19 +70,21 @@ def winograd_schedules(kernel: Kernel, anchor: Contract, target: CpuTarget) -> l
     (image,) = scalar.substitute([image], moved)
 
     lanes, images = target.vector_bytes // 4, anchor.rows[:-2]
-    read_cost, reads_across = reading(Accesses.of([image]), sources, channels, lanes, TRANSPOSE_COST)
-    write_cost, writes_across = reading(Accesses.of(stores=kernel.stores), pixels, anchor.cols, lanes, TRANSPOSE_COST)
+    read_cost, reads_transposed = sweep_direction(Accesses.of([image]), sources, channels, lanes, TRANSPOSE_COST)
+    write_cost, writes_transposed = sweep_direction(
+        Accesses.of(stores=kernel.stores), pixels, anchor.cols, lanes, TRANSPOSE_COST
+    )
     found = []
     for side in (4, 2):
         points = (side + 2) ** 2
         all_tiles = extent(images) * pixels[0].extent.ceil_div(side) * pixels[1].extent.ceil_div(side)
-        registers = registers_for(DataType.FLOAT, DataType.FLOAT, all_tiles, Index.of(width), target)
+        registers = register_tile(DataType.FLOAT, DataType.FLOAT, all_tiles, Index.of(width), target)
         all_panels, options = -(-width // registers.panel), []
         # Weights too large for the cache are worth a larger block of tiles, since each task streams them all.
         room = CACHE_BYTES if points * depth * width * 4 <= 3 * CACHE_BYTES else 8 * CACHE_BYTES
         most = min(max(room // (points * depth * 4), 4 * registers.rows), 10 * registers.rows)
-        for tiles in shares(all_tiles.hint, most, target.threads):
-            for panels in shares(all_panels, all_panels, target.threads):
+        for tiles in even_sizes(all_tiles.hint, most, target.threads):
+            for panels in even_sizes(all_panels, all_panels, target.threads):
                 cols = panels * registers.panel
                 multiplying = points * registers.cost(max(tiles, registers.rows), cols, depth)
                 streaming = points * depth * cols * 4 * STREAM_COST
@@ -90,10 +92,12 @@ def winograd_schedules(kernel: Kernel, anchor: Contract, target: CpuTarget) -> l
                 each += tiles * depth * (points * (side + 3) / lanes + (side + 2) * side * read_cost)
                 each += tiles * cols * (points * (side + 1) / lanes + side * side * write_cost)
                 tasks = extent(anchor.batch).hint * -(-all_tiles.hint // tiles) * -(-all_panels // panels)
-                options.append((elapsed(tasks, each, target.threads), tiles, panels))
+                options.append((parallel_cost(tasks, each, target.threads), tiles, panels))
         axes = (anchor.batch, images, pixels, sources, taps, channels, anchor.cols)
         for cost, tiles, panels in sorted(options)[:2]:
             found.append(
-                Winograd(side, registers, *axes, image, weights, reads_across, writes_across, tiles, panels, cost)
+                Winograd(
+                    side, registers, *axes, image, weights, reads_transposed, writes_transposed, tiles, panels, cost
+                )
             )
     return found
