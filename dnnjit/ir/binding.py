@@ -86,7 +86,7 @@ def _applied(index: Index, bindings: Sequence[Binding]) -> Index:
     return index
 
 
-def overrun(bindings: Sequence[Binding]) -> Guard:
+def in_range(bindings: Sequence[Binding]) -> Guard:
     """The conditions under which every binding is in range."""
     return guard(condition for binding in bindings for condition in binding.guard)
 
@@ -105,13 +105,13 @@ def bind(exprs: Sequence[Expr], bindings: Sequence[Binding]) -> list[Expr]:
 
 
 def bind_stores(stores: Sequence[Store], bindings: Sequence[Binding]) -> tuple[Store, ...]:
-    in_range = overrun(bindings)
+    conditions = in_range(bindings)
     return tuple(
         Store(
             store.value,
             _applied(store.offset, bindings),
             expr,
-            guard([*(_applied(condition, bindings) for condition in store.guard), *in_range]),
+            guard([*(_applied(condition, bindings) for condition in store.guard), *conditions]),
         )
         for store, expr in zip(stores, bind([store.expr for store in stores], bindings))
     )

@@ -10,7 +10,6 @@ from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.copies import Steps, TileCopy
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
-from dnnjit.backends.gpu.spelling import TYPES
 from dnnjit.backends.gpu.states import States, guarded
 from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
@@ -19,7 +18,7 @@ from dnnjit.backends.gpu.tilings import Tiling, tilings
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
-from dnnjit.ir.binding import Binding, bind, bind_stores, overrun, tiled
+from dnnjit.ir.binding import Binding, bind, bind_stores, in_range, tiled
 from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 
@@ -82,7 +81,7 @@ def _in_steps(tiling: Tiling) -> tuple[Steps, list[Expr]]:
     bindings = [tiled([axis], digits[axis].index * side + depth[axis].index, side) for axis, side in k_tile.sides]
     bindings += [Binding((k_tile.unrolled,), phase.index, exact=True)] if k_tile.unrolled else []
     operands = [
-        scalar.where(overrun(bindings), x, scalar.zero(x.dtype)) for x in bind(tiling.anchor.operands, bindings)
+        scalar.where(in_range(bindings), x, scalar.zero(x.dtype)) for x in bind(tiling.anchor.operands, bindings)
     ]
     return Steps(Var("step", k_tile.steps), tuple(digits.values()), phase, tuple(depth.values())), operands
 
@@ -156,7 +155,7 @@ class _Writer:
             return expr
 
         pairs = zip(bind(scalar.rewrite(anchor.operands, from_registers), bindings), anchor.combiner.identity)
-        operands = [scalar.where(overrun(bindings[-1:]), operand, identity) for operand, identity in pairs]
+        operands = [scalar.where(in_range(bindings[-1:]), operand, identity) for operand, identity in pairs]
         states = States(self.source, anchor.combiner, sums.elements)
         with scope.unrolled(sums.run) as body:
             count, first, conditions = states.reduce_tile(body, sums, operands)
@@ -191,7 +190,7 @@ class _Writer:
             str(tiling) + ", gathering statistics" * bool(statistics),
             tiling=tiling,
             instruction=instruction,
-            sum=TYPES[tiling.anchor.accumulator],
+            sum=tiling.anchor.accumulator.gpu,
             index=source.type_of(tiles * 2),
             tile_count=head.index(tiles),
             tiles_a_chiplet=head.index(tiles.ceil_div(chiplets)),

@@ -98,7 +98,7 @@ class TileCopy:
             return scalar.select(inside, *expr.args)
 
         values, count = scope.fresh("values"), self._k.extent.const
-        scope.lines.append(f"{spelling.TYPES[operand.dtype]} {values}[{count}];")
+        scope.lines.append(f"{operand.dtype.gpu} {values}[{count}];")
         with scope.unrolled(self._k) as body:
             (text,) = body.values(scalar.rewrite([operand], with_mask))
             body.lines.append(f"{values}[{body.index(self._k.index)}] = {text};")
@@ -111,7 +111,7 @@ class TileCopy:
         for width, chunks in gather.by_width.items():
             arrays[width] = self._source.global_name(f"{pointer}_{'next' if width == max(gather.by_width) else 'edge'}")
             self._setup.lines.append(f"{self._kind(chunks[0])} {arrays[width]}{array_sizes(axes, len(chunks))} = {{}};")
-        kind = spelling.TYPES[storage]
+        kind = storage.gpu
         registers = Registers(gather, axes, arrays, lambda text, width, at: f"element_of<{kind}>({text}, {at})")
         rest = access.without(gather.inner, (phase,))
         needs = [
@@ -127,7 +127,7 @@ class TileCopy:
 
     @staticmethod
     def _kind(chunk: Chunk) -> str:
-        return spelling.WORDS[chunk.nbytes] if chunk.width > 1 else spelling.TYPES[chunk.value.storage]
+        return spelling.WORDS[chunk.nbytes] if chunk.width > 1 else chunk.value.storage.gpu
 
     # Padding
 

@@ -262,7 +262,7 @@ class Scope:
             return
         if isinstance(expr, scalar.IndexValue):
             text, depth = (
-                f"{spelling.TYPES[expr.dtype]}({self.index(expr.index)})",
+                f"{expr.dtype.gpu}({self.index(expr.index)})",
                 len(self.home(expr.index)._chain) - 1,
             )
         elif isinstance(expr, scalar.Where):
@@ -275,7 +275,7 @@ class Scope:
             stem = "condition" if expr.dtype is scalar.BOOLEAN else stem
         home = self._chain[depth]
         if not (may_inline and len(text) <= _LONGEST_INLINE and (home is self or stem == "value")):
-            text, is_infix = home.declare(spelling.TYPES[expr.dtype], stem, text), False
+            text, is_infix = home.declare(expr.dtype.gpu, stem, text), False
         home._values[expr] = _Text(text, depth, is_infix)
 
     # Memory
@@ -338,7 +338,7 @@ class Scope:
         """Compute into arrays, and give their elements."""
         count = extent(axes).const
         arrays = [self.fresh(f"{self.source.pointer(store.value)}_values") for store in stores]
-        self.lines += [f"{spelling.TYPES[s.value.storage]} {name}[{count}];" for s, name in zip(stores, arrays)]
+        self.lines += [f"{s.value.storage.gpu} {name}[{count}];" for s, name in zip(stores, arrays)]
         with self.unrolled(*axes) as body:
             texts, at = body.values(exprs), body.index(flat(axes))
             body.lines += [f"{array}[{at}] = {text};" for array, text in zip(arrays, texts)]
@@ -370,7 +370,7 @@ class Registers:
     def _of_load(self, scope: Scope, load: Load) -> str:
         places, index, conditions = self.gather.locate(load)
         text = self._of_place(scope, places[0]) if index is None else self._of_table(scope, load, places, index)
-        return f"({scope.guard(conditions)} ? {text} : {spelling.TYPES[load.dtype]}(0))" if conditions else text
+        return f"({scope.guard(conditions)} ? {text} : {load.dtype.gpu}(0))" if conditions else text
 
     def _of_table(self, scope: Scope, load: Load, places: Sequence[Place | None], index: Index) -> str:
         outside = {axis: Index.of(0) for axis in self.gather.inner}
@@ -378,7 +378,7 @@ class Registers:
         if load not in home._names:
             elements = ", ".join(self._of_place(home, place) for place in places)
             home._names[load] = home.fresh(f"{scope.source.pointer(load.value)}_window")
-            home.lines.append(f"const {spelling.TYPES[load.dtype]} {home._names[load]}[] = {{{elements}}};")
+            home.lines.append(f"const {load.dtype.gpu} {home._names[load]}[] = {{{elements}}};")
         return home._names[load] + scope.subscripts([index])
 
     def stand_for_loads(self, scope: Scope) -> None:

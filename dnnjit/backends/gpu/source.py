@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.gpu.spelling import TYPES
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Pointer, Purpose
 from dnnjit.backends.readability import fresh, used_by, wrapped
@@ -88,8 +87,8 @@ class Source:
         """With a remark, where the type does not say what the elements are."""
         name = self._parameters[argument]
         if isinstance(argument, Number):
-            return f"{'u32' if argument.form == 'magic' else TYPES[argument.dtype]} {name}", ""
-        element = TYPES[argument.value.storage]
+            return f"{'u32' if argument.form == 'magic' else argument.dtype.gpu} {name}", ""
+        element = argument.value.storage.gpu
         remark = f"  // {argument.value.dtype.value}" if element.startswith("u") else ""
         if isinstance(argument, ByValue):
             return f"{element} {name}", remark

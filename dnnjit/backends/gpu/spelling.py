@@ -10,7 +10,6 @@ from dnnjit._dtypes import DataType
 from dnnjit.ir.primitives import PRIMITIVES, spell
 from dnnjit.ir.scalar import Const, Op
 
-TYPES = {dtype: dtype.gpu for dtype in DataType}
 WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "Vec<u32, 2>", 16: "Packet"}  # by size in bytes
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
-from dnnjit.backends.gpu.spelling import TYPES
 from dnnjit.backends.gpu.tiles import Accumulators
 from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
@@ -27,7 +26,7 @@ class States:
         self.fields: list[str] = []
         for _ in combiner.identity:
             self.fields.append(fresh("value", self.fields))
-        self.types = [TYPES[x.dtype] for x in combiner.identity]
+        self.types = [x.dtype.gpu for x in combiner.identity]
         self.identity = Scope(source).values(combiner.identity)
         self.shuffled = self.fields  # those that differ between lanes
         self.merge = Scope(source)
