@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 # The references are small, and idle threads of NumPy and torch would spin on the other workers' cores.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
-gc.set_threshold(100_000)  # with torch loaded, each full collection takes half a second
+gc.set_threshold(100_000, 50)  # with torch loaded, each full collection takes half a second
 
 settings.register_profile(
     "dnnjit", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -55,7 +55,8 @@ def pytest_generate_tests(metafunc):
         return metafunc.parametrize("device", [chosen])
     marker = metafunc.definition.get_closest_marker("devices")
     sample = marker.args if marker else SAMPLE
-    devices = dict.fromkeys(("cpu", *SIMULATED, *sample))
+    is_quick = metafunc.config.getoption("markexpr") == "not slow"  # thousands of cases need not be made at all
+    devices = dict.fromkeys(sample if is_quick else ("cpu", *SIMULATED, *sample))
     metafunc.parametrize("device", [pytest.param(d, marks=() if d in sample else pytest.mark.slow) for d in devices])
 
 

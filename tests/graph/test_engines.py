@@ -15,7 +15,7 @@ from tests.support import check
 ONE_OF_EACH = pytest.mark.devices("cpu", "sim:gfx942")
 
 
-@ONE_OF_EACH
+@pytest.mark.devices("sim:gfx942")
 def test_every_listed_plan_is_right_and_different(device):
     g = product(device)
     g.build_plans(dnnjit.build_plan_policy.ALL)

@@ -16,6 +16,7 @@ from tests.support import FLOAT, HALF, LAYOUTS, check, handle, main_kernels, new
 from tests.sweeps import slow
 
 pytestmark = pytest.mark.devices("cpu", "sim:gfx942")
+before_any_back_end = pytest.mark.devices("sim:gfx942")  # such a fault would show on every device
 
 
 def per_channel(g, dims, count):
@@ -31,6 +32,7 @@ def test_a_gradient_is_written_where_no_tap_reaches(device):
         assert not dx[..., 1::2].any() and not dx[..., 1::2, :].any() and dx[..., ::2, ::2].all()
 
 
+@before_any_back_end
 def test_even_filters_and_unequal_padding_run(device):
     g = new_graph(device)
     x, w = tensor(g, [1, 1, 8, 8]), tensor(g, [1, 1, 2, 2])
@@ -60,6 +62,7 @@ def test_transposed_convolution_runs(device):
     assert check(g).outputs[y].shape == (1, 512, 18, 18)
 
 
+@before_any_back_end
 def test_layouts_are_not_guessed_nor_confused_in_the_cache(device):
     results = []
     for layout in LAYOUTS:
@@ -165,6 +168,7 @@ def test_variance_survives_a_large_mean(device):
     assert np.all(result[:, 2] == 0.25)
 
 
+@before_any_back_end
 def test_batchnorms_conventions(device):
     g = new_graph(device)
     x, (scale, bias, mean, variance) = tensor(g, dims := [4, 3, 4]), per_channel(g, dims, 4)
@@ -212,6 +216,7 @@ def test_padding_is_zero_behind_a_prologue(device):
     assert result[0, 0, :2, :2].tolist() == [[8, 12], [12, 18]] and len(main_kernels(g)) == 1
 
 
+@before_any_back_end
 def test_what_may_not_fuse_takes_more_kernels(device):
     g = new_graph(device)
     w = tensor(g, [4, 4, 3, 3])

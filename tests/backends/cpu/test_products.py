@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 
 import numpy as np
 import pytest
@@ -118,16 +119,22 @@ def test_int8_sums_are_exact_beyond_what_a_float_holds(processor, depth):
     np.testing.assert_array_equal(trial.outputs[y], 127 * 127 * depth)
 
 
-@pytest.mark.parametrize("layout", ["last", slow("first")])
-def test_every_ranked_schedule_is_right(layout):
+@pytest.mark.parametrize(("layout", "is_exhaustive"), [("last", False), slow("last", True), slow("first", True)])
+def test_every_ranked_schedule_is_right(layout, is_exhaustive):
+    """Otherwise it is the best of each algorithm."""
+
     def graph():
         return convolution(handle("cpu"), "fprop", [2, 40, 11, 14], [72, 40, 3, 3], layout=layout, padding=1)
 
     tile = next(knob for knob in graph().get_knobs_for_engine(0) if knob.type.name == "TILE")
-    schedules = set()
+    schedules, algorithms = set(), set()
     for rank in range(tile.max_value + 1):
         g = graph()
         g.create_execution_plan(0, {tile.type: rank})
+        algorithm = "".join(re.findall(r"Winograd F\(\w+", g.explain()))
+        if algorithm in algorithms and not is_exhaustive:
+            continue
+        algorithms.add(algorithm)
         check(g)
         schedules |= {kernel.schedule.partition(", tasks")[0] for kernel in g.kernels if kernel.purpose == "main"}
     assert {"Winograd F(2x2, 3x3)", "Winograd F(4x4, 3x3)"} < schedules

@@ -87,8 +87,9 @@ def test_gradients_at_changing_sizes(name):
 
 
 @EVERY_BUILD
-def test_twenty_training_steps_follow_eager(batchnorm, tmp_path):
-    follow_eager(batchnorm=batchnorm, record=tmp_path)
+@pytest.mark.parametrize("stages", [1, slow(2)])
+def test_twenty_training_steps_follow_eager(batchnorm, stages, tmp_path):
+    follow_eager(batchnorm=batchnorm, depths=(1,) * stages, record=tmp_path)
     (forward,), (_,) = recorded(tmp_path, "forward"), recorded(tmp_path, "backward")
     saved = [x for x in forward._resolved().tensors if x.get_name().startswith("relu") and not x.get_is_virtual()]
     assert saved and all(x.get_stride()[1] == 1 for x in saved)  # channels last, though the model is not

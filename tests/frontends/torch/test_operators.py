@@ -61,7 +61,7 @@ CASES = {
     "3-D": slow(lambda x, w: F.avg_pool3d(F.max_pool3d(F.conv3d(x, w), 2, 1), 2), (1, 2, 5, 6, 6), (3, 2, 2, 2, 3)),
     "linear": slow(F.linear, (2, 3, 8), (5, 8), (5,)),
     "batched products": slow(lambda a, b, c: (a @ b, c.baddbmm(a, b, beta=2, alpha=3)), (2, 3, 4), (2, 4, 5), (3, 5)),
-    "max pooling": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), [IMAGE]),
+    "max pooling": slow(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGE),
     "average pooling": slow(
         lambda x: (
             F.avg_pool2d(x, 3, 2, 1),
@@ -72,7 +72,7 @@ CASES = {
         ),
         IMAGE,
     ),
-    "upsampling": (lambda x: (F.interpolate(x, scale_factor=(2, 3)), F.interpolate(x, (14, 16)) * 2), [IMAGE]),
+    "upsampling": slow(lambda x: (F.interpolate(x, scale_factor=(2, 3)), F.interpolate(x, (14, 16)) * 2), IMAGE),
     "batchnorm of rows": slow(lambda x, w, b: F.batch_norm(x, None, None, w, b, True), (9, 6), CHANNEL, CHANNEL),
     "evaluated batchnorm": (evaluated_batchnorm, [IMAGE, CHANNEL, CHANNEL]),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), [IMAGE, CHANNEL, CHANNEL]),

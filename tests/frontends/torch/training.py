@@ -12,11 +12,11 @@ from tests.frontends.torch.helpers import assert_close, batchnorm_by, compiled
 STEPS = 20
 
 
-def follow_eager(wrap=lambda model: model, seed=0, batchnorm=None, **options):
+def follow_eager(wrap=lambda model: model, seed=0, batchnorm=None, depths=(1, 1), **options):
     """The eager model is in float64. Its weights are reset to dnnjit's at each step, since training is chaotic:
     one ReLU that rounds the other way would part them. Its running statistics and a third, free model are not."""
     torch.manual_seed(0)
-    ours = models.resnet((1, 1), bottleneck=False, width=8, classes=5)
+    ours = models.resnet(depths, bottleneck=False, width=8, classes=5)
     exact, free = copy.deepcopy(ours).double(), copy.deepcopy(ours)
     fast, build = compiled(wrap(ours), **options), batchnorm_by(batchnorm)
 
