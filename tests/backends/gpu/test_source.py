@@ -17,7 +17,9 @@ from dnnjit.compiler.planning import make_recipe
 from dnnjit.selftest import families
 from tests.backends.gpu.convolutions import Convolution, small_gpu
 from tests.support import FLOAT, HALF, LAYOUTS, check, main_kernels, new_graph, output, tensor
+from tests.sweeps import spread
 
+ARCHITECTURES = ("gfx942", "sm_90", "gfx1100")
 # Names in which a number is a width or a shape: types, conversions and builtins.
 SIZED = re.compile(r"[iu](8|16|32|64)|_Float16|(from|to)_b?float16|__builtin_\w+|(exp|log)(2|m1|1p)f?")
 
@@ -67,14 +69,15 @@ def test_the_checks_notice_what_they_look_for():
     assert unused_functions(source) == ["idle"]
 
 
-@pytest.mark.parametrize("family", list(families()))
-def test_every_family_has_no_numbered_name_and_no_idle_helper(family):
-    for sample, architecture in zip(families()[family], ("gfx942", "sm_90", "gfx1100")):
-        for source in recipe_of(sample.graph(dnnjit.create_handle(architecture)), gpu_target(architecture)).sources:
-            assert not numbered_names(source), sample.name
-            assert not unused_functions(source), sample.name
-            assert "#if" not in source and "#include" not in source
-            assert architecture == "sm_90" or "asm" not in code_of(source)
+@pytest.mark.parametrize(("family", "architecture"), spread(families(), ARCHITECTURES))
+def test_every_family_has_no_numbered_name_and_no_idle_helper(family, architecture):
+    samples = families()[family]
+    sample = samples[ARCHITECTURES.index(architecture) % len(samples)]
+    for source in recipe_of(sample.graph(dnnjit.create_handle(architecture)), gpu_target(architecture)).sources:
+        assert not numbered_names(source), sample.name
+        assert not unused_functions(source), sample.name
+        assert "#if" not in source and "#include" not in source
+        assert architecture == "sm_90" or "asm" not in code_of(source)
 
 
 def test_the_docs_show_the_main_loop_that_is_generated():

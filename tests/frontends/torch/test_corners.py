@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 
 from dnnjit.interop.torch_backend import FallbackWarning
+from tests.sweeps import slow
 
 F, NAN, INF = torch.nn.functional, math.nan, math.inf
 
@@ -93,10 +94,6 @@ OTHERS += (
     lambda x: F.prelu(x, torch.full([1], 0.25, dtype=x.dtype)),
     lambda x: x.clamp(-1, 1),
 )
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
