@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.backends.launch import UNNAMED, Launch, Purpose
+from dnnjit.operations import OPERATIONS
 
 _LONGEST = 56  # characters, before a suffix
 
@@ -28,7 +29,8 @@ def named(launch: Launch, spec: GraphSpec, nodes: Sequence[int], is_first_pass: 
 
     A first pass is a reduction whose last node needs another kernel too, as a normalisation does.
     """
-    words = [word for word, _ in itertools.groupby(_word(spec, spec.nodes[at]) for at in nodes)]
+    computing = [at for at in nodes if not OPERATIONS[spec.nodes[at].op].is_view]
+    words = [word for word, _ in itertools.groupby(_word(spec, spec.nodes[at]) for at in computing or nodes)]
     name = textwrap.shorten(" ".join(words), _LONGEST, placeholder=" etc").replace(" ", "_")
     if launch.purpose is not Purpose.MAIN:
         name += f"_{launch.purpose.value}"
