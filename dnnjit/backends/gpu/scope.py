@@ -20,7 +20,7 @@ from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, flat
-from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Var
+from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Size, Var
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.scalar import Expr, Load
 
@@ -206,15 +206,18 @@ class Scope:
         return "".join(f"[{self.index(index)}]" for index in indices)
 
     def guard(self, conditions: Guard) -> str:
-        return " && ".join(sorted(map(self._condition, conditions)))
+        # Masks on run-time sizes are tested at every step. With counters beside the limit, they share a lane's sum.
+        is_dynamic = any(isinstance(atom, Size) for condition in conditions for atom in condition.atoms())
+        counters = {scope._counter for scope in self._chain if is_dynamic}
+        return " && ".join(sorted(self._condition(condition, counters) for condition in conditions))
 
     def inside(self, conditions: Guard) -> str:
         """A guard, by a name if it is long."""
         text = self.guard(conditions)
         return self.home(*conditions).declare("bool", "is_inside", text) if len(conditions) > 1 else text
 
-    def _condition(self, condition: Index) -> str:
-        varying = condition.part(bool)
+    def _condition(self, condition: Index, counters: set[Var | None]) -> str:
+        varying = condition.part(lambda used: not used <= counters)
         if not varying.terms:
             return f"{self.index(condition)} >= 0"
         if max(varying.terms.values()) < 0:
