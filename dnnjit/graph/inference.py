@@ -77,7 +77,7 @@ class Inference:
         if OPERATIONS[node.op].is_matrix_product:
             for tensor in set(filter(None, node.inputs)) - self._multiplied:
                 self._multiplied.add(tensor)
-                if tensor._declared.is_virtual and self._types.io.itemsize == 2:
+                if tensor._declared.is_virtual and self._types.io.is_narrow_float:
                     self.forget(tensor)
 
     def forget(self, tensor: Tensor) -> None:
@@ -176,7 +176,7 @@ class Inference:
             return tensor._declared.dtype
         if tensor is index_of(node):
             return DataType.INT32
-        if not tensor._declared.is_virtual or (io.itemsize == 2 and tensor in self._multiplied):
+        if not tensor._declared.is_virtual or (io.is_narrow_float and tensor in self._multiplied):
             return io
         if intermediate is not NOT_SET:
             return intermediate

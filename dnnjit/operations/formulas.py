@@ -39,7 +39,7 @@ _IN_HIPDNN = frozenset(
 )
 
 # Of the graph, the result's gradient and the inputs. It gives the one input's gradient, or a tuple. An activation
-# needs none, since its backward mode is its gradient, and nor does a result that is constant in stretches.
+# needs none, since its backward mode is its gradient.
 Gradient: TypeAlias = Callable[..., Any] | None
 
 
@@ -142,12 +142,13 @@ def _is_exact_on_integers(attrs: Attrs) -> bool:
 
 def _gradient(node: Backward) -> Sequence[Any]:
     name = node.attrs["mode"]
-    if name.endswith("_BWD"):
-        raise NotSupportedError(f"{node.label}: {name} has no gradient")
-    if name.endswith("_FWD"):
+    if rule := FORMULAS[name].gradient:
+        gradients = rule(node.g, node.loss, *node.inputs)
+    elif name.endswith("_FWD"):
         given = {keyword: node.attrs.get(attr) for keyword, attr, _, _ in _PARAMETERS}
-        return [node.g.pointwise(node.loss, *node.inputs, mode=name.replace("_FWD", "_BWD"), **given)]
-    gradients = rule(node.g, node.loss, *node.inputs) if (rule := FORMULAS[name].gradient) else ()
+        gradients = node.g.pointwise(node.loss, *node.inputs, mode=name.replace("_FWD", "_BWD"), **given)
+    else:
+        raise NotSupportedError(f"{node.label}: {name} has no gradient")
     return gradients if isinstance(gradients, tuple) else [gradients]
 
 

@@ -145,6 +145,7 @@ def _greater_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 _exact = partial(mode, on_integers=True)
+_stepwise = partial(_exact, gradient=lambda *_: ())  # its gradient is zero wherever it has one
 
 
 class Pointwise(Entries[T]):
@@ -186,11 +187,11 @@ class Pointwise(Entries[T]):
     sqrt = mode("SQRT", _primitive("sqrt"), lambda g, dy, x: g.mul(dy, g.mul(g.rsqrt(x), 0.5)))(unary)
     tan = mode("TAN", _primitive("tan"), lambda g, dy, x: g.mul(dy, g.add_square(1, g.tan(x))))(unary)
     abs = _exact("ABS", _magnitude, lambda g, dy, x: g.mul(dy, sign(g, x)))(unary)
-    ceil = _exact("CEIL", _rounding("ceil"))(unary)
-    floor = _exact("FLOOR", _rounding("floor"))(unary)
+    ceil = _stepwise("CEIL", _rounding("ceil"))(unary)
+    floor = _stepwise("FLOOR", _rounding("floor"))(unary)
     identity = _exact("IDENTITY", lambda x: x, lambda g, dy, x: dy)(unary)
 
-    @_exact("GEN_INDEX", lambda x, axis=0: x)
+    @_stepwise("GEN_INDEX", lambda x, axis=0: x)
     def gen_index(self, input: T, axis: int, **options: Unpack[Options]) -> T:
         return add_pointwise(self, [input], options, axis=axis)
 
@@ -205,15 +206,15 @@ class Pointwise(Entries[T]):
     pow = mode("POW", _power, _power_gradients)(numbered)
     max = _exact("MAX", scalar.maximum, _greater_gradients)(numbered)
     min = _exact("MIN", scalar.minimum, lambda g, dy, a, b: _greater_gradients(g, dy, b, a))(numbered)
-    cmp_eq = _exact("CMP_EQ", lambda a, b: apply("eq", a, b))(comparison)
-    cmp_neq = _exact("CMP_NEQ", lambda a, b: apply("ne", a, b))(comparison)
-    cmp_gt = _exact("CMP_GT", lambda a, b: a > b)(comparison)
-    cmp_ge = _exact("CMP_GE", lambda a, b: a >= b)(comparison)
-    cmp_lt = _exact("CMP_LT", lambda a, b: a < b)(comparison)
-    cmp_le = _exact("CMP_LE", lambda a, b: a <= b)(comparison)
-    logical_and = _exact("LOGICAL_AND", lambda a, b: _truth(a) & _truth(b))(binary)
-    logical_or = _exact("LOGICAL_OR", lambda a, b: _truth(a) | _truth(b))(binary)
-    logical_not = _exact("LOGICAL_NOT", lambda x: apply("eq", x, 0))(unary)
+    cmp_eq = _stepwise("CMP_EQ", lambda a, b: apply("eq", a, b))(comparison)
+    cmp_neq = _stepwise("CMP_NEQ", lambda a, b: apply("ne", a, b))(comparison)
+    cmp_gt = _stepwise("CMP_GT", lambda a, b: a > b)(comparison)
+    cmp_ge = _stepwise("CMP_GE", lambda a, b: a >= b)(comparison)
+    cmp_lt = _stepwise("CMP_LT", lambda a, b: a < b)(comparison)
+    cmp_le = _stepwise("CMP_LE", lambda a, b: a <= b)(comparison)
+    logical_and = _stepwise("LOGICAL_AND", lambda a, b: _truth(a) & _truth(b))(binary)
+    logical_or = _stepwise("LOGICAL_OR", lambda a, b: _truth(a) | _truth(b))(binary)
+    logical_not = _stepwise("LOGICAL_NOT", lambda x: apply("eq", x, 0))(unary)
 
     @_exact(
         "BINARY_SELECT",
