@@ -249,6 +249,8 @@ class Lifecycle(Builder):
     def deselect_numeric_notes(self, notes: Iterable[NumericalNote] | NumericalNote) -> Self:
         """Plans that would have one of these notes are made without it."""
         names = {note.name for note in _several(NumericalNote, notes)}
+        if names & {"WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6"}:
+            names.add("WINOGRAD")
         return self._filter(replace(self._filters, notes=self._filters.notes | names))
 
     def deselect_behavior_notes(self, notes: Iterable[BehaviorNote] | BehaviorNote) -> Self:

@@ -148,3 +148,11 @@ def test_tuning_a_real_graph(monkeypatch, tmp_path):
     again = two_products()
     run_two_products(again)
     assert again.get_plan_name() == "tuned" and again.kernels == g.kernels
+
+
+@pytest.mark.parametrize("note", ["WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6"])
+def test_deselecting_a_winograd_tile_turns_winograd_off(note):
+    g = dnnjit.Graph(handle=dnnjit.create_handle("cpu"))
+    g.conv_fprop(g.tensor([8, 64, 28, 28], [50176, 1, 1792, 64]), g.tensor([64, 64, 3, 3]), 1).set_output(True)
+    assert g.get_numerical_notes() == [numerical_note.WINOGRAD]
+    assert g.deselect_numeric_notes(numerical_note[note]).get_numerical_notes() == []
