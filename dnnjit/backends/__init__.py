@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.ir.anchors import Contract, Kernel, Reduce
 
 if TYPE_CHECKING:
     from dnnjit.backends.choice import Choice
     from dnnjit.backends.gpu.targets import GpuTarget
     from dnnjit.backends.launch import Launch
-    from dnnjit.ir.anchors import Kernel
 
 Target: TypeAlias = "CpuTarget | GpuTarget"
 
@@ -19,9 +19,15 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
     """The launches that do a kernel's work, in order."""
     # Imported here so that a process loads only the emitters that it uses.
     if isinstance(target, CpuTarget):
-        from dnnjit.backends.cpu.emit import emit_for_cpu
+        from dnnjit.backends.cpu import maps, products, reductions
 
-        return emit_for_cpu(kernel, target, choice)
-    from dnnjit.backends.gpu.emit import emit_for_gpu
+        if isinstance(kernel.anchor, Contract):
+            return products.emit_contract(kernel, target, choice)
+        is_reduction = isinstance(kernel.anchor, Reduce)
+        return reductions.emit_reduce(kernel, target) if is_reduction else [maps.emit_map(kernel, target)]
+    from dnnjit.backends.gpu import contract, sweep
 
-    return emit_for_gpu(kernel, target, choice)
+    if isinstance(kernel.anchor, Contract):
+        return contract.emit_contract(kernel, target, choice)
+    is_reduction = isinstance(kernel.anchor, Reduce)
+    return sweep.emit_reduce(kernel, target, choice) if is_reduction else [sweep.emit_map(kernel, target, choice)]

@@ -13,7 +13,7 @@ from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
-from dnnjit.compiler.recipe import Argument, Group, Recipe, Step, formula
+from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Reduce
 from dnnjit.ir.value import Value
@@ -63,7 +63,7 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
     return Recipe(
         list(sources),
         steps,
-        [Group(list(nodes), reason) for nodes, reason in groups],
+        [FusedNodes(list(nodes), reason) for nodes, reason in groups],
         [formula(value.nbytes) for value in temporaries],
         list(_in_place_pairs([kernel for work in fused for kernel in work.kernel.in_turn])),
         alternatives,

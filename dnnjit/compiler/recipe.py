@@ -1,4 +1,4 @@
-"""A plan as plain data: all that is needed to compile, launch and explain a graph, at any of its run-time sizes."""
+"""All that is needed to compile, launch and explain a graph at any of its run-time sizes, as plain data."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Step(NamedTuple):
     notes: list[str]
 
 
-class Group(NamedTuple):
+class FusedNodes(NamedTuple):
     """Nodes that were fused, and why they are not part of an earlier group."""
 
     nodes: list[int]
@@ -68,7 +68,7 @@ class Group(NamedTuple):
 class Recipe(NamedTuple):
     sources: list[str]  # each once
     steps: list[Step]
-    groups: list[Group]
+    groups: list[FusedNodes]
     temporaries: list[Formula]  # bytes
     in_place: list[list[int]]  # the [input, output] pairs that may be one array
     alternatives: int  # the ranks that the TILE knob tells apart
@@ -90,7 +90,7 @@ class Recipe(NamedTuple):
         steps = [Step(*step) for step in read.steps]
         for step in steps:
             step.arguments[:] = [Argument(*argument) for argument in step.arguments]
-        return read._replace(steps=steps, groups=[Group(*group) for group in read.groups])
+        return read._replace(steps=steps, groups=[FusedNodes(*group) for group in read.groups])
 
 
 def derive(form: str, number: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -121,7 +122,7 @@ class Inference:
             raise GraphError(f"{tensor} is passed by value, so it must have one element, not {list(declared.dims)}")
         is_index = tensor in self._first_node and tensor is index_of(self._nodes[self._first_node[tensor]])
         dtype = declared.dtype if declared.dtype is not NOT_SET else DataType.INT32 if is_index else self._types.io
-        return _described(tensor, role, dtype, declared.dims, layouts.packed(declared.dims, range(len(declared.dims))))
+        return _described(tensor, role, dtype, declared.dims, layouts.packed(declared.dims))
 
     def _resolve(self, node: Node) -> NodeSpec:
         operation = OPERATIONS[node.op]
@@ -208,7 +209,7 @@ def _described(tensor: Tensor, role: Role, dtype: DataType, dims: Dims, usual_st
     if len(strides) != len(dims):
         raise GraphError(f"{tensor} has the dimensions {list(dims)} but {len(strides)} strides, {list(strides)}")
     spec = TensorSpec(role, dtype, dims, strides, max(declared.alignment, dtype.itemsize), declared.value)
-    if max(spec.nbytes, layouts.packed((1, *dims), range(len(dims) + 1))[0]) > MAX_BYTES:
+    if max(spec.nbytes, math.prod(dims)) > MAX_BYTES:
         raise GraphError(f"{tensor} {list(dims)} with the strides {list(strides)} is past the limit of 2^48 bytes")
     return spec
 

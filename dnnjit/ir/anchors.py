@@ -14,7 +14,7 @@ from typing import TypeAlias
 from dnnjit._dtypes import DataType
 from dnnjit.ir import scalar
 from dnnjit.ir.combiners import Combiner, sums
-from dnnjit.ir.index import Guard, Index, Var, guard, product
+from dnnjit.ir.index import Guard, Index, Var, product
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
@@ -124,14 +124,6 @@ def with_exprs(stores: Sequence[Store], change: Callable[[list[Expr]], list[Expr
 
 def with_results(stores: Sequence[Store], results: Mapping[Expr, Expr]) -> list[Store]:
     return with_exprs(stores, lambda exprs: scalar.rewrite(exprs, lambda expr: results.get(expr, expr)))
-
-
-def reindex_stores(stores: Sequence[Store], change: Callable[[Index], Index]) -> tuple[Store, ...]:
-    exprs = scalar.reindex([store.expr for store in stores], change)
-    return tuple(
-        Store(store.value, change(store.offset), expr, guard(map(change, store.guard)))
-        for store, expr in zip(stores, exprs)
-    )
 
 
 @dataclass(frozen=True)

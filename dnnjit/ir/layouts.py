@@ -17,9 +17,9 @@ def order_of(dims: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [next(by_stride) if axis in telling else axis for axis in range(rank)]
 
 
-def packed(dims: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def packed(dims: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     strides, step = [1] * len(dims), 1
-    for axis in reversed(order):
+    for axis in reversed(order or range(len(dims))):
         strides[axis], step = step, step * dims[axis]
     return tuple(strides)
 

@@ -19,7 +19,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 Attrs: TypeAlias = Mapping[str, Any]
 
 
-class Port(NamedTuple):
+class PortName(NamedTuple):
     name: str
     is_optional: bool
     is_list: bool
@@ -75,7 +75,7 @@ class Operation:
 
     def __post_init__(self) -> None:
         self.inputs, self.outputs = (
-            [Port(word.rstrip("?*"), "?" in word, "*" in word) for word in side.split()]
+            [PortName(word.rstrip("?*"), "?" in word, "*" in word) for word in side.split()]
             for side in self.ports.split("->")
         )
 

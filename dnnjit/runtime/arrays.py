@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
+from dnnjit.ir.layouts import packed
 
 # Places, as DLPack's device type and number.
 HOST = (1, 0)
@@ -43,13 +44,6 @@ def address_of(array: NDArray[Any]) -> int:
     """As `array.ctypes.data`, in a tenth of the time."""
     address: int = DATA_POINTERS[id(array) >> 3]
     return address
-
-
-def packed(dims: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(dims)
-    for axis in range(len(dims) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * dims[axis]
-    return tuple(strides)
 
 
 def view(address: int, dtype: DataType, dims: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import DeviceError, GraphError
-from dnnjit.runtime.arrays import HOST, NOWHERE, Array, describe, packed
+from dnnjit.ir.layouts import packed
+from dnnjit.runtime.arrays import HOST, NOWHERE, Array, describe
 from dnnjit.runtime.devices.base import Memory
 from dnnjit.runtime.devices.cpu import HostMemory
 from dnnjit.runtime.handle import Handle, checked, create_handle

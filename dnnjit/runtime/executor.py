@@ -14,6 +14,7 @@ from dnnjit._errors import DeviceError, GraphError
 from dnnjit._spec import Role
 from dnnjit.compiler.memory import rounded_up
 from dnnjit.compiler.recipe import Step
+from dnnjit.ir.layouts import packed
 from dnnjit.runtime import arrays, staging
 from dnnjit.runtime.arrays import ANY_GPU, DATA_POINTERS, HOST, Array
 from dnnjit.runtime.buffer import Buffer
@@ -198,7 +199,7 @@ class Executor:
             raise GraphError(f"the workspace is {place_name(place)}, but the graph runs on {self._device.name}")
         if (nbytes := math.prod(array.dims) * array.dtype.itemsize) < self._plan.workspace_size:
             raise GraphError(f"the workspace has {nbytes:,} bytes, but {self._plan.workspace_size:,} are needed")
-        steps = zip(array.dims, array.strides, arrays.packed(array.dims))
+        steps = zip(array.dims, array.strides, packed(array.dims))
         if not array.is_writable or any(dim > 1 and stride != dense for dim, stride, dense in steps):
             raise GraphError("the workspace must be writable and contiguous")
         return rounded_up(given._address(stream) if isinstance(given, Buffer) else array.address)

@@ -14,8 +14,8 @@ import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
+from dnnjit.ir.layouts import packed
 from dnnjit.runtime import handle as core
-from dnnjit.runtime.arrays import packed
 from dnnjit.runtime.buffer import Buffer
 
 _automatic_uids = itertools.count(1 << 32)  # far from any that a script would choose

@@ -14,7 +14,7 @@ from dnnjit.graph.builder import MAX_NODES, Builder
 from dnnjit.graph.json.reader import VALUE_TYPES, Reader
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
-from dnnjit.operations.entry import Port
+from dnnjit.operations.entry import PortName
 from dnnjit.operations.json_form import PREFIX, Json
 
 MAX_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequen
     operation = OPERATIONS[node.op]
     form = operation.json
 
-    def ports(described: Sequence[Port], positions: Sequence[int | None]) -> Json:
+    def ports(described: Sequence[PortName], positions: Sequence[int | None]) -> Json:
         given = [None if at is None else uids[at] for at in positions]
         named = {form.key(p.name): given if p.is_list else uid for p, uid in zip(described, [*given, None, None])}
         return {k: uid for k, uid in named.items() if uid is not None or (form.writes_absent_ports and PREFIX not in k)}

@@ -15,7 +15,7 @@ from dnnjit.graph.builder import Builder
 from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
-from dnnjit.operations.entry import Port
+from dnnjit.operations.entry import PortName
 from dnnjit.operations.json_form import PREFIX, SUFFIX, Reading
 
 VALUE_TYPES = {
@@ -56,7 +56,7 @@ def _parse_node(number: int, given: object) -> _Node:
         if key.endswith(SUFFIX) and key not in known and value != []:
             fields.refuse(f"dnnjit's {op} has no {key.removesuffix(SUFFIX)!r} tensor")
 
-    def uids(ports: Sequence[Port]) -> Iterator[int | None]:
+    def uids(ports: Sequence[PortName]) -> Iterator[int | None]:
         for port in ports:
             if port.is_list:
                 yield from fields.integers(form.key(port.name))
