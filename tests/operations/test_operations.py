@@ -55,7 +55,13 @@ def test_operation_with_run_time_sizes(name, device):
 @pytest.mark.parametrize("dtype", [data_type.INT8, data_type.UINT8, data_type.INT32, data_type.INT64])
 @pytest.mark.parametrize("name", EXACT)
 def test_operation_on_integers(name, dtype, device):
-    check(catalogue.fill(new_graph(device, dtype), name, "last"), integers=True)
+    g = catalogue.fill(new_graph(device, dtype), name, "last")
+    verdict = check(g, integers=True, may_be_inconclusive=True).check()
+    # Only what is computed in floats may be left open, since it may land on a half and round either way.
+    in_floats = {
+        y for node, spec in zip(g._nodes, g._resolved().spec.nodes) if spec.compute.is_float for y in node.outputs
+    }
+    assert {y for y, comparison in verdict.comparisons.items() if comparison.weakness} <= in_floats
 
 
 @pytest.mark.devices("cpu", "sim:gfx942")
@@ -145,4 +151,5 @@ def test_prelu_backward_meets_miopens_tolerances(dtype, tolerance, weights, devi
     g = new_graph(device, dtype)
     dy, x = (tensor(g, [256, 4, 1, 1, 8723]) for _ in range(2))
     output(*g.prelu_backward(dy, x, tensor(g, [weights])))
-    assert all(result.rms_error < tolerance for result in check(g).check().comparisons.values())
+    verdict = check(g, may_be_inconclusive=True).check()  # the bound on a sum of millions of terms is wide
+    assert all(result.rms_error < tolerance for result in verdict.comparisons.values())
