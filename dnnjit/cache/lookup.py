@@ -26,10 +26,17 @@ UNHASHED_FOLDERS = frozenset({"__pycache__", "cli", "frontends", "interop", "ref
 
 class Compiler(Protocol):
     @property
-    def identity(self) -> str: ...
+    def identity(self) -> str:
+        """Differs whenever the same source and options could give other code. Quick, and compiles nothing.
+
+        Raises CompileError, saying how to get the compiler, if there is none.
+        """
+
     @property
     def options(self) -> tuple[str, ...]: ...
-    def compile(self, source: str) -> bytes: ...
+
+    def compile(self, source: str) -> bytes:
+        """Calls from several threads run in parallel. Any failure, a crash included, is a CompileError."""
 
 
 class CacheInfo(NamedTuple):

@@ -117,9 +117,8 @@ def bench(
 ) -> None:
     """Verify each problem, then time it."""
     from dnnjit.cli.bench import Settings, bench, check_chart_path
-    from dnnjit.cli.running import require_execution
 
-    require_execution((handle := open_handle(device)).device)
+    (handle := open_handle(device)).device.require_execution()
     if chart:
         check_chart_path(chart)
     inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle)

@@ -12,7 +12,7 @@ from dnnjit._errors import GraphError
 from dnnjit._spec import Role
 from dnnjit.cli.console import Status, complain, say
 from dnnjit.cli.inputs import open_handle
-from dnnjit.cli.running import Run, require_execution, traffic
+from dnnjit.cli.running import Run, traffic
 from dnnjit.cli.sampling import operations
 from dnnjit.frontends.miopen import command_problems, find_commands
 from dnnjit.frontends.miopen.builders import BACKWARD, BIAS, DATA, FORWARD, WEIGHTS, Convolution, Problem, Reading
@@ -163,7 +163,7 @@ def driver(words: Sequence[str], device: str | None) -> Status:
         _say_flags(COMMANDS[words[0]][0])
         return Status.DONE
     command, handle = Command(words), open_handle(device)
-    require_execution(handle.device)
+    handle.device.require_execution()
     for flag, most in (("iter", 10**6), ("verify", 2), ("time", 1), ("wall", 2)):
         command.integer(flag, 0, most)
     problems = command_problems(command, Changes(), handle)

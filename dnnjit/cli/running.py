@@ -8,16 +8,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dnnjit._errors import DeviceError, Error
+from dnnjit._errors import DeviceError
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.cli.console import size
 from dnnjit.cli.sampling import BUDGET, LONG_SUM, SampledTrial, longest_sum
 from dnnjit.graph.enums import NumericalNote
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.tuning import autotune
-from dnnjit.graph.verification import Verdict
+from dnnjit.graph.tuning import autotune, seconds_each
+from dnnjit.graph.verification import Verdict, uploaded
 from dnnjit.runtime.arrays import HOST
-from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.devices.base import Device
 
 _LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
@@ -32,23 +31,13 @@ def traffic(spec: GraphSpec, roles: tuple[Role, ...] = (Role.INPUT, Role.OUTPUT)
     return sum(min(tensor.nbytes, math.prod(tensor.dims) * tensor.dtype.itemsize) for tensor in tensors)
 
 
-def require_execution(device: Device) -> None:
-    if not device.can_execute:
-        raise Error(f"{device.name} builds but cannot execute; give a device such as hip, cpu or sim:{device.name}")
-
-
 def timings(device: Device, launch: Callable[[], None], duration: float) -> list[float]:
     """Samples of the seconds that one launch takes, gathered over about `duration`."""
     launch()
     once = max(device.time(launch, 0), 1e-7)
     repeats = min(1000, math.ceil(_SHORTEST_SAMPLE / once))
-
-    def sample() -> None:
-        for _ in range(repeats):
-            launch()
-
     samples = max(_FEWEST_SAMPLES, min(1000, round(duration / (once * repeats))))
-    return [device.time(sample, 0) / repeats for _ in range(samples)]
+    return [seconds_each(device, 0, launch, repeats) for _ in range(samples)]
 
 
 class Run:
@@ -96,14 +85,7 @@ class Run:
         return Verdict({y: second.comparisons[y] if c.weakness else c for y, c in first.comparisons.items()}, {})
 
     def _on_device(self) -> dict[Any, Any]:
-        pack = dict(self._pack)
-        for tensor, array in self._pack.items():
-            if not tensor.get_is_pass_by_value():
-                buffer = pack[tensor] = Buffer.like(tensor)
-                buffer.host()[...] = array
-                buffer.mark_host_modified()
-                buffer.device()
-        return pack
+        return uploaded(self._pack, self._graph._handle_in_use())
 
     def launcher(self, *, defeats_cache: bool = False) -> Callable[[], None]:
         """A launch that copies nothing. To defeat a GPU's cache, launches take turns among copies of the data."""

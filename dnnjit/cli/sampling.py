@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from dnnjit import reference
 from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.verification import Trial, Verdict, estimates
+from dnnjit.graph.tensor import Tensor
+from dnnjit.graph.verification import Trial
 
 BUDGET = 2**23  # elements for the reference to get through
 LONG_SUM = 2**15  # terms, from which rounding could hide a few that were left out
@@ -164,30 +165,24 @@ class SampledTrial(Trial):
             if array.size >= LONG_SUM and array.dtype.kind not in "biu":
                 array[...] = np.abs(firsts.setdefault(array.shape, array))
 
-    def _taken(self, at: int, array: NDArray[Any]) -> NDArray[Any]:
+    def _taken(self, tensor: Tensor, array: NDArray[Any]) -> NDArray[Any]:
         for cut in self._cuts:
-            array = cut.take(at, array)
+            array = cut.take(self._tensors.index(tensor), array)
         return array
 
     @functools.cached_property
-    def _expected_sample(self) -> dict[int, reference.Estimate]:
-        inputs = {at: self._taken(at, self.inputs[t]) for at, t in enumerate(self._tensors) if t in self.inputs}
-        return estimates(self._sample, inputs)
+    def _expected_sample(self) -> dict[Tensor, reference.Estimate]:
+        return self._estimated(self._sample, {tensor: self._taken(tensor, x) for tensor, x in self.inputs.items()})
 
-    def check(self) -> Verdict:
+    def _compared(self, tensor: Tensor, actual: NDArray[Any]) -> reference.Comparison:
         if not (self._cuts or self._is_exact):
-            return super().check()
-        comparisons = {}
-        for at, expected in self._expected_sample.items():
-            whole = self.outputs[tensor := self._tensors[at]]
-            whole = whole.view(np.uint8) if whole.dtype == bool else whole
-            expected = replace(expected, bound=np.zeros_like(expected.bound)) if self._is_exact else expected
-            result = reference.compare(self._taken(at, whole), expected)
-            if not result.ok:
-                result = replace(result, first_mismatch="of the sample " * bool(self._cuts) + result.first_mismatch)
-            # Outputs start as NaN, so this finds what was never written, in the sample or not.
-            elif np.isfinite(expected.bound + expected.value).all() and (lost := np.count_nonzero(np.isnan(whole))):
-                first = tuple(map(int, np.argwhere(np.isnan(whole))[0]))
-                result = reference.Comparison(int(lost), math.inf, math.nan, f"at {first}: got nan")
-            comparisons[tensor] = result
-        return Verdict(comparisons, {t: count for t, storage in self._storage.items() if (count := storage.strays())})
+            return super()._compared(tensor, actual)
+        expected = self._expected_sample[tensor]
+        expected = replace(expected, bound=np.zeros_like(expected.bound)) if self._is_exact else expected
+        if not (result := reference.compare(self._taken(tensor, actual), expected)).ok:
+            return replace(result, first_mismatch="of the sample " * bool(self._cuts) + result.first_mismatch)
+        # Outputs start as NaN, so this finds what was never written, in the sample or not.
+        if np.isfinite(expected.bound + expected.value).all() and (lost := np.count_nonzero(np.isnan(actual))):
+            first = tuple(map(int, np.argwhere(np.isnan(actual))[0]))
+            return reference.Comparison(int(lost), math.inf, math.nan, f"at {first}: got nan")
+        return result

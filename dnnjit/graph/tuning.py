@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from dnnjit import _settings
 from dnnjit._errors import CompileError, DeviceError, Error
-from dnnjit._spec import Role
 from dnnjit.graph.lifecycle import Lifecycle
-from dnnjit.graph.verification import Trial
-from dnnjit.runtime.buffer import Buffer
+from dnnjit.graph.verification import Trial, uploaded
+from dnnjit.runtime.devices.base import Device
 from dnnjit.runtime.executor import Executor, Pack
 from dnnjit.runtime.handle import Handle
 
@@ -37,7 +36,7 @@ def autotune(graph: Lifecycle, trial: Trial | None = None) -> list[Timing]:
     if not (device := graph._planner()[0].device).can_execute:
         raise DeviceError(f"{device.name} can be built for, but tuning needs a device that runs")
     trial = trial or Trial(graph)
-    return select_fastest(graph, functools.partial(_problem, trial), _on_device(graph, trial))
+    return select_fastest(graph, functools.partial(_problem, trial), uploaded(trial.pack, graph._handle_in_use()))
 
 
 def select_fastest(
@@ -82,31 +81,22 @@ def _problem(trial: Trial, run: Executor) -> str:
     return str(verdict) if verdict.is_wrong else ""  # Wide bounds are the graph's doing, not a plan's.
 
 
-def _on_device(graph: Lifecycle, trial: Trial) -> Pack:
-    pack: dict[object, object] = {}
-    for tensor, array in trial.pack.items():
-        if graph._resolved()[tensor].role is Role.BY_VALUE:
-            pack[tensor] = array
-        else:
-            buffer = pack[tensor] = Buffer.like(tensor, graph._handle_in_use())
-            buffer.host()[...] = array
-    return pack
+def seconds_each(device: Device, stream: int, launch: Callable[[], None], count: int) -> float:
+    """From one timing of several launches in a row."""
+
+    def repeat() -> None:
+        for _ in range(count):
+            launch()
+
+    return device.time(repeat, stream) / count
 
 
 def _time(handle: Handle, runs: list[Executor], pack: Pack) -> list[float]:
     """Each one's median. They take turns, so that a drift in the machine's speed falls on all alike."""
     device, stream = handle.device, handle._stream or 0
-
-    def timer(run: Executor) -> Callable[[int], float]:
+    for run in runs:
         run(pack)
-
-        def repeat(count: int) -> None:
-            for _ in range(count):
-                run(pack)
-
-        return lambda count: device.time(lambda: repeat(count), stream) / count
-
-    timers = list(map(timer, runs))
+    timers = [functools.partial(seconds_each, device, stream, functools.partial(run, pack)) for run in runs]
     samples: list[list[float]] = [[] for _ in timers]
     repeats = min(_MAX_REPEATS, math.ceil(_ROUND_SECONDS / max(timers[0](1), 1e-9)))
     for turn in range(_ROUNDS):

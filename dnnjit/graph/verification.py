@@ -8,6 +8,7 @@ A Trial holds the data apart from the run, for callers that execute the graph in
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +23,10 @@ from dnnjit._spec import GraphSpec, Role, TensorSpec
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations import OPERATIONS
 from dnnjit.reference._narrowing import evaluate_narrowly
+from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.handle import Handle
 
 Array: TypeAlias = NDArray[Any]
 
@@ -31,17 +35,12 @@ _LOOSE = 2.0**-5  # of an element's size: a bound that is worth the time of narr
 _LEAST_MAGNITUDE = 2.0**-6
 _LEAST_SCALE = 2.0**-8  # with the least magnitude, float16's least normal number
 
-# Inputs that make no sense with a sign, by operation or pointwise mode and place.
-_POSITIVE, _EPSILON, _MOMENTUM = (0.5, 1.5), (1e-4, 1e-3), (0.05, 0.2)
-_RANGES: dict[str, dict[int, tuple[float, float]]] = {
-    "batchnorm": {4: _POSITIVE, 5: _EPSILON, 6: _MOMENTUM},
-    "batchnorm_inference": {2: _POSITIVE},
-    "batchnorm_inference_variance_ext": {2: _POSITIVE, 5: _EPSILON},
-    "batchnorm_backward": {4: _POSITIVE, 5: _EPSILON},
-    **{op: {3: _EPSILON} for op in ("layernorm", "instancenorm", "rmsnorm")},
-    **{op: {4: _POSITIVE} for op in ("layernorm_backward", "instancenorm_backward")},
-    "rmsnorm_backward": {3: _POSITIVE},
-    **{mode: {0: (0.125, 4.0)} for mode in ("LOG", "SQRT", "RSQRT", "POW")},
+# Inputs that make no sense with a sign: by the name of their port, or the first of a pointwise mode.
+_RANGES = {
+    **dict.fromkeys(("variance", "inv_variance", "prev_running_variance"), (0.5, 1.5)),
+    "epsilon": (1e-4, 1e-3),
+    "momentum": (0.05, 0.2),
+    **dict.fromkeys(("LOG", "SQRT", "RSQRT", "POW"), (0.125, 4.0)),
 }
 
 
@@ -115,7 +114,6 @@ class Trial:
         resolved = graph._resolved()
         self._spec, self._tensors = resolved.spec, resolved.tensors
         self._storage: dict[Tensor, _Storage] = {}
-        self._expected: dict[Tensor, reference.Estimate] = {}
         self.inputs: dict[Tensor, Array] = {}
         ranges, scales = _ranges(self._spec), _scales(self._spec)
         for at, tensor in enumerate(self._tensors):
@@ -137,13 +135,14 @@ class Trial:
         """What `execute` takes."""
         return {**self.inputs, **self.outputs}
 
-    @property
+    @functools.cached_property
     def expected(self) -> dict[Tensor, reference.Estimate]:
         """The reference's results, worked out on first use."""
-        if not self._expected:
-            inputs = {at: self.inputs[tensor] for at, tensor in enumerate(self._tensors) if tensor in self.inputs}
-            self._expected = {self._tensors[at]: y for at, y in estimates(self._spec, inputs).items()}
-        return self._expected
+        return self._estimated(self._spec, self.inputs)
+
+    def _estimated(self, spec: GraphSpec, arrays: Mapping[Tensor, Array]) -> dict[Tensor, reference.Estimate]:
+        inputs = {at: arrays[tensor] for at, tensor in enumerate(self._tensors) if tensor in arrays}
+        return {self._tensors[at]: y for at, y in estimates(spec, inputs).items()}
 
     def reset(self) -> None:
         """Poison the outputs again, so that one run's results cannot pass for the next one's."""
@@ -153,10 +152,23 @@ class Trial:
     def check(self) -> Verdict:
         """Judge what the outputs now hold."""
         comparisons = {
-            tensor: reference.compare(array.view(np.uint8) if array.dtype == bool else array, self.expected[tensor])
+            tensor: self._compared(tensor, array.view(np.uint8) if array.dtype == bool else array)
             for tensor, array in self.outputs.items()
         }
         return Verdict(comparisons, {t: count for t, storage in self._storage.items() if (count := storage.strays())})
+
+    def _compared(self, tensor: Tensor, actual: Array) -> reference.Comparison:
+        return reference.compare(actual, self.expected[tensor])
+
+
+def uploaded(pack: Mapping[Tensor, Array], handle: Handle, into: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
+    """A pack with the same contents in device memory: new buffers, or those of a pack that this gave before."""
+    buffers = {t: into[t] if into else Buffer.like(t, handle) for t in pack if not t.get_is_pass_by_value()}
+    for tensor, buffer in buffers.items():
+        buffer.host()[...] = pack[tensor]
+        buffer.mark_host_modified()
+        buffer.device()
+    return {**pack, **buffers}
 
 
 def verify(
@@ -178,11 +190,11 @@ def estimates(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, ref
 
 
 def _ranges(spec: GraphSpec) -> dict[int | None, tuple[float, float]]:
-    return {
-        node.inputs[place]: limits
-        for node in spec.nodes
-        for place, limits in _RANGES.get(node.attrs["mode"] if node.op == "pointwise" else node.op, {}).items()
-    }
+    ranges: dict[int | None, tuple[float, float]] = {}
+    for node in spec.nodes:
+        names = [node.attrs["mode"]] if node.op == "pointwise" else [port.name for port in OPERATIONS[node.op].inputs]
+        ranges |= {at: _RANGES[name] for at, name in zip(node.inputs, names) if name in _RANGES}
+    return ranges
 
 
 def _scales(spec: GraphSpec) -> dict[int | None, float]:

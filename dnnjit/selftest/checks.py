@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from dnnjit import cache
 from dnnjit._errors import Error
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.verification import Trial
-from dnnjit.runtime.buffer import Buffer
+from dnnjit.graph.verification import Trial, uploaded
 from dnnjit.runtime.devices.base import Device
 from dnnjit.runtime.devices.sim import SimDevice
 from dnnjit.runtime.handle import Handle, set_stream
@@ -63,16 +62,12 @@ class _Lane:
         self.stream, self.handle = device.create_stream(), Handle(device)
         set_stream(self.handle, self.stream.handle)
         self.trial = Trial(graph, seed=seed)
-        self.pack = {tensor: Buffer.like(tensor, self.handle) for tensor in self.trial.pack}
-        self.upload()
+        self.pack = uploaded(self.trial.pack, self.handle)
 
     def upload(self) -> None:
         """The trial's inputs, and NaN in the outputs."""
         self.trial.reset()
-        for tensor, array in self.trial.pack.items():
-            self.pack[tensor].host()[...] = array
-            self.pack[tensor].mark_host_modified()
-            self.pack[tensor].device()
+        uploaded(self.trial.pack, self.handle, into=self.pack)
 
     def download(self) -> Trial:
         """Waits for this stream alone."""

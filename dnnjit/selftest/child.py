@@ -39,8 +39,7 @@ def _driver_version(device: Device) -> dict[str, str]:
 
 def _describe(name: str | None) -> Iterator[dict[str, Any]]:
     try:
-        if not (device := open_device(name)).can_execute:
-            raise Error(f"{device.name} builds but cannot execute; give a device such as hip, cpu or sim:{device.name}")
+        (device := open_device(name)).require_execution()
         compiler = device.compiler.identity
     except Error as error:
         yield {"refusal": str(error)}

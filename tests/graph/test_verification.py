@@ -51,3 +51,13 @@ def test_inputs_give_finite_results_with_tight_bounds(name):
     assert all(np.abs(x).min() >= 2**-14 for x in trial.inputs.values() if x.dtype == np.float16)
     for y in trial.expected.values():
         assert np.isfinite(y.value).all() and np.median(y.bound) <= 2**-9 * np.abs(y.value).max()
+
+
+def test_adalayernorm_and_its_gradient_get_a_positive_epsilon_and_deviation():
+    g = builder(DataType.FLOAT)
+    x, scale, epsilon = g.tensor([64, 8]), g.tensor([1, 8]), g.tensor([1, 1])
+    mean, inverse = g.tensor([64, 1]), g.tensor([64, 1])
+    y = g.adalayernorm("inference", x, scale, epsilon=epsilon)[0]
+    g.adalayernorm_backward(y, x, scale, mean, inverse)[0].set_output(True)
+    inputs = Trial(g).inputs
+    assert 0 < inputs[epsilon].item() <= 1e-3 and inputs[mean].min() < 0 < inputs[inverse].min()

@@ -1,4 +1,4 @@
-"""What the rest of dnnjit needs from a device and its compiler."""
+"""What the rest of dnnjit needs from a device."""
 
 from __future__ import annotations
 
@@ -9,28 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from dnnjit._errors import NotSupportedError
+from dnnjit._errors import Error, NotSupportedError
 
 if TYPE_CHECKING:
     from dnnjit.backends import Target
+    from dnnjit.cache.lookup import Compiler
 
 Slots: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 Run: TypeAlias = Callable[[int], None]  # takes a stream
-
-
-class Compiler(Protocol):
-    @property
-    def identity(self) -> str:
-        """Differs whenever the same source and options could give other code. Quick, and compiles nothing.
-
-        Raises CompileError, saying how to get the compiler, if there is none.
-        """
-
-    @property
-    def options(self) -> tuple[str, ...]: ...
-
-    def compile(self, source: str) -> bytes:
-        """Calls from several threads run in parallel. Any failure, a crash included, is a CompileError."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +80,10 @@ class Device(abc.ABC):
     @property
     def target(self) -> Target:
         return self._target
+
+    def require_execution(self) -> None:
+        if not self.can_execute:
+            raise Error(f"{self.name} builds but cannot execute; give a device such as hip, cpu or sim:{self.name}")
 
     @abc.abstractmethod
     def load(self, binary: bytes, name: str) -> object:
