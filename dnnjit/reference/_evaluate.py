@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,24 +68,32 @@ def _estimate(x: Interval, dtype: DataType) -> Estimate:
     return Estimate(np.array(x.value, np.int64 if dtype is DataType.INT64 else np.float64), x.radius)
 
 
+def walk(
+    spec: GraphSpec,
+    inputs: Mapping[int, ArrayLike],
+    count: int,
+    revise: Callable[[NodeSpec, DataType, list[Interval]], list[Interval]],
+) -> dict[int, Estimate]:
+    """The outputs of the first of `count` runs side by side. `revise` may change a tensor's values in all of them."""
+    last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
+    values: dict[int, list[Interval]] = {}
+    estimates = {}
+    with np.errstate(all="ignore"):
+        for step, node in enumerate(spec.nodes):
+            read = [i for i in node.inputs if i is not None]
+            values |= {i: [_load(i, spec.tensors[i], inputs)] * count for i in read if i not in values}
+            results = [_run(node, spec.tensors, {i: values[i][run] for i in read}) for run in range(count)]
+            for i in results[0]:
+                values[i] = revise(node, spec.tensors[i].dtype, [result[i] for result in results])
+                if spec.tensors[i].role is Role.OUTPUT:
+                    estimates[i] = _estimate(values[i][0], spec.tensors[i].dtype)
+            values = {i: kept for i, kept in values.items() if last_use[i] > step}
+    return estimates
+
+
 def evaluate(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
     """Compute every output of a graph. Inputs, by-value numbers and results are keyed by tensor position.
 
     Uncertainty passes from node to node at its worst, so bounds loosen with each convolution or matmul in a row.
     """
-    last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
-    values: dict[int, Interval] = {}
-    estimates = {}
-    with np.errstate(all="ignore"):
-        for step, node in enumerate(spec.nodes):
-            for i in node.inputs:
-                if i is not None and i not in values:
-                    values[i] = _load(i, spec.tensors[i], inputs)
-            values.update(_run(node, spec.tensors, values))
-            for i in node.outputs:
-                if i is not None and spec.tensors[i].role is Role.OUTPUT:
-                    estimates[i] = _estimate(values[i], spec.tensors[i].dtype)
-            for i in (*node.inputs, *node.outputs):
-                if i is not None and last_use[i] == step:
-                    values.pop(i, None)
-    return estimates
+    return walk(spec, inputs, 1, lambda node, dtype, results: results)

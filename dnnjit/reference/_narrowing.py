@@ -7,15 +7,16 @@ spread. So these bounds are statistical, as those of long sums are.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
-from dnnjit._spec import GraphSpec, NodeSpec, Role
+from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.reference._compare import Estimate
-from dnnjit.reference._evaluate import _estimate, _load, _run
+from dnnjit.reference._evaluate import walk
 from dnnjit.reference._interval import Array, Interval, distance
 
 _REHEARSALS = 8
@@ -35,10 +36,11 @@ def _spread(value: Array, rehearsed: Sequence[Array]) -> Array:
     return np.sqrt(sum(np.square(distance(x, value)) for x in rehearsed) / len(rehearsed))
 
 
-def _rehearse(
-    whole: Interval, own: Sequence[Interval], dtype: DataType, has_steps: bool, rng: np.random.Generator
-) -> tuple[Interval, list[Array]]:
+def _rehearse(rng: np.random.Generator, node: NodeSpec, dtype: DataType, ranges: list[Interval]) -> list[Interval]:
     """A result's narrowed range and its value in each rehearsal, from the range that each rehearsal's inputs give."""
+    whole, *own = ranges
+    if whole.is_exact:
+        return [whole] * len(ranges)
     # The first two err all one way, as a biased implementation would.
     upwards: list[Array] = [True, False, *(rng.random(np.shape(whole.value), np.float32) < 0.5 for _ in own[2:])]
     rehearsed: list[Array] = [np.where(up, x.hi, x.lo) for up, x in zip(upwards, own)]
@@ -46,44 +48,19 @@ def _rehearse(
         ulp = np.where(whole.in_doubt & np.isfinite(whole.value), _HALF_ULP[dtype] * np.abs(whole.value), 0.0)
         rehearsed = [x + np.where(up, ulp, -ulp) for up, x in zip(upwards, rehearsed)]
     spread = _spread(whole.value, rehearsed)
-    if has_steps or not dtype.is_float:
+    if _has_steps(node) or not dtype.is_float:
         jumps = whole.radius > 4 * _SPREADS * spread
-        return whole, [np.where(jumps, np.where(up, whole.hi, whole.lo), x) for up, x in zip(upwards, rehearsed)]
+        rehearsed = [np.where(jumps, np.where(up, whole.hi, whole.lo), x) for up, x in zip(upwards, rehearsed)]
+        return [whole, *map(Interval.exactly, rehearsed)]
     known = np.isfinite(spread) & np.isfinite(whole.value)
-    typical = (
-        np.sqrt(np.mean(np.square(spread[known]))) if known.any() else 0.0
-    )  # one element's spread is a rough guess
+    # One element's spread is a rough guess.
+    typical = np.sqrt(np.mean(np.square(spread[known]))) if known.any() else 0.0
     reach = _SPREADS * np.maximum(spread, typical)
     lo = np.where(known, np.fmax(whole.lo, whole.value - reach), whole.lo)
     hi = np.where(known, np.fmin(whole.hi, whole.value + reach), whole.hi)
-    return Interval(whole.value, lo, hi), rehearsed
+    return [Interval(whole.value, lo, hi), *map(Interval.exactly, rehearsed)]
 
 
 def evaluate_narrowly(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
     """As `evaluate`, at several times its cost, with bounds that grow as real errors do."""
-    last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
-    runs: list[dict[int, Interval]] = [{} for _ in range(1 + _REHEARSALS)]
-    estimates, rng = {}, np.random.default_rng(0)
-    with np.errstate(all="ignore"):
-        for step, node in enumerate(spec.nodes):
-            read = [i for i in node.inputs if i is not None]
-            loaded = {i: _load(i, spec.tensors[i], inputs) for i in read if i not in runs[0]}
-            for values in runs:
-                values.update(loaded)
-            ranges, *rehearsals = (_run(node, spec.tensors, values) for values in runs)
-            for i, whole in ranges.items():
-                tensor = spec.tensors[i]
-                results = [whole] * len(runs)
-                if not whole.is_exact:
-                    own = [rehearsal[i] for rehearsal in rehearsals]
-                    narrowed, rehearsed = _rehearse(whole, own, tensor.dtype, _has_steps(node), rng)
-                    results = [narrowed, *map(Interval.exactly, rehearsed)]
-                for values, result in zip(runs, results):
-                    values[i] = result
-                if tensor.role is Role.OUTPUT:
-                    estimates[i] = _estimate(results[0], tensor.dtype)
-            for values in runs:
-                for i in {*read, *ranges}:
-                    if last_use[i] == step:
-                        del values[i]
-    return estimates
+    return walk(spec, inputs, 1 + _REHEARSALS, functools.partial(_rehearse, np.random.default_rng(0)))

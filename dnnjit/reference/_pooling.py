@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,10 +16,13 @@ from dnnjit.reference._summation import accumulate, all_alike
 from dnnjit.reference._windows import Tap, taps
 
 
-def _pool(x: Array, window: Sequence[Tap], dims: Sequence[int], combine: np.ufunc, start: Array) -> Array:
+def _pool(
+    x: Array, window: Sequence[Tap], dims: Sequence[int], combine: np.ufunc, start: Array, masks: Sequence[Array] = ()
+) -> Array:
+    """`masks` give each tap the windows in which it counts, if not all."""
     result = np.full(dims, start, x.dtype)
-    for tap in window:
-        combine(result[tap.target], x[tap.source], out=result[tap.target])
+    for tap, mask in zip(window, masks or [True] * len(window)):
+        combine(result[tap.target], x[tap.source], out=result[tap.target], where=mask)
     return result
 
 
@@ -59,18 +63,12 @@ def _places(dims: Sequence[int]) -> Array:
 def _index(call: Call, x: Interval, places: Array) -> Interval:
     """The place of each window's first maximum, between the least and the greatest of those that may hold it."""
     window, ranks = taps(x.value.shape, call.dims, call.attrs["window"], call.attrs), _ranks(x)
-
-    def among(masks: Sequence[Array], combine: np.ufunc, start: int) -> Array:
-        result = np.full(call.dims, start)
-        for tap, mask in zip(window, masks):
-            combine(result[tap.target], places[tap.source], out=result[tap.target], where=mask)
-        return result
-
-    value = among(_contenders(ranks.value, ranks.value, window, call.dims), np.maximum, -1)
+    among = functools.partial(_pool, places, window, call.dims)
+    value = among(np.maximum, -1, _contenders(ranks.value, ranks.value, window, call.dims))
     if x.is_exact:
         return Interval.exactly(value)
     may_win = _contenders(ranks.lo, ranks.hi, window, call.dims)
-    return Interval(value, among(may_win, np.minimum, places.size), among(may_win, np.maximum, -1))
+    return Interval(value, among(np.minimum, places.size, may_win), among(np.maximum, -1, may_win))
 
 
 def _pooled(call: Call, x: Interval) -> Interval:
