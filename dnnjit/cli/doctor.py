@@ -51,7 +51,7 @@ def _store() -> str:
 
 
 def _bundles() -> str:
-    wanted, usable = list(filter(None, os.environ["DNNJIT_BUNDLE"].split(os.pathsep))), cache.current_bundles()
+    wanted, usable = cache.bundle_paths(), cache.current_bundles()
     if len(usable) < len(wanted):
         raise Error(
             f"{len(usable)} of the {len(wanted)} in DNNJIT_BUNDLE can be used; `dnnjit warm --bundle` makes one"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
@@ -31,26 +30,6 @@ _PRELU_OUTPUTS = {
 _LAYERS = {"activ": "Activation", "pool": "Pooling", "prelu": "PReLU", "CBAInfer": "Fused Op"}
 
 
-@dataclass(frozen=True)
-class _Times:
-    """In milliseconds."""
-
-    least: float
-    mean: float
-    wall: float
-    iterations: int
-
-
-def _time(run: Run, iterations: int) -> _Times:
-    """The first launch is left out, as MIOpenDriver does."""
-    launch = run.launcher()
-    run.device.time(launch, 0)
-    start = time.perf_counter()
-    samples = [1e3 * run.device.time(launch, 0) for _ in range(max(iterations - 1, 1))]
-    wall = 1e3 * (time.perf_counter() - start) / len(samples)
-    return _Times(min(samples), max(statistics.fmean(samples), 1e-6), wall, len(samples))
-
-
 def _stats_lines(shapes: Convolution, direction: str, run: Run, ms: float) -> Iterator[str]:
     taps, pixels = shapes.windows.taps, shapes.windows.sizes
     columns = "name, n, c, ho, wo, x, y, k" if len(taps) == 2 else "name  , n, c, do, ho, wo, z, y, x, k"
@@ -64,22 +43,26 @@ def _stats_lines(shapes: Convolution, direction: str, run: Run, ms: float) -> It
 
 def _timing_lines(line: Reading, direction: str, run: Run) -> Iterator[str]:
     command = line.command
-    times = _time(run, command.integer("iter", 0))
-    repeats = f", for {times.iterations} iterations."
+    launch, iterations = run.launcher(), max(command.integer("iter", 0) - 1, 1)
+    run.device.time(launch, 0)  # the first launch is left out, as MIOpenDriver does
+    start = time.perf_counter()
+    samples = [1e3 * run.device.time(launch, 0) for _ in range(iterations)]
+    wall_ms, mean_ms = 1e3 * (time.perf_counter() - start) / iterations, max(statistics.fmean(samples), 1e-6)
+    repeats = f", for {iterations} iterations."
     if command.base == "conv":
-        wall = f"{direction} Conv. Elapsed: {times.wall:f} ms"
-        kernel = [f"GPU Kernel Time {direction} Conv. Elapsed: {times.mean:f} ms (average)"]
-        kernel += _stats_lines(Convolution(line), direction, run, times.mean) if direction != BIAS else ()
+        wall = f"{direction} Conv. Elapsed: {wall_ms:f} ms"
+        kernel = [f"GPU Kernel Time {direction} Conv. Elapsed: {mean_ms:f} ms (average)"]
+        kernel += _stats_lines(Convolution(line), direction, run, mean_ms) if direction != BIAS else ()
     elif command.base == "bnorm":
         way = "Forward" if direction == FORWARD else "Backwards"
-        wall = f"{way} GPU Batch Norm Elapsed: {times.wall:f} ms{repeats}"
+        wall = f"{way} GPU Batch Norm Elapsed: {wall_ms:f} ms{repeats}"
         kernel = [
-            f"GPU Kernel Min Time {way} Batch Normalization Elapsed: {times.least:f} ms",
-            f"GPU Kernel Avg Time {way} Batch Normalization Elapsed: {times.mean:f} ms{repeats}",
+            f"GPU Kernel Min Time {way} Batch Normalization Elapsed: {min(samples):f} ms",
+            f"GPU Kernel Avg Time {way} Batch Normalization Elapsed: {mean_ms:f} ms{repeats}",
         ]
     else:
-        wall = f"{direction} {_LAYERS[command.base]} Elapsed: {times.wall:f} ms"
-        kernel = [f"GPU Kernel Time {direction} {_LAYERS[command.base]} Elapsed: {times.mean:f} ms"]
+        wall = f"{direction} {_LAYERS[command.base]} Elapsed: {wall_ms:f} ms"
+        kernel = [f"GPU Kernel Time {direction} {_LAYERS[command.base]} Elapsed: {mean_ms:f} ms"]
     yield from [f"Wall-clock Time {wall}"] * bool(command.integer("wall", 0, 2)) + kernel
 
 

@@ -51,21 +51,17 @@ class Limits:
     def least_seconds(self, spec: GraphSpec) -> dict[str, float]:
         """How long the graph's traffic alone, and its arithmetic alone, would take. Empty if that is not known."""
         try:
-            return self._least_seconds(spec)
+            seconds = {"memory": (nbytes := traffic(spec)) / self._bandwidth(nbytes)}
+            for node in spec.nodes:
+                if OPERATIONS[node.op].is_matrix_product:
+                    rate = self._rate(spec.tensors[node.inputs[0] or 0].dtype)
+                    seconds["compute"] = seconds.get("compute", 0) + operations(GraphSpec(spec.tensors, (node,))) / rate
+            return seconds
         except (Error, MemoryError) as error:  # measuring compiles, which a problem from a bundle does not
             if not self._has_warned:
                 self._has_warned = True
                 note(f"The device's limits cannot be measured: {message_and_log(error)[0] or 'out of memory'}")
             return {}
-
-    def _least_seconds(self, spec: GraphSpec) -> dict[str, float]:
-        nbytes = traffic(spec)
-        seconds = {"memory": nbytes / self._bandwidth(nbytes)}
-        for node in spec.nodes:
-            if OPERATIONS[node.op].is_matrix_product:
-                rate = self._rate(spec.tensors[node.inputs[0] or 0].dtype)
-                seconds["compute"] = seconds.get("compute", 0) + operations(GraphSpec(spec.tensors, (node,))) / rate
-        return seconds
 
     def _bandwidth(self, nbytes: int) -> float:
         """Of a copy that is about as large, and so lives in the same level of memory."""

@@ -115,13 +115,10 @@ class Session:
 
     def run(self, check: str) -> Result:
         listed, start = cases(self._every_variant)[check], time.perf_counter()
-        groups: list[list[int]] = []
-        for at, case in enumerate(listed):
-            if case.starts_process or not groups:
-                groups.append([])
-            groups[-1].append(at)
+        starts = [at for at, case in enumerate(listed) if case.starts_process or not at]
         outcomes: list[Outcome] = []
-        for places in groups:
+        for first, stop in zip(starts, [*starts[1:], len(listed)]):
+            places = list(range(first, stop))
             arguments = [self.machine["device"], check, self._every_variant, places]
             answers, ending = self._child("check", arguments, self._time_limit)
             outcomes += [

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from dnnjit._dtypes import DataType
+from dnnjit.frontends.shared.composer import packed_strides
 from dnnjit.graph.enums import KnobType
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
-from dnnjit.ir import layouts
 from dnnjit.runtime.handle import Handle
 
 _Given: TypeAlias = Callable[..., Tensor]  # declares an input from its dimensions and, if it has its own, its type
@@ -41,9 +41,7 @@ class Sample:
         g = Graph(io_data_type=self.dtype, handle=handle, is_dynamic_shape_enabled=self.is_dynamic)
 
         def given(dims: list[int], dtype: DataType = self.dtype) -> Tensor:
-            rank = len(dims)
-            order = [0, *range(2, rank), 1] if self.channels == "last" and rank > 3 else range(rank)
-            return g.tensor(dims, layouts.packed(dims, order), dtype)
+            return g.tensor(dims, packed_strides(dims, self.channels == "last" and len(dims) > 3), dtype)
 
         for result in filter(None, self.body(g, given)):
             result.set_output(True)
