@@ -26,7 +26,8 @@ from dnnjit import (
     set_stream,
 )
 from dnnjit.frontends.cudnn.graph import PyGraph as pygraph
-from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache
+from dnnjit.frontends.cudnn.objects import DeviceProperties as create_device_properties
+from dnnjit.frontends.cudnn.objects import KernelCache as create_kernel_cache
 from dnnjit.frontends.cudnn.objects import ReshapeMode as reshape_mode
 from dnnjit.frontends.cudnn.objects import ScalarType as scalar_type
 from dnnjit.frontends.cudnn.objects import TensorReordering as tensor_reordering
@@ -84,15 +85,6 @@ def backend_version() -> int:
 
 def backend_version_string() -> str:
     return "9.12.0"
-
-
-def create_kernel_cache() -> KernelCache:
-    return KernelCache()
-
-
-def create_device_properties(device: int | str = -1) -> DeviceProperties:
-    """Of a GPU, by its number, or from the text that `serialize` gave."""
-    return DeviceProperties(device)
 
 
 @contextlib.contextmanager

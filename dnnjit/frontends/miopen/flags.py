@@ -122,7 +122,6 @@ class Command:
     """A command's name and the last value given for each flag. Values are checked as they are read."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.words = tuple(words)
         self.name, *rest = words
         if self.name not in COMMANDS:
             if _OTHER_COMMANDS.match(self.name):

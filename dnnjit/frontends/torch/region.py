@@ -12,8 +12,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit._files import write_whole
 from dnnjit._forking import Lock
-from dnnjit.cache.bundle import write_whole
 from dnnjit.frontends.shared.callers import shared_handle, torch_place
 from dnnjit.frontends.torch.memory import Spare
 from dnnjit.frontends.torch.operands import is_plain
