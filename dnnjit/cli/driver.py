@@ -14,7 +14,7 @@ from dnnjit.cli.inputs import open_handle
 from dnnjit.cli.running import Run, traffic
 from dnnjit.cli.sampling import operations
 from dnnjit.frontends.miopen import command_problems, find_commands
-from dnnjit.frontends.miopen.builders import BACKWARD, BIAS, DATA, FORWARD, WEIGHTS, Convolution, Problem, Reading
+from dnnjit.frontends.miopen.builders import BACKWARD, BIAS, DATA, FORWARD, WEIGHTS, Convolution, DriverLine, Problem
 from dnnjit.frontends.miopen.flags import COMMANDS, FLAGS, Command, Use
 from dnnjit.frontends.miopen.layers import Changes
 
@@ -41,7 +41,7 @@ def _stats_lines(shapes: Convolution, direction: str, run: Run, ms: float) -> It
     yield f"stats: {name}, {sizes},  {work}, {read}, {written}, {rates}, {ms:f}"
 
 
-def _timing_lines(line: Reading, direction: str, run: Run) -> Iterator[str]:
+def _timing_lines(line: DriverLine, direction: str, run: Run) -> Iterator[str]:
     command = line.command
     launch, iterations = run.launcher(), max(command.integer("iter", 0) - 1, 1)
     run.device.time(launch, 0)  # the first launch is left out, as MIOpenDriver does
@@ -114,7 +114,7 @@ def _verify(command: Command, direction: str, run: Run) -> bool:
     return all(passed)
 
 
-def _run(line: Reading, problem: Problem) -> bool:
+def _run(line: DriverLine, problem: Problem) -> bool:
     command = line.command
     level = command.integer("verify", 0, 2)
     run = Run(problem.graph, checks_all=level == 2)
@@ -151,5 +151,5 @@ def driver(words: Sequence[str], device: str | None) -> Status:
         command.integer(flag, 0, most)
     problems = command_problems(command, Changes(), handle)
     say("MIOpenDriver", *words)
-    line = Reading(command, Changes(), handle)
+    line = DriverLine(command, Changes(), handle)
     return Status.of(failed=[problem for problem in problems if not _run(line, problem)])

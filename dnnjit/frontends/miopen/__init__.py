@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dnnjit._errors import GraphError
-from dnnjit.frontends.miopen.builders import BUILDERS, Problem, Reading
+from dnnjit.frontends.miopen.builders import BUILDERS, DriverLine, Problem
 from dnnjit.frontends.miopen.flags import Command
 from dnnjit.frontends.miopen.layers import Changes
 from dnnjit.frontends.miopen.logs import find_commands
@@ -37,4 +37,4 @@ def problems(
 
 
 def command_problems(command: Command, changes: Changes, handle: Handle | None) -> list[Problem]:
-    return list(BUILDERS[command.base](Reading(command, changes, handle)))
+    return list(BUILDERS[command.base](DriverLine(command, changes, handle)))

@@ -59,7 +59,7 @@ def _by(numbers: Sequence[int]) -> str:
     return "x".join(map(str, numbers))
 
 
-class Reading:
+class DriverLine:
     """A command with the user's changes, and the means to start and finish its graphs."""
 
     def __init__(self, command: Command, changes: Changes, handle: Handle | None) -> None:
@@ -120,7 +120,7 @@ class Reading:
 class Windows:
     """The padding and output sizes of a convolution or a pooling."""
 
-    def __init__(self, line: Reading, axes: str, sizes: Sequence[int], taps: str, stride: str) -> None:
+    def __init__(self, line: DriverLine, axes: str, sizes: Sequence[int], taps: str, stride: str) -> None:
         c = line.command
         self.taps, self.stride = line.per_axis(taps, axes), line.per_axis(stride, axes)
         self.dilation = line.per_axis("dilation", axes) if c.has("dilation_h") else [1] * len(axes)
@@ -154,7 +154,7 @@ class Windows:
 
 
 class Convolution:
-    def __init__(self, line: Reading) -> None:
+    def __init__(self, line: DriverLine) -> None:
         c = line.command
         axes = "dhw"[-c.integer("spatial_dim", 2, 3) :]
         x = line.image(axes)
@@ -187,7 +187,7 @@ class Convolution:
         return y.set_stride(result.strides)
 
 
-def _conv(line: Reading) -> Iterator[Problem]:
+def _conv(line: DriverLine) -> Iterator[Problem]:
     c, convolution = line.command, Convolution(line)
     mask, has_bias = c.integer("forw", 0, 7) or 7, c.switch("bias")
     dtype = DataType.INT32 if c.dtype is DataType.INT8 else c.dtype
@@ -199,7 +199,7 @@ def _conv(line: Reading) -> Iterator[Problem]:
             yield line.finish(g, direction, f"{convolution}{' +bias' * adds_bias}", dtype, **{name: result})
 
 
-def _fused_inference(line: Reading) -> Iterator[Problem]:
+def _fused_inference(line: DriverLine) -> Iterator[Problem]:
     c, g = line.command, line.graph()
     steps, activation = _FUSIONS[c.integer("fusion_mode", 0, 6)], Activation.of(c, "activMode")
     start = Convolution(line) if "c" in steps else line.shape(line.image("hw"), "in_layout")
@@ -214,7 +214,7 @@ def _fused_inference(line: Reading) -> Iterator[Problem]:
     yield line.finish(g, FORWARD, f"{start} {steps}", y=y.set_stride(layout))
 
 
-def _bnorm(line: Reading) -> Iterator[Problem]:
+def _bnorm(line: DriverLine) -> Iterator[Problem]:
     c, g = line.command, line.graph()
     shape = line.shape(line.image("dhw" if c.integer("in_d", 0) else "hw"), "layout")
     forward, per_activation, saves, runs = (
@@ -260,7 +260,7 @@ def _bnorm(line: Reading) -> Iterator[Problem]:
     yield line.finish(g, FORWARD, f"{summary} {'inference' if forward == 2 else 'training'}", y=y, **statistics)
 
 
-def _prelu(line: Reading) -> Iterator[Problem]:
+def _prelu(line: DriverLine) -> Iterator[Problem]:
     c, shape = line.command, line.written_shape("input")
     if flag := "weight" in c.given:  # as MIOpen logs it
         c.given["weight"] = c.given["weight"].strip("{}")
@@ -275,7 +275,7 @@ def _prelu(line: Reading) -> Iterator[Problem]:
         yield line.finish(g, direction, f"{shape} * {count}", **results)
 
 
-def _activ(line: Reading) -> Iterator[Problem]:
+def _activ(line: DriverLine) -> Iterator[Problem]:
     shape, activation = line.shape(line.image("hw")), Activation.of(line.command, "mode")
     for direction in line.passes():
         g, summary = line.graph(), f"{shape} mode {activation.mode}"
@@ -286,7 +286,7 @@ def _activ(line: Reading) -> Iterator[Problem]:
             yield line.finish(g, direction, summary, dx=activation.backward(g, shape.input(g, "dy"), x))
 
 
-def _pool(line: Reading) -> Iterator[Problem]:
+def _pool(line: DriverLine) -> Iterator[Problem]:
     c = line.command
     if c.text("input").isdecimal():
         c.given["in_w"] = c.given.pop("input")
@@ -310,7 +310,7 @@ def _pool(line: Reading) -> Iterator[Problem]:
             yield line.finish(g, direction, summary, dx=g.resample_backward(pooled.input(g, "dy"), *operands))
 
 
-BUILDERS: dict[str, Callable[[Reading], Iterator[Problem]]] = {
+BUILDERS: dict[str, Callable[[DriverLine], Iterator[Problem]]] = {
     "conv": _conv,
     "bnorm": _bnorm,
     "prelu": _prelu,

@@ -12,14 +12,14 @@ from torch.fx import GraphModule
 
 from dnnjit.frontends.torch import rewrites, tracing
 from dnnjit.frontends.torch.compiled import CompiledModule
-from dnnjit.frontends.torch.options import Options
+from dnnjit.frontends.torch.options import BackendOptions
 
 
 def backend(
     module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """Compile a graph from TorchDynamo, for inference or for training."""
-    settings = Options.checked(options or {}, mode)
+    settings = BackendOptions.checked(options or {}, mode)
     visible, as_on_gpu = None, (settings.device or "").startswith(("gfx", "sm_"))
 
     def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> Any:

@@ -11,10 +11,10 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from dnnjit.frontends.torch.options import Options
+from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Partition, Piece
 from dnnjit.frontends.torch.region import KEPT_SHAPES, Region, Values, in_eager_layout, run_in_torch
-from dnnjit.frontends.torch.sizes import Formulas, Sizes
+from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas
 from dnnjit.frontends.torch.weights import Prepared, prepared_for
 
 
@@ -22,7 +22,7 @@ class CompiledModule:
     def __init__(
         self,
         module: GraphModule,
-        options: Options,
+        options: BackendOptions,
         name: str,
         weights: Collection[int] = (),
         visible: int | None = None,
@@ -78,7 +78,7 @@ class CompiledModule:
                 del values[node]
         return list(map_arg(self._results, values.__getitem__))
 
-    def _derive(self, preparation: Region, values: Values, sizes: Sizes, prepared: Prepared | None) -> Values:
+    def _derive(self, preparation: Region, values: Values, sizes: ConcreteSizes, prepared: Prepared | None) -> Values:
         """The values that depend on weights alone."""
         if prepared and (known := prepared.users.get(self)):
             return known

@@ -48,9 +48,9 @@ def _is_linear(g: Any, x: Any, beta: float, threshold: float) -> Any:
     return g.cmp_gt(g.scaled(x, beta), threshold)
 
 
-for _name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "reciprocal", "rsqrt", "sin", "sqrt", "tan"):
+for _name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "log1p", "reciprocal", "rsqrt", "sin", "sqrt"):
     _same(_name, _name)
-for _name in ("relu", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
+for _name in ("tan", "relu", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
     _same(_name, _name)
 for _name in ("neg", "logical_and", "logical_or", "logical_not"):
     _same(_name, _name, integers=True)

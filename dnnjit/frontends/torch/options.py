@@ -26,7 +26,7 @@ class FallbackWarning(UserWarning):
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class BackendOptions:
     fallback: bool = True
     record: str | Path | None = None
     device: str | None = None
@@ -36,13 +36,13 @@ class Options:
     deselect_numeric_notes: Collection[NumericalNote | str] = ()
 
     @staticmethod
-    def checked(options: Mapping[str, Any], mode: str | None) -> Options:
-        known = [field.name for field in dataclasses.fields(Options)]
+    def checked(options: Mapping[str, Any], mode: str | None) -> BackendOptions:
+        known = [field.name for field in dataclasses.fields(BackendOptions)]
         if unknown := options.keys() - known:
             raise GraphError(f"the dnnjit backend has no option {min(unknown)!r}; it has {', '.join(known)}")
         if mode is not None and mode not in _MODES:
             raise GraphError(f"the dnnjit backend has no mode {mode!r}; it has {', '.join(_MODES)}")
-        chosen = Options(**_MODES[mode or "default"] | dict(options))
+        chosen = BackendOptions(**_MODES[mode or "default"] | dict(options))
         chosen.restrict(Graph())  # Later, a misspelt note would pass for an operation that dnnjit lacks.
         return chosen
 

@@ -17,9 +17,9 @@ from dnnjit._forking import Lock
 from dnnjit.frontends.shared.callers import shared_handle, torch_place
 from dnnjit.frontends.torch.memory import Spare
 from dnnjit.frontends.torch.operands import is_plain
-from dnnjit.frontends.torch.options import Options
+from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Piece
-from dnnjit.frontends.torch.sizes import Formulas, Shaped, Sizes
+from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas, Shaped
 from dnnjit.frontends.torch.translation import Translation
 from dnnjit.frontends.torch.tuning import tune
 from dnnjit.frontends.torch.weights import Prepared
@@ -68,7 +68,7 @@ class Region:
         piece: Piece,
         formulas: Formulas,
         device: torch.device,
-        options: Options,
+        options: BackendOptions,
         name: str,
         constants: Collection[Node] = (),
         recycled: Collection[Node] = (),
@@ -91,7 +91,7 @@ class Region:
         # An architecture that is only being recorded for leaves the results to the tensors' own device.
         return chosen if chosen.device.can_execute or self._options.record is None else shared_handle(device, stream)
 
-    def __call__(self, values: Values, sizes: Sizes, prepared: Prepared | None) -> None:
+    def __call__(self, values: Values, sizes: ConcreteSizes, prepared: Prepared | None) -> None:
         if unusual := [node for node, dtype in self._types.items() if not is_plain(values[node], dtype)]:
             return self._run_on_copies(unusual, values, sizes)
         with self._lock:
@@ -111,7 +111,7 @@ class Region:
         pack.update(built.by_value(values))
         run(pack, handle=self._current_handle())
 
-    def derive(self, values: Values, sizes: Sizes, known: dict[object, list[Any]]) -> Values:
+    def derive(self, values: Values, sizes: ConcreteSizes, known: dict[object, list[Any]]) -> Values:
         """The piece's results. If `known` has those of an equal graph on the same memory, it does not run."""
         with self._lock:
             built = self._built_for(values, sizes)
@@ -133,7 +133,7 @@ class Region:
         handle = self._current_handle()
         handle.device.synchronize(get_stream(handle))
 
-    def _built_for(self, values: Values, sizes: Sizes) -> _Built | None:
+    def _built_for(self, values: Values, sizes: ConcreteSizes) -> _Built | None:
         key = (sizes.key, *[values[node].stride() for node in self._variables])
         built = self._built.pop(key) if key in self._built else self._build(values, sizes)
         _keep(self._built, key, built)
@@ -159,7 +159,7 @@ class Region:
         pack, constants = ({tensor: values[node] for tensor, node in ports} for ports in (given, bound))
         tune(built.graph, pack, constants, built.by_value(values), self._passed)
 
-    def _build(self, values: Values, sizes: Sizes) -> _Built | None:
+    def _build(self, values: Values, sizes: ConcreteSizes) -> _Built | None:
         piece = self._piece
         graph = Graph(
             self._name, torch.float32, handle=self._current_handle(), is_dynamic_shape_enabled=self._is_dynamic
@@ -194,7 +194,7 @@ class Region:
         wants_tuning = self._options.autotune and self._name != "weights" and graph.get_plan_name() != "tuned"
         return _Built(graph, constants, variables, outputs, numbers, wants_tuning, host_scalars)
 
-    def _run_on_copies(self, unusual: list[Node], values: Values, sizes: Sizes) -> None:
+    def _run_on_copies(self, unusual: list[Node], values: Values, sizes: ConcreteSizes) -> None:
         """A copy applies a tensor's flags. What a wrapper means, only torch knows."""
         own = values | {node: values[node].to(self._types[node], copy=True) for node in unusual}
         if not all(is_plain(own[node], self._types[node]) for node in unusual):
@@ -205,7 +205,7 @@ class Region:
         for old in set(unusual).intersection(self._piece.in_place.values()):
             values[old].copy_(own[old])
 
-    def _run_in_torch(self, values: Values, sizes: Sizes) -> None:
+    def _run_in_torch(self, values: Values, sizes: ConcreteSizes) -> None:
         own = {node: in_eager_layout(values[node], sizes[node]) for node in self._piece.inputs}
         for node in self._piece.nodes:
             own.update({number: sizes[number] for number in node.all_input_nodes if number not in own})

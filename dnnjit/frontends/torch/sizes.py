@@ -70,8 +70,8 @@ class Formulas:
     def read(self, values: Mapping[Node, Any]) -> tuple[Any, ...]:
         return tuple([read(values[node]) for node, read in self._readers.values()])
 
-    def sizes(self, symbols: tuple[Any, ...]) -> Sizes:
-        return Sizes(self._described, dict(zip(self._readers, symbols)), self.device)
+    def sizes(self, symbols: tuple[Any, ...]) -> ConcreteSizes:
+        return ConcreteSizes(self._described, dict(zip(self._readers, symbols)), self.device)
 
     def is_known(self, node: Node) -> bool:
         """False if a size depends on a tensor's contents."""
@@ -84,7 +84,7 @@ class Formulas:
         return next(_free_symbols(self._described[node]), None) is not None
 
 
-class Sizes:
+class ConcreteSizes:
     """What each node gives for one set of input sizes."""
 
     def __init__(self, described: Mapping[Node, Any], symbols: dict[Any, Any], device: torch.device) -> None:

@@ -15,7 +15,7 @@ from dnnjit._errors import NotSupportedError
 from dnnjit._promotion import promoted
 from dnnjit.frontends.shared.composer import Composer, packed_strides
 from dnnjit.frontends.torch.promotion import argument_types, arithmetic_type, common_type, converted_number
-from dnnjit.frontends.torch.sizes import AS_ON_GPU, Shaped, Sizes
+from dnnjit.frontends.torch.sizes import AS_ON_GPU, ConcreteSizes, Shaped
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
@@ -66,7 +66,7 @@ class Translation(Composer):
     result: Any  # what the node being translated gives in torch
     is_gpu: bool  # whether it follows torch's GPU kernel, where that and the CPU's differ
 
-    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+    def __init__(self, graph: Graph, sizes: ConcreteSizes) -> None:
         super().__init__(graph)
         self._sizes = sizes
         self.values: dict[Node, Any] = {}

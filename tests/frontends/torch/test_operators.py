@@ -50,6 +50,7 @@ def slow(function, *shapes):
 CASES = {
     "activations": (activations, [IMAGE]),
     "arithmetic": (arithmetic, [IMAGE, (6, 1, 1)]),
+    "log1p": (lambda x: ((x * x).log1p(), (x * 1e-9).log1p() * 1e9), [IMAGE]),
     "views": (views, [IMAGE]),
     "reductions": slow(reductions, IMAGE),
     "prelu": slow(F.prelu, IMAGE, CHANNEL),
