@@ -1,48 +1,90 @@
 """hipDNN's Python interface: `import dnnjit.hipdnn as hipdnn`. docs/migration.md lists what differs."""
 
-import dnnjit as _dnnjit
-from dnnjit import destroy_handle as destroy_handle
-from dnnjit import get_stream as get_stream
-from dnnjit import set_stream as set_stream
-from dnnjit.frontends.hipdnn import graph as _graph
-from dnnjit.frontends.hipdnn.attributes import BatchnormAttributes as BatchnormAttributes
-from dnnjit.frontends.hipdnn.attributes import BatchnormBackwardAttributes as BatchnormBackwardAttributes
-from dnnjit.frontends.hipdnn.attributes import BatchnormInferenceAttributes as BatchnormInferenceAttributes
+from dnnjit import behavior_note as BehaviorNote
+from dnnjit import build_plan_policy as BuildPlanPolicy
+from dnnjit import convolution_mode as ConvolutionMode
+from dnnjit import data_type as DataType
+from dnnjit import destroy_handle, get_stream, set_stream
+from dnnjit import heur_mode as HeuristicMode
+from dnnjit import norm_forward_phase as NormFwdPhase
+from dnnjit import padding_mode as PaddingMode
+from dnnjit import pointwise_mode as PointwiseMode
+from dnnjit import reduction_mode as ReductionMode
+from dnnjit import resample_mode as ResampleMode
 from dnnjit.frontends.hipdnn.attributes import (
-    BatchnormInferenceAttributesVarianceExt as BatchnormInferenceAttributesVarianceExt,
+    BatchnormAttributes,
+    BatchnormBackwardAttributes,
+    BatchnormInferenceAttributes,
+    BatchnormInferenceAttributesVarianceExt,
+    ConvDgradAttributes,
+    ConvFpropAttributes,
+    ConvWgradAttributes,
+    LayernormAttributes,
+    LayernormBackwardAttributes,
+    MatmulAttributes,
+    PointwiseAttributes,
+    ReductionAttributes,
+    ResampleBwdAttributes,
+    ResampleFwdAttributes,
+    RMSNormAttributes,
+    RMSNormBackwardAttributes,
 )
-from dnnjit.frontends.hipdnn.attributes import ConvDgradAttributes as ConvDgradAttributes
-from dnnjit.frontends.hipdnn.attributes import ConvFpropAttributes as ConvFpropAttributes
-from dnnjit.frontends.hipdnn.attributes import ConvWgradAttributes as ConvWgradAttributes
-from dnnjit.frontends.hipdnn.attributes import LayernormAttributes as LayernormAttributes
-from dnnjit.frontends.hipdnn.attributes import LayernormBackwardAttributes as LayernormBackwardAttributes
-from dnnjit.frontends.hipdnn.attributes import MatmulAttributes as MatmulAttributes
-from dnnjit.frontends.hipdnn.attributes import PointwiseAttributes as PointwiseAttributes
-from dnnjit.frontends.hipdnn.attributes import ReductionAttributes as ReductionAttributes
-from dnnjit.frontends.hipdnn.attributes import ResampleBwdAttributes as ResampleBwdAttributes
-from dnnjit.frontends.hipdnn.attributes import ResampleFwdAttributes as ResampleFwdAttributes
-from dnnjit.frontends.hipdnn.attributes import RMSNormAttributes as RMSNormAttributes
-from dnnjit.frontends.hipdnn.attributes import RMSNormBackwardAttributes as RMSNormBackwardAttributes
-from dnnjit.frontends.hipdnn.objects import DeviceBuffer as DeviceBuffer
-from dnnjit.frontends.hipdnn.objects import Error as Error
-from dnnjit.frontends.hipdnn.objects import ErrorCode as ErrorCode
-from dnnjit.frontends.hipdnn.objects import Handle as Handle
-from dnnjit.frontends.hipdnn.objects import Knob as Knob
-from dnnjit.frontends.hipdnn.objects import KnobSetting as KnobSetting
-from dnnjit.frontends.hipdnn.objects import Tensor as Tensor
-from dnnjit.frontends.hipdnn.objects import create_handle as create_handle
+from dnnjit.frontends.hipdnn.graph import HipdnnGraph as Graph
+from dnnjit.frontends.hipdnn.objects import (
+    DeviceBuffer,
+    Error,
+    ErrorCode,
+    Handle,
+    Knob,
+    KnobSetting,
+    Tensor,
+    create_handle,
+)
 
-BehaviorNote = _dnnjit.behavior_note
-BuildPlanPolicy = _dnnjit.build_plan_policy
-ConvolutionMode = _dnnjit.convolution_mode
-DataType = _dnnjit.data_type
-HeuristicMode = _dnnjit.heur_mode
-NormFwdPhase = _dnnjit.norm_forward_phase
-PaddingMode = _dnnjit.padding_mode
-PointwiseMode = _dnnjit.pointwise_mode
-ReductionMode = _dnnjit.reduction_mode
-ResampleMode = _dnnjit.resample_mode
-Graph = _graph.HipdnnGraph
 ConvolutionFpropAttributes = ConvFpropAttributes
 ConvolutionDgradAttributes = ConvDgradAttributes
 ConvolutionWgradAttributes = ConvWgradAttributes
+
+__all__ = [
+    "BatchnormAttributes",
+    "BatchnormBackwardAttributes",
+    "BatchnormInferenceAttributes",
+    "BatchnormInferenceAttributesVarianceExt",
+    "BehaviorNote",
+    "BuildPlanPolicy",
+    "ConvDgradAttributes",
+    "ConvFpropAttributes",
+    "ConvWgradAttributes",
+    "ConvolutionDgradAttributes",
+    "ConvolutionFpropAttributes",
+    "ConvolutionMode",
+    "ConvolutionWgradAttributes",
+    "DataType",
+    "DeviceBuffer",
+    "Error",
+    "ErrorCode",
+    "Graph",
+    "Handle",
+    "HeuristicMode",
+    "Knob",
+    "KnobSetting",
+    "LayernormAttributes",
+    "LayernormBackwardAttributes",
+    "MatmulAttributes",
+    "NormFwdPhase",
+    "PaddingMode",
+    "PointwiseAttributes",
+    "PointwiseMode",
+    "RMSNormAttributes",
+    "RMSNormBackwardAttributes",
+    "ReductionAttributes",
+    "ReductionMode",
+    "ResampleBwdAttributes",
+    "ResampleFwdAttributes",
+    "ResampleMode",
+    "Tensor",
+    "create_handle",
+    "destroy_handle",
+    "get_stream",
+    "set_stream",
+]
