@@ -20,7 +20,7 @@ def _word(spec: GraphSpec, node: NodeSpec) -> str:
     if node.op != "pointwise":
         return f"{node.op}_{mode}" if mode else node.op
     # A graph stores a bias as an addition, and a scale as a product, of which one operand is broadcast.
-    is_broadcast = len({math.prod(spec.tensors[at].dims) for at in node.inputs if at is not None}) > 1
+    is_broadcast = len({math.prod(spec.tensors[at].dims) for at in node.inputs + node.outputs if at is not None}) > 1
     return {"add": "bias", "mul": "scale"}.get(mode, mode) if is_broadcast else mode
 
 

@@ -17,12 +17,11 @@ from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr
 from dnnjit.operations.arguments import integers
 from dnnjit.operations.entry import Attrs, Backward, Entries, Method, Operation, Options, T
-from dnnjit.operations.json_form import SUFFIX, Json, JsonForm, Reading, Tensors, spellings
+from dnnjit.operations.json_form import AXIS, Json, JsonForm, Reading, Tensors, spellings
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.shapes import Dims, Shapes
 
 CLIPS = ("lower_clip", "upper_clip", "slope")
-_AXIS = "axis" + SUFFIX  # a number, despite its name
 # The keyword of Graph.pointwise, the attribute, the key in JSON, and how the modes that it belongs to begin.
 _PARAMETERS = (
     ("lower_clip", "lower_clip", "relu_lower_clip", "RELU"),
@@ -81,8 +80,8 @@ def add_pointwise(graph: Entries[T], inputs: Sequence[object], options: Attrs, *
         attrs["is_parameter"] = True
     if any(x is None for x in inputs):  # its ports are optional only because modes differ in their number
         raise GraphError(f"the pointwise mode {name} takes tensors of its graph and numbers, not a NoneType")
-    for keyword, key, _, modes in (*_PARAMETERS, ("axis", "axis", _AXIS, "GEN_INDEX")):
-        if not name.startswith(modes) or (number := given.get(keyword)) is None:
+    for keyword, key, _, modes in (*_PARAMETERS, ("axis", "axis", AXIS, "GEN_INDEX")):
+        if (number := options.pop(keyword, given.get(keyword))) is None or not name.startswith(modes):
             continue
         if not isinstance(number, numbers.Real) or math.isnan(number):
             raise GraphError(f"the {key} of {name} must be a number, not {number!r}")
@@ -158,13 +157,13 @@ def _write(node: NodeSpec, tensors: Tensors) -> Json:
         key: json_number(node.attrs.get(attr)) if name.startswith(of) else None for _, attr, key, of in _PARAMETERS
     }
     operation = name.lower() + ("_op" if name in ("MAX", "MIN") else "")
-    return {"inputs": {"operation": operation, _AXIS: node.attrs.get("axis"), **given}}
+    return {"inputs": {"operation": operation, AXIS: node.attrs.get("axis"), **given}}
 
 
 def _read(node: Reading) -> Json:
     fields = node.fields
     name = fields.choice("operation" if "mode" not in fields.present else "mode", spellings(sorted(FORMULAS)))
-    axis = fields.get(_AXIS, int) if name == "GEN_INDEX" else None
+    axis = fields.get(AXIS, int) if name == "GEN_INDEX" else None
     return {"mode": name, "axis": axis, **{keyword: fields.number(key) for keyword, _, key, _ in _PARAMETERS}}
 
 
@@ -178,7 +177,7 @@ POINTWISE = Operation(
     _shape,
     _lower,
     _gradient,
-    JsonForm("PointwiseAttributes", _write, _read, _hipdnn_can_say, other_keys=[_AXIS]),
+    JsonForm("PointwiseAttributes", _write, _read, _hipdnn_can_say),
     layout_from=None,
     is_exact_on_integers=_is_exact_on_integers,
 )

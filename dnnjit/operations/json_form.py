@@ -14,6 +14,7 @@ Tensors: TypeAlias = Sequence[TensorSpec]
 
 PREFIX = "dnnjit."  # of the types and keys that hipDNN lacks
 SUFFIX = "_tensor_uid"
+AXIS = "axis" + SUFFIX  # a number, despite its name
 
 
 class Reading(NamedTuple):

@@ -172,10 +172,10 @@ class Pointwise(Entries[T]):
         return add_pointwise(self, inputs[:arity], {**options, "mode": name}, **given)
 
     def bias(self, input: T, bias: T | float, **options: Unpack[Options]) -> T:
-        return add_pointwise(self, [input, bias], {**options, "mode": "ADD"}, is_parameter=True)
+        return add_pointwise(self, [input, bias], dict(mode="ADD", **options), is_parameter=True)
 
     def scale(self, input: T, scale: T | float, **options: Unpack[Options]) -> T:
-        return add_pointwise(self, [input, scale], {**options, "mode": "MUL"}, is_parameter=True)
+        return add_pointwise(self, [input, scale], dict(mode="MUL", **options), is_parameter=True)
 
     cos = mode("COS", _primitive("cos"), lambda g, dy, x: g.neg(g.mul(dy, g.sin(x))))(unary)
     erf = mode("ERF", _primitive("erf"), _erf_gradient)(unary)

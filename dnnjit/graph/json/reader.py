@@ -16,7 +16,7 @@ from dnnjit.graph.json.ranks import fit_parameters
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.entry import PortName
-from dnnjit.operations.json_form import PREFIX, SUFFIX, Reading
+from dnnjit.operations.json_form import AXIS, PREFIX, SUFFIX, Reading
 
 VALUE_TYPES = {
     DataType.FLOAT: "Float32Value",
@@ -51,7 +51,7 @@ def _parse_node(number: int, given: object) -> _Node:
     # hipDNN's releases disagree on which of these a key belongs in.
     fields.flatten("inputs", "outputs", "parameters", "attributes")
     form, inputs, outputs = OPERATIONS[op].json, OPERATIONS[op].inputs, OPERATIONS[op].outputs
-    known = {*(form.key(port.name) for port in inputs + outputs), *form.other_keys}
+    known = {*(form.key(port.name) for port in inputs + outputs), *form.other_keys, AXIS}
     for key, value in fields.present.items():
         if key.endswith(SUFFIX) and key not in known and value != []:
             fields.refuse(f"dnnjit's {op} has no {key.removesuffix(SUFFIX)!r} tensor")
