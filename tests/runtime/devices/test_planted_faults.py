@@ -34,8 +34,8 @@ def convolve(architecture, pattern, replacement):
     ("pattern", "replacement", "fault"),
     [
         (r"__syncthreads\(\);", ";", "LDS race"),
-        (r"(__global__.*?\) \{)", r"\1 in0 += 8;", "out of bounds: a read"),
-        (r"(__global__.*?\) \{)", r"\1 out0 -= 8;", "(out of bounds|read-only memory): a write"),
+        (r"(__global__.*?\) \{)", r"\1 a += 8;", "out of bounds: a read"),
+        (r"(__global__.*?\) \{)", r"\1 output -= 8;", "(out of bounds|read-only memory): a write"),
     ],
     ids=["barrier", "read", "write"],
 )
