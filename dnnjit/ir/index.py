@@ -5,6 +5,7 @@ Every atom is non-negative and knows its range, so divisions fold wherever the r
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -100,7 +101,7 @@ class Index:
 
     @staticmethod
     def of(given: IndexLike) -> Index:
-        return given if isinstance(given, Index) else Index({}, given)
+        return given if isinstance(given, Index) else _constant(given)
 
     def __eq__(self, other: object) -> bool:
         return self.key == other.key if isinstance(other, Index) else self.value == other
@@ -132,9 +133,16 @@ class Index:
         return next((var for var in self.vars if self == var.index), None)
 
     def __add__(self, other: IndexLike) -> Index:
-        if isinstance(other, int):
-            return Index(self.terms, self.const + other) if other else self
-        return total([self, other])
+        if not isinstance(other, int):
+            return total([self, other]) if other.terms else self + other.const
+        if not (other and self.terms):
+            return _constant(self.const + other) if other else self
+        # Schedules shift one index thousands of times, so its terms are not put in order again.
+        shifted = object.__new__(Index)
+        shifted.terms, shifted.vars, shifted.const = self.terms, self.vars, self.const + other
+        shifted.key = f"{self.key.rpartition('+')[0]}+{shifted.const}"
+        shifted.lo, shifted.hi = self.lo + other, self.hi + other
+        return shifted
 
     __radd__ = __add__
 
@@ -148,6 +156,8 @@ class Index:
         return -self + other
 
     def __mul__(self, other: IndexLike) -> Index:
+        if not self.terms:
+            return _constant(self.const * other) if isinstance(other, int) else other * self.const
         if isinstance(other, int):
             return self if other == 1 else Index({a: c * other for a, c in self.terms.items()}, self.const * other)
         if not other.terms:
@@ -236,7 +246,14 @@ class Index:
         return self._rebuilt(lambda atom: expanded if atom == target else atom.index)
 
     def _rebuilt(self, replaced: Callable[[Atom], Index]) -> Index:
-        return total([product(map(replaced, atoms)) * c for atoms, c in self.terms.items()], self.const)
+        terms: dict[Monomial, int] = {}
+        const = self.const
+        for atoms, coefficient in self.terms.items():
+            factors = replaced(atoms[0]) if len(atoms) == 1 else product(map(replaced, atoms))
+            const += factors.const * coefficient
+            for others, inner in factors.terms.items():
+                terms[others] = terms.get(others, 0) + inner * coefficient
+        return Index(terms, const) if terms else _constant(const)
 
     def evaluate(self, leaf: Callable[[Atom], int]) -> int:
         def value(atom: Atom) -> int:
@@ -248,6 +265,13 @@ class Index:
 
 
 IndexLike: TypeAlias = Index | int
+
+
+@functools.lru_cache(4096, typed=True)
+def _constant(number: int) -> Index:
+    return Index({}, number)
+
+
 ZERO = Index.of(0)
 ONE = Index.of(1)
 
@@ -258,7 +282,7 @@ def total(addends: Iterable[Index], const: int = 0) -> Index:
         const += addend.const
         for atoms, coefficient in addend.terms.items():
             terms[atoms] = terms.get(atoms, 0) + coefficient
-    return Index(terms, const)
+    return Index(terms, const) if terms else _constant(const)
 
 
 def product(factors: Iterable[IndexLike]) -> Index:
@@ -278,6 +302,8 @@ def _divide(numerator: Index, divisor: Index) -> tuple[Index, Index]:
         return numerator, ZERO
     if numerator == divisor:
         return ONE, ZERO
+    if not (numerator.terms or divisor.terms):
+        return _constant(numerator.const // divisor.const), _constant(numerator.const % divisor.const)
     whole = ZERO
     if (d := divisor.value) is not None:
         # Taking out negative terms too leaves a numerator that unsigned division handles.
