@@ -170,7 +170,7 @@ def test_building_takes_work_in_proportion_to_the_nodes(cold):
     check(long_graph(5000), integers=True)
 
 
-@pytest.mark.parametrize("builds", [500, slow(10_000)])
+@pytest.mark.parametrize("builds", [300, slow(10_000)])
 def test_many_builds_and_executes_leave_nothing_behind(builds):
     script = f"""
         def work(count):

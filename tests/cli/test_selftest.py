@@ -45,7 +45,7 @@ def test_the_report_has_checks_and_versions_and_leaves_the_users_cache_alone(cli
 )
 def test_a_fault_fails_its_check(cli, plant, method, body, options, said):
     plant(method, body)
-    out = cli("selftest --device cpu --only large-tiles", options, status=1).out
+    out = cli("selftest --device cpu --only split-k", options, status=1).out
     assert "FAILED" in out and said in out and "0 of 1 check passed" in out and "\\n" not in out
 
 

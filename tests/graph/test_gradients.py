@@ -119,6 +119,14 @@ def test_against_central_differences(case):
             above, below = (forward(arrays | {x: arrays[x] + sign * step})[y] for sign in (1, -1))
             expected[at] = np.sum((above - below) * arrays[dy]) / (2 * STEP)
         np.testing.assert_allclose(found[dx], expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_the_gradients_fuse_into_right_kernels(case):
+    g, inputs, y = made(case)
+    for dx in backpropagate(g, {y: g.tensor(y.get_dim())}, inputs):
+        dx.set_output(True)
     interpret(g, may_be_inconclusive=True)
 
 

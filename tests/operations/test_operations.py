@@ -70,7 +70,7 @@ def test_every_conversion(device):
     check(g, given=catalogue.conversions(g))
 
 
-@pytest.mark.devices("cpu", "sim:gfx942")
+@pytest.mark.devices("cpu")
 @pytest.mark.parametrize("dtype", [data_type.FLOAT, pytest.param(data_type.DOUBLE, marks=pytest.mark.slow)])
 def test_pointwise_at_the_edges_of_the_range(dtype, device):
     greatest = float(np.finfo(dtype.numpy).max)

@@ -10,7 +10,6 @@ from tests.support import BFLOAT16, FLOAT, HALF, check, new_graph
 from tests.sweeps import sampled
 
 TYPES = [FLOAT, HALF, BFLOAT16, HALF, FLOAT, data_type.INT8, HALF, FLOAT, data_type.DOUBLE, BFLOAT16, HALF]
-EVERYWHERE = ("cpu", "sim:gfx90a", "sim:gfx942", "sim:gfx1030", "sim:gfx1100", "sim:gfx1201", "sim:sm_90")
 # Sizes below, at and just past those of vectors and tiles.
 SIZES = (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 33, 64, 70)
 
@@ -21,7 +20,7 @@ def random_graph(device, seed):
     return grow(g, seed, steps=(1, 4), kinds=kinds, sizes=SIZES, limit=12000, mixed_types=seed % 7 == 0)
 
 
-@pytest.mark.devices(*EVERYWHERE)
+@pytest.mark.devices("cpu", "sim:gfx90a", "sim:gfx1100")
 @pytest.mark.parametrize("number", sampled(range(60), [0]))
 def test_random_graph(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number

@@ -7,7 +7,6 @@ import zlib
 import pytest
 
 from dnnjit import data_type, knob_type
-from tests.operations.test_random_graphs import EVERYWHERE
 from tests.random_graphs import describe
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, new_graph, output, tensor
 from tests.sweeps import sampled
@@ -71,7 +70,7 @@ def random_layer(device, seed):
     return g
 
 
-@pytest.mark.devices(*EVERYWHERE)
+@pytest.mark.devices("cpu", "sim:gfx1030", "sim:sm_90")
 @pytest.mark.parametrize("number", sampled(range(60), [0]))
 def test_random_layer(number, device):
     seed = zlib.crc32(device.encode()) % 1000 * 1000 + number

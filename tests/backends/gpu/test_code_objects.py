@@ -83,7 +83,7 @@ def _targets():
 
 
 @pytest.mark.parametrize("architecture", list(_targets()))
-@pytest.mark.parametrize("dtype", [slow("float32"), "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), slow("float16"), "bfloat16"])
 def test_every_target_compiles(architecture, dtype):
     g = layer_graph(Case(architecture, "last", "forward", square(1, 32, 8, 32, 3), dtype))
     g.build()

@@ -68,7 +68,7 @@ def test_instruction(dtype, gpu):
 
 @pytest.mark.parametrize(
     ("seed", "where"),
-    [pytest.param(seed, GPUS[seed % 7], marks=() if seed < 7 else pytest.mark.slow) for seed in range(300)],
+    [pytest.param(seed, GPUS[seed % 7], marks=() if seed < 3 else pytest.mark.slow) for seed in range(300)],
 )
 def test_random_convolution(seed, gpu):
     check(random_convolution(seed).graph(small_gpu(gpu) if seed % 3 else handle(gpu)), integers=True)

@@ -1,5 +1,7 @@
 """nn.Linear on [batch, length, features], which torch traces as a matmul between two reshapes."""
 
+import pytest
+
 from tests.frontends.torch.helpers import assert_close, compiled, compiles, fresh_start, in_double, recorded, torch
 from tests.support import main_kernels
 
@@ -23,6 +25,7 @@ def test_with_gelu_it_is_one_kernel_for_every_batch_and_length(tmp_path):
         assert len(main_kernels(g)) == 1
 
 
+@pytest.mark.slow
 def test_its_gradients_compile_nothing_at_a_new_batch_or_length():
     fresh_start()
     model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.GELU())
