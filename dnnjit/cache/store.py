@@ -11,9 +11,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dnnjit import _settings
 from dnnjit._errors import Error
@@ -52,8 +51,7 @@ def _database() -> Any:
     return importlib.import_module("dnnjit.cache.database")
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     key: str
     label: str  # for people
     nbytes: int

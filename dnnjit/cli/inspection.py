@@ -16,8 +16,8 @@ from dnnjit._text import printable
 from dnnjit.cli.console import Status, complain, counted, say, say_fields, say_json, size
 from dnnjit.cli.inputs import Inputs, Job
 from dnnjit.graph.explanation import explain
+from dnnjit.graph.kernels import Kernel
 from dnnjit.runtime.devices.base import Device
-from dnnjit.runtime.plan import Kernel
 from dnnjit.toolchain import code_objects
 from dnnjit.toolchain.code_objects import CodeObject
 from dnnjit.toolchain.disassembly import Counts

@@ -53,8 +53,7 @@ def within(given: Any, least: int, most: int, what: str) -> int:
     raise GraphError(f"{what} must be an integer from {least} to {most}, not {given!r}")
 
 
-@dataclass(frozen=True)
-class Filters:
+class Filters(NamedTuple):
     notes: frozenset[str] = frozenset()
     workspace: float = float("inf")
     required: frozenset[str] = frozenset()  # notes too

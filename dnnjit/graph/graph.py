@@ -15,9 +15,9 @@ from dnnjit.graph.explanation import explain
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.runtime.handle import Handle, checked
-from dnnjit.runtime.plan import Kernel
 
 if TYPE_CHECKING:
+    from dnnjit.graph.kernels import Kernel
     from dnnjit.graph.tuning import Timing
 
 _SERIALIZED_GRAPH = "graph.json"
@@ -50,9 +50,11 @@ class Graph(Lifecycle):
     @property
     def kernels(self) -> list[Kernel]:
         """The built kernels, in launch order."""
+        from dnnjit.graph.kernels import kernels_of
+
         plan, tensors = self._built_plan(), self._resolved().tensors
         names, uids = [tensor.get_name() for tensor in tensors], [tensor.get_uid() for tensor in tensors]
-        return plan.kernels(names, uids, [node.name for node in self._nodes])
+        return kernels_of(plan, names, uids, [node.name for node in self._nodes])
 
     def autotune(self) -> list[Timing]:
         """Verify and time the listed plans on data of their own, select the fastest, and remember it for this device.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 from dnnjit import cache
@@ -244,21 +243,21 @@ class Lifecycle(Builder):
         return self
 
     def deselect_workspace_greater_than(self, nbytes: int) -> Self:
-        return self._filter(replace(self._filters, workspace=within(nbytes, 0, 2**64, "a workspace's size")))
+        return self._filter(self._filters._replace(workspace=within(nbytes, 0, 2**64, "a workspace's size")))
 
     def deselect_numeric_notes(self, notes: Iterable[NumericalNote] | NumericalNote) -> Self:
         """Plans that would have one of these notes are made without it."""
         names = {note.name for note in _several(NumericalNote, notes)}
         if names & {"WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6"}:
             names.add("WINOGRAD")
-        return self._filter(replace(self._filters, notes=self._filters.notes | names))
+        return self._filter(self._filters._replace(notes=self._filters.notes | names))
 
     def deselect_behavior_notes(self, notes: Iterable[BehaviorNote] | BehaviorNote) -> Self:
         names = {note.name for note in _several(BehaviorNote, notes)}
-        return self._filter(replace(self._filters, notes=self._filters.notes | names))
+        return self._filter(self._filters._replace(notes=self._filters.notes | names))
 
     def _select(self, notes: Iterable[NumericalNote | BehaviorNote]) -> Self:
-        return self._filter(replace(self._filters, required=self._filters.required | {note.name for note in notes}))
+        return self._filter(self._filters._replace(required=self._filters.required | {note.name for note in notes}))
 
     def select_numeric_notes(self, notes: Iterable[NumericalNote] | NumericalNote) -> Self:
         """Keep only the plans that have all of these notes."""
@@ -270,7 +269,7 @@ class Lifecycle(Builder):
     def deselect_engines(self, names: Iterable[str] | str) -> Self:
         """Leave out the plans whose names contain one of these, such as "eng0"."""
         given = {names} if isinstance(names, str) else set(map(str, names))
-        return self._filter(replace(self._filters, names=self._filters.names | given))
+        return self._filter(self._filters._replace(names=self._filters.names | given))
 
     def get_numerical_notes(self) -> list[NumericalNote]:
         """Of the plan that `execute` runs."""

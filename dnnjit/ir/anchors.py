@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dnnjit._dtypes import DataType
 from dnnjit.ir import scalar
@@ -79,8 +79,7 @@ class Contract:
 Anchor: TypeAlias = Map | Reduce | Contract
 
 
-@dataclass(frozen=True)
-class Define:
+class Define(NamedTuple):
     """A value, given by an expression over its own axes."""
 
     node: int
@@ -88,8 +87,7 @@ class Define:
     expr: Expr
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """An anchor, and where among its stage's results each of its points lands."""
 
     anchor: Anchor
@@ -97,8 +95,7 @@ class Part:
     guard: Guard = ()
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """Values of one shape that are an anchor's results. Each element comes from exactly one part.
 
     Most have one part. A strided data gradient has one for each kind of phase, and a long concatenation has several.

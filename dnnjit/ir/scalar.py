@@ -1,4 +1,7 @@
-"""Scalar expressions. They are interned, so equal subexpressions are one object and are computed once."""
+"""Scalar expressions. They are interned, so equal subexpressions are one object and are computed once.
+
+None is ever changed. They are not frozen only because that slows both importing and making them.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class _Interned(type):
         return _interned.setdefault(key, super().__call__(*fields)) if found is None else found
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Expr(metaclass=_Interned):
     dtype: DataType
     args: tuple[Expr, ...]
@@ -94,7 +97,7 @@ class Expr(metaclass=_Interned):
 Operand: TypeAlias = Expr | float
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Const(Expr):
     text: str  # as text, so that -0.0 and NaN intern properly
 
@@ -103,38 +106,38 @@ class Const(Expr):
         return float(self.text) if self.dtype.is_float else int(self.text)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Op(Expr):
     name: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Register(Expr):
     """A value that the kernel's template holds, such as an accumulator."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Argument(Expr):
     """A number that is passed by value."""
 
     value: Value
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class IndexValue(Expr):
     index: Index
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Where(Expr):
     """The first argument where the guard holds, else the second. The first may read out of bounds elsewhere."""
 
     guard: Guard
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Read(Expr):
     """An element of a value, by its coordinates. Fusion replaces each with an expression or a Load."""
 
@@ -142,7 +145,7 @@ class Read(Expr):
     coords: tuple[Index, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Load(Expr):
     """An element in memory. Where the guard fails it is zero, and memory is not touched."""
 

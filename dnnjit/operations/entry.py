@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar
 
@@ -25,8 +25,7 @@ class PortName(NamedTuple):
     is_list: bool
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(NamedTuple):
     """A node as its gradient rule sees it.
 
     The rule adds operations to `g`, and gives a gradient for each input, or None. They may differ from the inputs by
@@ -64,7 +63,7 @@ class Operation:
     shape: Callable[[Shapes], Sequence[Dims]]  # the outputs' dimensions
     lower: Callable[[Lowering], None]
     gradient: Callable[[Backward], Sequence[Any]] | None = None
-    json: JsonForm = field(default_factory=JsonForm)
+    json: JsonForm = JsonForm()  # noqa: RUF009
     layout_from: int | None = 0  # the data operand; None for the first of full size
     is_exact_on_integers: Callable[[Attrs], bool] = always
     is_matrix_product: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from dnnjit._json import Fields, json_number
@@ -26,13 +26,12 @@ class Reading(NamedTuple):
         return port + SUFFIX in self.fields.present
 
 
-@dataclass(frozen=True)
-class JsonForm:
+class JsonForm(NamedTuple):
     hipdnn_type: str = ""  # empty if hipDNN lacks the operation
     write: Callable[[NodeSpec, Tensors], Json] = lambda node, tensors: {}
     read: Callable[[Reading], Json] = lambda node: {}  # keywords for the operation's method
     hipdnn_can_say: Callable[[NodeSpec, Tensors], bool] = lambda node, tensors: True
-    port_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from the operation's
+    port_names: Mapping[str, str] = MappingProxyType({})  # where they differ from the operation's
     other_keys: Sequence[str] = ()  # that end as a port's does, and are no port
     is_flat: bool = False  # its ports are on the node itself
     writes_absent_ports: bool = True  # as null

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -161,7 +160,7 @@ _forward = partial(Operation, is_exact_on_integers=never)
 _backward = partial(_forward, layout_from=1)
 _BACKWARD_PORTS = "dy x scale mean inv_variance -> dx dscale dbias"
 _PHASED = JsonForm("", _write_phase, _read_phase)
-_OVER_ROWS = replace(_PHASED, hipdnn_can_say=lambda node, tensors: _trailing(node, tensors) > 0)
+_OVER_ROWS = _PHASED._replace(hipdnn_can_say=lambda node, tensors: _trailing(node, tensors) > 0)
 # Only the newest hipDNN has the gradients of rows. The epsilon that it names is already in the saved statistics.
 _read_only = partial(JsonForm, hipdnn_can_say=lambda node, tensors: False, other_keys=["epsilon" + SUFFIX])
 
@@ -270,7 +269,7 @@ class Normalizations(Entries[T]):
         _forward_shape(_where_scale_varies),
         lower_forward,
         partial(_gradient, "layernorm"),
-        replace(_OVER_ROWS, hipdnn_type="LayernormAttributes", write=_write_layernorm),
+        _OVER_ROWS._replace(hipdnn_type="LayernormAttributes", write=_write_layernorm),
     )
     def layernorm(
         self,
@@ -327,8 +326,7 @@ class Normalizations(Entries[T]):
         _forward_shape(_where_scale_varies),
         lower_rmsnorm,
         partial(_gradient, "rmsnorm"),
-        replace(
-            _OVER_ROWS,
+        _OVER_ROWS._replace(
             hipdnn_type="RMSNormAttributes",
             port_names={"inv_variance": "inv_rms"},
             writes_absent_ports=False,

@@ -7,7 +7,6 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -261,7 +260,7 @@ class Views(Entries[T]):
         _slice_shape,
         _view(_sliced),
         _slice_gradient,
-        replace(attributes(start=list, step=list), read=_read_slice),
+        attributes(start=list, step=list)._replace(read=_read_slice),
     )
     def slice(self, input: T, slices: Sequence[builtins.slice], **options: Unpack[Options]) -> T:
         if not isinstance(slices, Sequence) or not all(isinstance(part, builtins.slice) for part in slices):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dnnjit.ir.index import Index, below
 from dnnjit.operations.entry import Attrs
@@ -13,8 +13,7 @@ from dnnjit.operations.shapes import Dims, Shapes
 GEOMETRY = ("pre_padding", "post_padding", "stride")
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     pre: int
     post: int
     stride: int

@@ -47,8 +47,8 @@ class Grouper:
                 (operand,), taken, _ = self._inline([operand], partial(self._costs.of_prologue, part.anchor, at))
                 operands.append(operand)
                 nodes |= taken
-            parts.append(replace(part, anchor=replace(part.anchor, operands=tuple(operands))))
-        stage = replace(stage, parts=tuple(parts))
+            parts.append(part._replace(anchor=replace(part.anchor, operands=tuple(operands))))
+        stage = stage._replace(parts=tuple(parts))
 
         first = stage.results[0]
         outputs = Sweep(first.axes, {value: scalar.read(value, first.coords) for value in stage.results})
@@ -76,7 +76,7 @@ class Grouper:
             axes, over = (_renamed(axes, renaming) for axes in (anchor.axes, anchor.over))
             anchor = Reduce(axes, over, anchor.combiner, tuple(group.outputs.adopt(anchor.operands, renaming)))
             coords = tuple(coord.substitute(renaming) for coord in stage.parts[0].coords)
-            group.stage = replace(stage, parts=(Part(anchor, coords),))
+            group.stage = stage._replace(parts=(Part(anchor, coords),))
             group.inputs, group.outputs = group.outputs, outputs
             return group
         return None

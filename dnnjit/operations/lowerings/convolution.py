@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Map, Part
@@ -71,8 +71,7 @@ def lower_wgrad(node: Lowering) -> None:
     node.copy(dw, *node.anchor(dw, anchor, p.w_at(_coords(p.taps))))
 
 
-@dataclass(frozen=True)
-class _Phases:
+class _Phases(NamedTuple):
     """Along one axis, the stride phases that have the same number of taps. They read dy at the same places."""
 
     step: Var

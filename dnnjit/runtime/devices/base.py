@@ -6,8 +6,7 @@ import abc
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from dnnjit._errors import Error, NotSupportedError
 
@@ -19,8 +18,7 @@ Slots: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 Run: TypeAlias = Callable[[int], None]  # takes a stream
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """How far a pointer argument reaches. The simulator checks accesses against it."""
 
     nbytes: int
@@ -28,8 +26,7 @@ class Extent:
     is_workspace: bool = False
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A kernel and where its arguments are: in consecutive slots, each in the low bytes of its own."""
 
     function: object  # from `Device.load`
