@@ -19,7 +19,7 @@ def order_of(dims: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 def packed(dims: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
     strides, step = [1] * len(dims), 1
-    for axis in reversed(order or range(len(dims))):
+    for axis in reversed(range(len(dims)) if order is None else order):
         strides[axis], step = step, step * dims[axis]
     return tuple(strides)
 

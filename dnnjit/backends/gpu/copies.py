@@ -81,6 +81,8 @@ class TileCopy:
         """The load that goes to LDS as it is."""
         if not isinstance(operand, scalar.Load) or found[0].inner != (self._k,) * (self._k.extent != 1):
             return None
+        if not found[0].chunks:  # it is all padding
+            return None
         chunk, wanted = found[0].chunks[0], [element for (element,) in access.unroll([operand], (self._k,))]
         return chunk if chunk.width == len(wanted) and [member for _, member in chunk.members] == wanted else None
 

@@ -9,7 +9,7 @@ from dnnjit import data_type, numerical_note
 from dnnjit.runtime.sim import simulation
 from tests.backends.gpu.convolutions import INT8, Convolution, random_convolution, small_gpu
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, main_kernels, output, strides, tensor
-from tests.sweeps import spread
+from tests.sweeps import sampled, spread
 
 GPUS = ("sim:gfx942", "sim:gfx1100", "sim:sm_90", "sim:gfx1201", "sim:gfx1030", "sim:gfx90a", "sim:gfx908")
 LAYER = Convolution((2, 64, 12, 16), 136, (3, 3), 1)
@@ -118,3 +118,16 @@ def test_statistics_are_split_to_fill_the_device(layout, gpu):
     output(*g.batchnorm(x, *(tensor(g, (1, 8, 1, 1), dtype=FLOAT) for _ in range(2)), epsilon=1e-5))
     check(g)
     assert [kernel.purpose for kernel in g.kernels] == ["main", "finish", "main"]
+
+
+@pytest.mark.parametrize("where", sampled(GPUS, GPUS[:1]))
+def test_an_operand_that_is_all_padding_gives_zeros(gpu):
+    """The stride steps over the image's one column."""
+    g = dnnjit.Graph(handle=small_gpu(gpu))
+    x, dy = g.tensor([17, 32, 2, 1]), g.tensor([17, 64, 2, 2])
+    dw = (
+        g.conv_wgrad(x, dy, None, (3, 2), pre_padding=(0, 1), post_padding=(3, 1))
+        .set_dim([64, 32, 1, 1])
+        .set_output(True)
+    )
+    assert not check(g).outputs[dw].any()
