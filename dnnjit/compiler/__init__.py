@@ -1,1 +1,1 @@
-"""From a graph's description to a plan: lowering, fusion, and the layout of temporaries."""
+"""From a graph's description to a recipe: lowering, fusion, and the layout of temporaries."""

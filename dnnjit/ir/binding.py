@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dnnjit.ir import scalar
@@ -15,6 +15,13 @@ from dnnjit.ir.scalar import Expr
 def flat(axes: Sequence[Var]) -> Index:
     """A point's position when the axes are counted through in order."""
     return total(axis.index * extent(axes[at + 1 :]) for at, axis in enumerate(axes))
+
+
+def unflat(axes: Sequence[Var], position: Index) -> Iterator[tuple[Var, Index]]:
+    """Each axis with its value at a position that `flat` gave. The outermost needs no remainder."""
+    for at, axis in enumerate(axes):
+        above = position // extent(axes[at + 1 :])
+        yield axis, above % axis.extent if extent(axes[:at]) != 1 else above
 
 
 def points(axes: Sequence[Var]) -> list[dict[Var, Index]]:

@@ -87,7 +87,9 @@ def walk(
                 values[i] = revise(node, spec.tensors[i].dtype, [result[i] for result in results])
                 if spec.tensors[i].role is Role.OUTPUT:
                     estimates[i] = _estimate(values[i][0], spec.tensors[i].dtype)
-            values = {i: kept for i, kept in values.items() if last_use[i] > step}
+            for i in {*read, *results[0]}:
+                if last_use[i] == step:
+                    del values[i]
     return estimates
 
 

@@ -88,7 +88,6 @@ class Source:
         schedule: str,
         purpose: Purpose = Purpose.MAIN,
         notes: Iterable[str] = (),
-        alternatives: int = 1,
         **variables: object,
     ) -> Launch:
         """Render a template, which may call `index`, `scratch` and `name_of`."""
@@ -109,9 +108,7 @@ class Source:
         text = head + entry + "".join(f"    {line}\n" for line in self.declarations(body)) + body
         arguments = tuple(map(self._argument, self._names))
         grid, block = (tasks, ONE, ONE), (1, 1, 1)
-        return Launch(
-            UNNAMED, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch, alternatives
-        )
+        return Launch(UNNAMED, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch)
 
     def _argument(self, given: Value | Size) -> Argument:
         if isinstance(given, Size):

@@ -18,7 +18,7 @@ from dnnjit.backends.gpu.tilings import Tiling, tilings
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
-from dnnjit.ir.binding import Binding, bind, bind_stores, in_range, tiled
+from dnnjit.ir.binding import Binding, bind, bind_stores, in_range, tiled, unflat
 from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 
@@ -171,10 +171,9 @@ class _Writer:
         tiles, chiplets, instruction = extent(self.digits), source.target.chiplets, tiling.instruction
         head, setup, reads = Scope(source), Scope(source), Scope(source)
         tile = source.variable("tile", tiles).index
-        for at, digit in enumerate(self.digits):
+        for digit, index in unflat(self.digits, tile):
             if digit.extent != 1:
-                above = tile // extent(self.digits[at + 1 :])
-                value = head.uncast(above % digit.extent if extent(self.digits[:at]) != 1 else above)
+                value = head.uncast(index)
                 head.lines.append(f"const {source.type_of(digit.index)} {digit.name} = {value};")
         k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
         copies = []

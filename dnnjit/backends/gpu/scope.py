@@ -19,7 +19,7 @@ from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
-from dnnjit.ir.binding import Binding, flat
+from dnnjit.ir.binding import Binding, flat, unflat
 from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Size, Var
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.scalar import Expr, Load
@@ -91,17 +91,15 @@ class Scope:
 
     def declare(self, kind: str, stem: str, text: str) -> str:
         """A constant of this scope."""
-        if text.isidentifier():
-            return text
-        if (kind, stem, text) not in self._names:
-            name = self._names[kind, stem, text] = self.fresh(stem)
-            self.lines.append(f"const {kind} {name} = {text};")
-        return self._names[kind, stem, text]
+        return text if text.isidentifier() else self._constant(kind, stem, text, self.fresh)
 
     def shared(self, kind: str, stem: str, text: str) -> str:
         """A constant that other functions' scopes use."""
+        return self._constant(kind, stem, text, self.source.global_name)
+
+    def _constant(self, kind: str, stem: str, text: str, name_from: Callable[[str], str]) -> str:
         if (kind, stem, text) not in self._names:
-            name = self._names[kind, stem, text] = self.source.global_name(stem)
+            name = self._names[kind, stem, text] = name_from(stem)
             self.lines.append(f"const {kind} {name} = {text};")
         return self._names[kind, stem, text]
 
@@ -112,9 +110,8 @@ class Scope:
         return var.index
 
     def let_digits(self, digits: Axes, position: Index) -> None:
-        for at, digit in enumerate(digits):
-            above = position // extent(digits[at + 1 :])
-            self.let(digit, above % digit.extent if extent(digits[:at]) != 1 else above)
+        for digit, value in unflat(digits, position):
+            self.let(digit, value)
 
     # Indices
 
