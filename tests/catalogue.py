@@ -176,6 +176,13 @@ def rmsnorm(g, new):
 
 
 @graph
+def softmax(g, new):
+    x, dy = g.mul(new(3, 5, 37), 4), new(3, 5, 37)
+    y, logarithms = g.softmax(x), g.log_softmax(x, 1)
+    return y, logarithms, g.softmax_backward(dy, y), g.log_softmax_backward(dy, logarithms, 1)
+
+
+@graph
 def prelu(g, new):
     x, weight = new(3, 4, 1, 1, 131), new(4)
     return [g.prelu(x, weight), *g.prelu_backward(new(3, 4, 1, 1, 131), x, weight)]

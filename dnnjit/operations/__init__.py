@@ -8,13 +8,22 @@ from dnnjit.operations.pointwise import Pointwise
 from dnnjit.operations.pooling import Pooling
 from dnnjit.operations.prelu import Prelu
 from dnnjit.operations.reduction import Reductions
+from dnnjit.operations.softmax import Softmax
 from dnnjit.operations.views import Views
 
 __all__ = ["OPERATIONS", "OPERATION_NAMES", "Operations"]
 
 
 class Operations(
-    Convolutions[T], Products[T], Normalizations[T], Pointwise[T], Pooling[T], Prelu[T], Reductions[T], Views[T]
+    Convolutions[T],
+    Products[T],
+    Normalizations[T],
+    Pointwise[T],
+    Pooling[T],
+    Prelu[T],
+    Reductions[T],
+    Softmax[T],
+    Views[T],
 ):
     """Every operation as a method. docs/operations.md says what each computes."""
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.reference import _contraction, _movement, _normalization, _pooling  # noqa: F401  (they fill OPERATIONS)
+from dnnjit.reference import _contraction, _movement, _normalization, _pooling, _softmax  # noqa: F401  (they fill OPERATIONS)
 from dnnjit.reference._call import OPERATIONS, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval

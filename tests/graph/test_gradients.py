@@ -72,6 +72,8 @@ CASES = {
     "conv_dgrad": lambda g, new: g.conv_dgrad(new(2, 2, 3), new(2, 1, 3), 1, 2).set_dim([2, 2, 6]),
     "conv_wgrad": lambda g, new: g.conv_wgrad(new(2, 2, 6), new(2, 3, 4), dilation=2).set_dim([3, 2, 2]),
     "matmul": lambda g, new: g.matmul(new(2, 1, 2, 3), new(2, 3, 2)),
+    "softmax": lambda g, new: g.softmax(new(*IMAGE)),
+    "log_softmax": lambda g, new: g.log_softmax(new(*IMAGE), 1),
     "prelu": lambda g, new: g.prelu(new(*IMAGE), new(3)),
     "reshape": lambda g, new: g.reshape(new(*IMAGE)).set_dim([4, 6]),
     "view": lambda g, new: g.view(new(*IMAGE).set_stride([1, 8, 2])).set_dim([4, 6]).set_stride([1, 4]),
