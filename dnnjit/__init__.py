@@ -20,6 +20,8 @@ from dnnjit.graph.enums import KnobType as knob_type
 from dnnjit.graph.enums import NumericalNote as numerical_note
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
+from dnnjit.operations.attention.arguments import AttentionImplementation as attention_implementation
+from dnnjit.operations.attention.arguments import DiagonalAlignment as diagonal_alignment
 from dnnjit.operations.convolution import ConvolutionMode as convolution_mode
 from dnnjit.operations.normalization import NormForwardPhase as norm_forward_phase
 from dnnjit.operations.pointwise import PointwiseMode as pointwise_mode
@@ -47,6 +49,7 @@ __all__ = [
     "Handle",
     "NotSupportedError",
     "Tensor",
+    "attention_implementation",
     "behavior_note",
     "build_plan_policy",
     "cache_info",
@@ -54,6 +57,7 @@ __all__ = [
     "create_handle",
     "data_type",
     "destroy_handle",
+    "diagonal_alignment",
     "get_stream",
     "heur_mode",
     "jit",

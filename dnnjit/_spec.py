@@ -11,6 +11,8 @@ A node's attributes are its method's arguments by the same names, except for the
     resample*       mode (a resample_mode's name), window, stride, pre_padding, post_padding, and only where true
                     pads_with_zeros (padding competes for the maximum), generate_index and last_nan_wins
     *norm*          axes, those that the statistics are taken over; absent for the inference batchnorms
+    sdpa*           left and right (the band's bounds, or None), bottom_right, alibi, dropout (a probability), and
+                    max_seq_len_kv (None unless keys or values are paged). The scale is always an input
     view            orders, the axes of x and those of y, each from the outermost in memory
     slice           start and step, for each axis
 
@@ -45,6 +47,7 @@ class TensorSpec:
     strides: tuple[int, ...]
     alignment: int = 16
     value: float | None = None  # of a constant
+    ragged_offset: int | None = None  # the position of the tensor that says where each sample starts
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -71,4 +74,9 @@ class GraphSpec:
         """The graph hash."""
         tensors = [(t.role.value, t.dtype.value, t.dims, t.strides, t.alignment, t.value) for t in self.tensors]
         nodes = [(n.op, n.inputs, n.outputs, sorted(n.attrs.items()), n.compute.value) for n in self.nodes]
-        return hashlib.sha256(repr((tensors, nodes)).encode()).hexdigest()
+        return hashlib.sha256(repr((tensors, nodes, *self.ragged)).encode()).hexdigest()
+
+    @property
+    def ragged(self) -> list[tuple[int, int]]:
+        """The position of each ragged tensor, with that of its offsets."""
+        return [(at, x.ragged_offset) for at, x in enumerate(self.tensors) if x.ragged_offset is not None]

@@ -85,7 +85,8 @@ class Family:
             layout = (self._strides[at], layouts.order_of(tensor.dims, tensor.strides))
             described.append((tensor.role.value, tensor.dtype.value, dims, layout, tensor.alignment, tensor.value))
         if self._sizes:
-            self.key = hashlib.sha256(repr((described, GraphSpec((), self.spec.nodes).key)).encode()).hexdigest()
+            facts = (described, GraphSpec((), self.spec.nodes).key, *self.spec.ragged)
+            self.key = hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def _run_time_dims(self) -> Iterator[list[str]]:
         return ([x for dim in dims for x in _factors(dim) if isinstance(x, str)] for dims in self._dims)

@@ -2,23 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.compiler.fusion import Fused, fuse
 from dnnjit.ir.anchors import Define, Stage
-from dnnjit.ir.value import Value
+from dnnjit.ir.value import Ragged, Value
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.lowering import Lowering
 
 
 def fused_kernels(spec: GraphSpec, values: Sequence[Value], *, is_gpu: bool) -> list[Fused]:
-    values = _narrowed(spec, values)
+    values = _ragged(spec, _narrowed(spec, values))
     program: list[Define | Stage] = []
     for at, node in enumerate(spec.nodes):
         OPERATIONS[node.op].lower(Lowering(spec, at, values, program))
     return fuse(program, launches_are_cheap=not is_gpu)
+
+
+def _ragged(spec: GraphSpec, values: list[Value]) -> list[Value]:
+    for node in spec.nodes if spec.ragged else ():
+        ports = OPERATIONS[node.op].by_name(node.inputs, node.outputs)
+        for name, lengths in OPERATIONS[node.op].ragged_ports.items():
+            if (at := ports.get(name)) is not None and (starts := spec.tensors[at].ragged_offset) is not None:
+                own = {field.name: getattr(values[at], field.name) for field in fields(Value)}
+                values[at] = Ragged(**own, starts=values[starts], lengths=values[ports[lengths]])
+    return values
 
 
 def _narrowed(spec: GraphSpec, given: Sequence[Value]) -> list[Value]:

@@ -16,7 +16,7 @@ from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Reduce
-from dnnjit.ir.value import Value
+from dnnjit.ir.value import Supplied, Value
 
 
 def make_recipe(family: Family, variant: Variant, target: backends.Target, choice: Choice) -> Recipe:
@@ -30,6 +30,8 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
         if isinstance(given, launch.Number):
             return Argument("number", given.dtype.value, formula(given.index), form=given.form)
         value = given.value
+        if isinstance(value, Supplied):
+            return Argument(value.kind, value.dtype.value, value.position, isinstance(given, launch.Pointer))
         if isinstance(given, launch.ByValue):
             return Argument("value", value.dtype.value, value.position)
         if value.position is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import numpy as np
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
 from dnnjit._spec import Role, TensorSpec
+from dnnjit.graph.gradients import backpropagate
 from dnnjit.graph.inference import GraphTypes, Inference, Resolved
 from dnnjit.graph.tensor import Declared, Node, Tensor
 from dnnjit.operations import OPERATIONS, Operations
@@ -161,8 +162,25 @@ class Builder(Operations[Tensor]):
         except OverflowError:
             raise GraphError(f"node {label!r} is given a number that is too large for any type") from None
 
+    def _tensor(self, given: object, what: str) -> Tensor:
+        if not isinstance(given, Tensor) or given._graph is not self:
+            raise GraphError(f"{what} must be a tensor of this graph, not {given!r}")
+        return given
+
+    def _result(self, given: object, label: str, port: str, operands: Sequence[object]) -> Tensor:
+        """A new tensor, unless the caller has made one for it."""
+        if given is True:
+            return self._new_tensor(f"{label}::{port.upper()}", Declared(is_virtual=True))
+        given = self._tensor(given, f"node {label!r}: its result {port}")
+        if given in operands or self._inference.is_used(given):
+            raise GraphError(f"node {label!r}: {given} is already in use, so it cannot be its result {port}")
+        return given
+
+    def _gradients(self, losses: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
+        return backpropagate(self, losses, wanted)
+
     def _add_node(
-        self, op: str, inputs: Sequence[object], options: Attrs, gives: Sequence[bool] = (), **attrs: Any
+        self, op: str, inputs: Sequence[object], options: Attrs, gives: Sequence[object] = (), **attrs: Any
     ) -> tuple[Any, ...]:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{op} got an unexpected keyword argument {min(unknown)!r}")
@@ -176,8 +194,8 @@ class Builder(Operations[Tensor]):
         checked = [None if x is None and at in optional else self._operand(x, name) for at, x in enumerate(inputs)]
         operands = tuple(self._new_tensor("", x) if isinstance(x, Declared) else x for x in checked)
         results = tuple(
-            self._new_tensor(f"{name}::{port.name.upper()}", Declared(is_virtual=True)) if is_given else None
-            for port, is_given in zip(operation.outputs, gives or itertools.repeat(True))
+            self._result(given, name, port.name, operands) if given else None
+            for port, given in zip(operation.outputs, gives or itertools.repeat(True))
         )
         self._nodes.append(Node(op, name, operands, results, attrs, compute))
         self._inference.add(self._nodes[-1])

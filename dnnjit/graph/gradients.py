@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from dnnjit._errors import NotSupportedError
-from dnnjit.graph.builder import Builder
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.entry import Backward
 from dnnjit.operations.shapes import aligned
 
 
-def backpropagate(g: Builder, losses: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
+def backpropagate(g: Any, losses: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
     """From the gradients of some results, those of the `wanted` tensors."""
-    nodes, varying, found = list(zip(g._nodes, g._resolved().spec.nodes)), set(wanted), dict(losses)
+    nodes, varying, found = list(zip(g._nodes, g._inference.through(len(g._nodes)))), set(wanted), dict(losses)
     for node, _ in nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(filter(None, node.outputs))
@@ -32,7 +32,7 @@ def backpropagate(g: Builder, losses: Mapping[Tensor, Tensor], wanted: Sequence[
     return [g.identity(found.get(x, 0.0)).set_dim(x.get_dim()) for x in wanted]
 
 
-def _fitted(g: Builder, gradient: Tensor, dims: tuple[int, ...]) -> Tensor:
+def _fitted(g: Any, gradient: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Summed along the axes on which the input was repeated, and repeated along those on which it was summed."""
     given = tuple(gradient.get_dim())
     rank = max(len(given), len(dims))
@@ -41,4 +41,6 @@ def _fitted(g: Builder, gradient: Tensor, dims: tuple[int, ...]) -> Tensor:
         gradient = g.reduction(gradient, "ADD").set_dim(kept[-len(given) :])
     if len(given) > len(dims):
         gradient = g.reshape(gradient).set_dim(kept[-len(dims) :])
-    return gradient if tuple(gradient.get_dim()) == dims else g.identity(gradient).set_dim(dims)
+    if tuple(gradient.get_dim()) != dims:
+        gradient = g.identity(gradient).set_dim(dims)
+    return gradient

@@ -10,6 +10,7 @@ from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
 from dnnjit._promotion import compute_type, promoted
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
+from dnnjit.graph.ragged import check_ragged
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.ir import layouts
 from dnnjit.operations import OPERATIONS
@@ -33,10 +34,16 @@ class Resolved:
     def __init__(self, nodes: Sequence[Node], inference: Inference) -> None:
         self._inference = inference
         finished = self._inference.through(len(nodes))
-        self.tensors = tuple(self._inference.found)
+        found = {tensor: _canonical(spec) for tensor, spec in inference.found.items()}
+        ragged = {tensor: offsets for tensor in found if (offsets := tensor._declared.ragged_offset)}
+        found |= {offsets: _canonical(inference.describe(offsets)) for offsets in ragged.values()}
+        self.tensors = tuple(found)
         position = {tensor: at for at, tensor in enumerate(self.tensors)}
+        if ragged:
+            check_ragged(nodes, ragged, found)
+            found |= {x: replace(found[x], ragged_offset=position[offsets]) for x, offsets in ragged.items()}
         self.spec = GraphSpec(
-            tuple(map(_canonical, self._inference.found.values())),
+            tuple(found.values()),
             tuple(
                 NodeSpec(
                     node.op,
@@ -76,10 +83,13 @@ class Inference:
             self._first_node.setdefault(tensor, len(self._nodes))
         self._nodes.append(node)
         if OPERATIONS[node.op].is_matrix_product:
-            for tensor in set(filter(None, node.inputs)) - self._multiplied:
+            for tensor in set(operands_of(node)) - self._multiplied:
                 self._multiplied.add(tensor)
                 if tensor._declared.is_virtual and self._types.io.is_narrow_float:
                     self.forget(tensor)
+
+    def is_used(self, tensor: Tensor) -> bool:
+        return tensor in self._first_node
 
     def forget(self, tensor: Tensor) -> None:
         """What was declared of `tensor` has changed."""
@@ -104,7 +114,7 @@ class Inference:
         """The type of the first array of numbers that has one."""
         while self._searched < len(self._nodes):
             node = self._nodes[self._searched]
-            for declared in (x._declared for x in node.inputs if x and x is not index_of(node)):
+            for declared in (x._declared for x in node.inputs if x and x not in own_types(node)):
                 is_array = declared.value is None and not declared.is_by_value
                 if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
                     return declared.dtype
@@ -120,8 +130,8 @@ class Inference:
         role = Role.CONSTANT if declared.value is not None else Role.BY_VALUE if declared.is_by_value else Role.INPUT
         if role is not Role.INPUT and max(declared.dims) > 1:
             raise GraphError(f"{tensor} is passed by value, so it must have one element, not {list(declared.dims)}")
-        is_index = tensor in self._first_node and tensor is index_of(self._nodes[self._first_node[tensor]])
-        dtype = declared.dtype if declared.dtype is not NOT_SET else DataType.INT32 if is_index else self._types.io
+        own = own_types(self._nodes[self._first_node[tensor]]).get(tensor) if tensor in self._first_node else None
+        dtype = declared.dtype if declared.dtype is not NOT_SET else _at_least(own, self._types.io) or self._types.io
         return _described(tensor, role, dtype, declared.dims, layouts.packed(declared.dims))
 
     def _resolve(self, node: Node) -> NodeSpec:
@@ -156,12 +166,15 @@ class Inference:
                 shapes.fail(f"the output {tensor} {list(dims)} overlaps itself with the strides {list(spec.strides)}")
             self.found[tensor] = spec
         if operation.settle:
-            operation.settle(shapes, [self.found[x] for x in node.inputs + node.outputs if x])
+            operation.settle(shapes, [x and self.found[x] for x in node.inputs + node.outputs])
         return NodeSpec(node.op, (), (), shapes.attrs, compute)
 
     def _result_strides(self, tensor: Tensor, node: Node, inputs: Sequence[TensorSpec], dims: Dims) -> Dims:
         """Those of a result that has none of its own."""
-        return layouts.packed(dims, _order(node, inputs, OPERATIONS[node.op].layout_from, dims))
+        operation = OPERATIONS[node.op]
+        if operation.outputs[node.outputs.index(tensor)].name in operation.packed_results:
+            return layouts.packed(dims)
+        return layouts.packed(dims, _order(node, inputs, operation.layout_from, dims))
 
     def _compute_type(self, node: Node, inputs: Sequence[TensorSpec], is_exact_on_integers: bool) -> DataType:
         chosen = self._types.compute if node.compute is NOT_SET else node.compute
@@ -175,8 +188,8 @@ class Inference:
         io, intermediate = self._types.io, self._types.intermediate
         if tensor._declared.dtype is not NOT_SET:
             return tensor._declared.dtype
-        if tensor is index_of(node):
-            return DataType.INT32
+        if own := _at_least(own_types(node).get(tensor), compute):
+            return own
         if not tensor._declared.is_virtual or (io.is_narrow_float and tensor in self._multiplied):
             return io
         if intermediate is not NOT_SET:
@@ -188,9 +201,20 @@ class Inference:
         return DataType.FLOAT if io.is_float else compute
 
 
-def index_of(node: Node) -> Tensor | None:
-    ports, at = node.inputs + node.outputs, OPERATIONS[node.op].index_port
-    return ports[at] if at is not None and at < len(ports) else None
+def own_types(node: Node) -> dict[Tensor, DataType]:
+    """The tensors at those of a node's ports that have a type of their own."""
+    operation = OPERATIONS[node.op]
+    pairs = (*zip(node.inputs, operation.inputs), *zip(node.outputs, operation.outputs))
+    return {tensor: port.dtype for tensor, port in pairs if tensor and port.dtype}
+
+
+def operands_of(node: Node) -> list[Tensor]:
+    """The inputs that a matrix product multiplies."""
+    return [x for x, port in zip(node.inputs, OPERATIONS[node.op].inputs) if x and not (port.is_optional or port.dtype)]
+
+
+def _at_least(own: DataType | None, data: DataType) -> DataType | None:
+    return promoted([own, data]) if own and own.is_float else own
 
 
 def _order(node: Node, inputs: Sequence[TensorSpec], layout_from: int | None, dims: Dims) -> Sequence[int]:

@@ -25,6 +25,7 @@ class Declared:
     is_by_value: bool = False
     alignment: int = 16
     value: float | None = None
+    ragged_offset: Tensor | None = None
 
 
 @dataclass
@@ -120,6 +121,17 @@ class Tensor:
 
     def set_is_pass_by_value(self, is_pass_by_value: bool) -> Self:
         return self._declare(is_by_value=bool(is_pass_by_value))
+
+    def get_ragged_offset(self) -> Tensor | None:
+        return self._declared.ragged_offset
+
+    def set_ragged_offset(self, ragged_offset: Tensor | None) -> Self:
+        """For attention: a tensor [batch + 1, 1, 1, 1] with the element at which each sample starts."""
+        if not (ragged_offset is None or (isinstance(ragged_offset, Tensor) and ragged_offset._graph is self._graph)):
+            raise GraphError(f"the ragged offsets of {self} must be a tensor of its graph, not {ragged_offset!r}")
+        if ragged_offset and ragged_offset._declared.dtype is DataType.NOT_SET:
+            ragged_offset.set_data_type(DataType.INT64)
+        return self._declare(ragged_offset=ragged_offset)
 
     def get_alignment(self) -> int:
         return self._declared.alignment

@@ -1,7 +1,7 @@
-"""The three loop structures, what lowering builds from them, and the kernels that fusion makes of those.
+"""The four loop structures, what lowering builds from them, and the kernels that fusion makes of those.
 
-An *anchor* is a kernel's loop structure: a map, a reduction or a contraction. The expressions that give its operands
-are its *prologues*, and those that take its results to memory are its *epilogue*.
+An *anchor* is a kernel's loop structure: a map, a reduction, a contraction or attention. The expressions that give its
+operands are its *prologues*, and those that take its results to memory are its *epilogue*.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 from dnnjit._dtypes import DataType
 from dnnjit.ir import scalar
-from dnnjit.ir.combiners import Combiner, sums
-from dnnjit.ir.index import Guard, Index, Var, product
+from dnnjit.ir.combiners import Combiner, running_softmax, sums
+from dnnjit.ir.index import Guard, Index, Var, lookups, product
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
@@ -76,7 +76,85 @@ class Contract:
         return (scalar.register("state0", self.accumulator),)
 
 
-Anchor: TypeAlias = Map | Reduce | Contract
+class Product(NamedTuple):
+    """The sum along `depth` of a(batch, rows, depth) * b(batch, over, depth)."""
+
+    depth: Var
+    a: Expr
+    b: Expr
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Sums along `over` of weight(batch, rows, over) * value(batch, over, col), whose weights never reach memory.
+
+    The last of `rows` and of `over` are positions in a sequence, and any before them are heads. Weights are written in
+    terms of `product_results`. They are rounded to the type of the values, which is that of the products' operands too.
+    A pair of a row and a key adds nothing where `mask` fails or its weight is zero, whatever its value holds.
+
+    With `is_softmax` there is one weight, written in terms of `exponential`: exp(score - the row's greatest score).
+    That greatest score and the sum of the exponentials are then results too. In a row with no finite score the sum is
+    0, and the greatest is no more than the least finite number.
+    """
+
+    batch: Axes
+    rows: Axes
+    over: Axes
+    col: Var
+    depths: Axes
+    operands: tuple[Expr, ...]  # the mask, any score, the weights, the values, and each product's a and b
+    accumulator: DataType
+    is_softmax: bool
+
+    @property
+    def axes(self) -> Axes:
+        return (*self.batch, *self.rows, self.col)
+
+    @property
+    def mask(self) -> Expr:
+        """It reads no product."""
+        return self.operands[0]
+
+    @property
+    def score(self) -> Expr:
+        assert self.is_softmax
+        return self.operands[1]
+
+    @property
+    def _terms(self) -> tuple[Expr, ...]:
+        return self.operands[1 + self.is_softmax : len(self.operands) - 2 * len(self.depths)]
+
+    @property
+    def weights(self) -> tuple[Expr, ...]:
+        return self._terms[: len(self._terms) // 2]
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return self._terms[len(self._terms) // 2 :]
+
+    @property
+    def products(self) -> tuple[Product, ...]:
+        sides = self.operands[len(self.operands) - 2 * len(self.depths) :]
+        return tuple(map(Product, self.depths, sides[::2], sides[1::2]))
+
+    @property
+    def product_results(self) -> tuple[Expr, ...]:
+        return tuple(scalar.register(f"product{at}", self.accumulator) for at in range(len(self.depths)))
+
+    @property
+    def exponential(self) -> Expr:
+        return scalar.register("exponential", self.accumulator)
+
+    @property
+    def combiner(self) -> Combiner:
+        return running_softmax(self.accumulator) if self.is_softmax else sums(self.accumulator, len(self.values))
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return tuple(scalar.register(f"state{at}", self.accumulator) for at in range(len(self.combiner.identity)))
+
+
+Anchor: TypeAlias = Map | Reduce | Contract | Attend
 
 
 class Define(NamedTuple):
@@ -96,7 +174,9 @@ class Part(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Values of one shape that are an anchor's results. Each element comes from exactly one part.
+    """Values that are an anchor's results. Each element comes from exactly one part.
+
+    The first has the stage's shape. Another that is the same all along an axis may have a size of 1 there.
 
     Most have one part. A strided data gradient has one for each kind of phase, and a long concatenation has several.
     """
@@ -104,6 +184,8 @@ class Stage(NamedTuple):
     node: int
     results: tuple[Value, ...]
     parts: tuple[Part, ...]
+    reason: str = ""  # why it starts a kernel, if there is more to say than what it is
+    taken: frozenset[int] = frozenset()  # other nodes whose work its anchor has taken in
 
 
 @dataclass(frozen=True)
@@ -150,7 +232,7 @@ class Kernel:
     @functools.cached_property
     def reads(self) -> tuple[Value, ...]:
         found = (expr.value for expr in scalar.walk(self.exprs) if isinstance(expr, scalar.Load | scalar.Argument))
-        return tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys([*found, *(lookup.source for lookup in lookups(self.indices))]))
 
     @property
     def writes(self) -> tuple[Value, ...]:

@@ -83,6 +83,17 @@ def moments(dtype: DataType, series: int = 1) -> Combiner:
     return Combiner((const(0, dtype),) * (1 + 2 * series), merge)
 
 
+def running_softmax(dtype: DataType) -> Combiner:
+    """Over (weighted sum, greatest score, sum of exponentials), both sums being relative to that score."""
+
+    def merge(a: State, b: State) -> State:
+        top = maximum(maximum(a[1], b[1]), const(dtype.least, dtype))  # finite, so that no difference is NaN
+        first, second = (apply("fast_exp", state[1] - top) for state in (a, b))
+        return a[0] * first + b[0] * second, top, a[2] * first + b[2] * second
+
+    return Combiner((const(0, dtype), const(dtype.least, dtype), const(0, dtype)), merge)
+
+
 def together(first: Combiner, second: Combiner) -> Combiner:
     """Two reductions in one pass, over the first's state followed by the second's."""
     split = len(first.identity)

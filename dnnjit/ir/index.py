@@ -1,4 +1,4 @@
-"""Integer index expressions: polynomials over loop variables, run-time sizes, quotients and remainders.
+"""Integer index expressions: polynomials over loop variables, run-time sizes, quotients, remainders and lookups.
 
 Every atom is non-negative and knows its range, so divisions fold wherever the ranges allow.
 """
@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 
 class Atom:
@@ -72,6 +72,33 @@ class Division(Atom):
         else:
             self.lo = int(max(numerator.lo, 0) // divisor.hi)
             self.hi = math.inf if numerator.hi == math.inf else numerator.hi // least
+
+
+class Lookup(Atom):
+    """An index that is read from memory: `source`'s element at `offset`, over `unit`.
+
+    The element must be a multiple of `unit` from 0 to `count` - 1. If it is not, the kernel raises the device's flag.
+    Then, and where `conditions` fail, the index is the first one past that range, which `is_valid` rules out.
+    """
+
+    def __init__(self, name: str, source: Any, offset: Index, count: Index, conditions: Guard = (), unit: int = 1):
+        self.name, self.source, self.offset, self.count, self.unit = name, source, offset, count, unit
+        self.conditions = conditions
+        self.key = f"{name}{source.axes}[{offset}]<{count},{unit},{conditions}"
+        self.vars = frozenset([MEMORY]).union(*(index.vars for index in self.parts))
+        self.lo, self.hi = 0, math.inf if count.hi == math.inf else max(1, -(-count.hi // unit))
+
+    @property
+    def parts(self) -> tuple[Index, ...]:
+        return self.offset, self.count, *self.conditions
+
+    @property
+    def is_valid(self) -> Index:
+        return below(self.index * self.unit, self.count)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Lookup:
+        offset, count, *conditions = (index.substitute(values) for index in self.parts)
+        return Lookup(self.name, self.source, offset, count, guard(conditions), self.unit)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -182,13 +209,15 @@ class Index:
         return (self + (divisor - 1)) // divisor
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, those inside divisions included."""
+        """Every atom, those inside others included."""
         for atoms in self.terms:
             for atom in atoms:
                 yield atom
                 if isinstance(atom, Division):
                     yield from atom.numerator.atoms()
                     yield from atom.divisor.atoms()
+                elif isinstance(atom, Lookup):
+                    yield from (inner for index in atom.parts for inner in index.atoms())
 
     def part(self, wanted: Callable[[frozenset[Var]], bool]) -> Index:
         """The sum of the terms whose variables are `wanted`, without the constant."""
@@ -229,7 +258,7 @@ class Index:
                 return values.get(atom) or atom.index
             if isinstance(atom, Division) and not atom.vars.isdisjoint(values):
                 return _divide(atom.numerator.substitute(values), atom.divisor)[atom.is_remainder]
-            return atom.index
+            return (atom.substitute(values) if isinstance(atom, Lookup) else atom).index
 
         return self._rebuilt(replaced)
 
@@ -274,6 +303,13 @@ def _constant(number: int) -> Index:
 
 ZERO = Index.of(0)
 ONE = Index.of(1)
+# Every lookup has it among its variables, so that none is taken for a size that the host can work out.
+MEMORY = Var("memory", 2)
+
+
+def lookups(indices: Iterable[Index]) -> list[Lookup]:
+    found = (atom for index in indices if MEMORY in index.vars for atom in index.atoms())
+    return list(dict.fromkeys(atom for atom in found if isinstance(atom, Lookup)))
 
 
 def total(addends: Iterable[Index], const: int = 0) -> Index:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, Map, Reduce, Store, with_results
+from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Store, with_results
 from dnnjit.ir.binding import flat, points
 from dnnjit.ir.index import Var
 from dnnjit.ir.scalar import Expr
@@ -44,6 +45,22 @@ def as_reduction(product: Contract, operands: Sequence[Expr], stores: tuple[Stor
     """A product that is too thin for tiles, as a plain sum. `operands` are its own, or packed copies of them."""
     a, b = (scalar.cast(operand, product.accumulator) for operand in operands)
     return Kernel(Reduce(product.axes, product.over, product.combiner, (a * b,)), stores)
+
+
+def attention_as_reduction(anchor: Attend) -> Reduce:
+    """Attention whose weights read no product, one pair of a row and a key at a time."""
+    assert not anchor.depths
+    one, mask = scalar.const(1, anchor.accumulator), anchor.mask
+    rest: tuple[Expr, ...] = ()
+    if anchor.is_softmax:
+        mask &= scalar.apply("ne", anchor.score, -math.inf)
+        rest = (scalar.select(mask, anchor.score, anchor.accumulator.least), scalar.select(mask, one, 0))
+    weights = scalar.rewrite(anchor.weights, lambda expr: one if expr is anchor.exponential else expr)
+    terms = (
+        scalar.select(mask & scalar.apply("ne", weight, 0), weight * scalar.cast(value, anchor.accumulator), 0)
+        for weight, value in zip(weights, anchor.values)
+    )
+    return Reduce(anchor.axes, anchor.over, anchor.combiner, (*terms, *rest))
 
 
 def unroll_reduction(kernel: Kernel) -> Kernel:

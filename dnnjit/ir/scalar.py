@@ -355,11 +355,13 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 
 def indices(roots: Iterable[Expr]) -> list[Index]:
-    """Every offset, condition and index value."""
+    """Every offset, coordinate, condition and index value."""
     found: list[Index] = []
     for expr in walk(roots):
         if isinstance(expr, Load):
             found += (expr.offset, *expr.guard)
+        elif isinstance(expr, Read):
+            found += expr.coords
         elif isinstance(expr, Where):
             found += expr.guard
         elif isinstance(expr, IndexValue):

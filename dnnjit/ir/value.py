@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
-from dnnjit.ir.index import ONE, Index, Var, product, total
+from dnnjit.ir.index import ONE, ZERO, Guard, Index, Lookup, Var, below, guard, product, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,60 @@ class Value:
 
     def offset(self, coords: Sequence[Index]) -> Index:
         return total(c * stride for c, dim, stride in zip(coords, self.dims, self.strides) if dim != 1).recombined()
+
+    def guard(self, coords: Sequence[Index]) -> Guard:
+        """The conditions under which an element has a place in memory."""
+        return ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Supplied(Value):
+    """An argument that the runtime provides. `kind` is its name in a recipe."""
+
+    kind: str
+
+
+FLAG = Supplied(DataType.INT32, (ONE,), (ONE,), kind="flag")  # set by a lookup that is out of range
+SEED = Supplied(DataType.INT64, (ONE,), (ONE,), Role.BY_VALUE, kind="seed")  # another at each execution
+
+
+def length_of(lengths: Value, sample: Index, longest: Index) -> Index:
+    """From a tensor with one for each sample. A length that is out of range becomes `longest` + 1."""
+    return Lookup("length", lengths, lengths.offset([sample]), longest + 1).index
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ragged(Value):
+    """[batch, heads, length, features], whose samples each begin where `starts` says and have their own length."""
+
+    starts: Value
+    lengths: Value
+
+    @functools.cached_property
+    def _capacity(self) -> Index:
+        """The elements in the array that is bound to it."""
+        given = Supplied(DataType.INT64, (ONE,), (ONE,), Role.BY_VALUE, position=self.position, kind="capacity")
+        return Lookup("capacity", given, ZERO, self.span + 1).index
+
+    def _start(self, sample: Index) -> Lookup:
+        length = length_of(self.lengths, sample, self.dims[2])
+        last = Value.offset(self, [ZERO, self.dims[1] - 1, length - 1, self.dims[3] - 1])
+        # A sample starts at a token, and so is as well aligned as one.
+        steps = (stride.multiple_of for dim, stride in zip(self.dims[1:3], self.strides[1:3]) if dim != 1)
+        unit = math.gcd(max(1, self.alignment // self.dtype.itemsize), self.dims[3].const, *steps)
+        return Lookup("start", self.starts, self.starts.offset([sample]), self._capacity - last, (length - 1,), unit)
+
+    def offset(self, coords: Sequence[Index]) -> Index:
+        start = self._start(coords[0])
+        return start.index * start.unit + super().offset([ZERO, *coords[1:]])
+
+    def guard(self, coords: Sequence[Index]) -> Guard:
+        length = length_of(self.lengths, coords[0], self.dims[2])
+        return guard([below(coords[2], length), self._start(coords[0]).is_valid])
+
+    @functools.cached_property
+    def span(self) -> Index:
+        return Value.offset(self, [dim - 1 for dim in self.dims]) + 1
 
 
 def packed_strides(dims: Sequence[Index], order: Sequence[int]) -> tuple[Index, ...]:

@@ -1,5 +1,6 @@
 """The table of operations. Each is one entry, which docs/architecture.md describes."""
 
+from dnnjit.operations.attention.entries import Attention
 from dnnjit.operations.convolution import Convolutions
 from dnnjit.operations.entry import OPERATIONS, T
 from dnnjit.operations.matmul import Products
@@ -15,6 +16,7 @@ __all__ = ["OPERATIONS", "OPERATION_NAMES", "Operations"]
 
 
 class Operations(
+    Attention[T],
     Convolutions[T],
     Products[T],
     Normalizations[T],

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar
 
+from dnnjit._dtypes import DataType
 from dnnjit._errors import NotSupportedError
-from dnnjit._spec import TensorSpec
 from dnnjit.operations.json_form import JsonForm
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.shapes import Dims, Shapes
@@ -23,6 +23,12 @@ class PortName(NamedTuple):
     name: str
     is_optional: bool
     is_list: bool
+    dtype: DataType | None = None  # its default, if it holds something other than the operation's data
+
+    @staticmethod
+    def parse(word: str) -> PortName:
+        name, _, dtype = word.partition(":")
+        return PortName(name.rstrip("?*"), "?" in name, "*" in name, DataType(dtype) if dtype else None)
 
 
 class Backward(NamedTuple):
@@ -57,7 +63,7 @@ def never(attrs: Attrs) -> bool:
 
 @dataclass
 class Operation:
-    """Ports are written "x scale bias? -> y". `?` marks an optional one, and `*` a list."""
+    """Ports are written "x scale bias? -> y". `?` marks an optional one, `*` a list, and `:int32` a type."""
 
     ports: str
     shape: Callable[[Shapes], Sequence[Dims]]  # the outputs' dimensions
@@ -69,14 +75,15 @@ class Operation:
     is_matrix_product: bool = False
     is_view: bool = False  # it computes nothing, so a virtual result keeps its inputs' type
     only_picks: Callable[[Attrs], bool] = never  # of its inputs' elements, so rounding may come first
-    settle: Callable[[Shapes, Sequence[TensorSpec]], None] | None = None  # given the ports' types and strides
-    index_port: int | None = None  # among the inputs and then the outputs: it holds positions, not data
+    settle: Callable[[Shapes, Sequence[Any]], None] | None = None  # given each port's TensorSpec, or None
+    packed_results: Collection[str] = ()  # by name, those that do not follow the data's layout
+    ragged_ports: Mapping[str, str] = field(default_factory=dict)  # each with the input that holds its lengths
 
     def __post_init__(self) -> None:
-        self.inputs, self.outputs = (
-            [PortName(word.rstrip("?*"), "?" in word, "*" in word) for word in side.split()]
-            for side in self.ports.split("->")
-        )
+        self.inputs, self.outputs = (list(map(PortName.parse, side.split())) for side in self.ports.split("->"))
+
+    def by_name(self, inputs: Sequence[Any], outputs: Sequence[Any] = ()) -> dict[str, Any]:
+        return {port.name: x for port, x in (*zip(self.inputs, inputs), *zip(self.outputs, outputs))}
 
     def __call__(self, method: Method) -> Method:
         """Enter this in the table, under the method's name."""
@@ -105,9 +112,9 @@ class Entries(Generic[T]):
 
     @abc.abstractmethod
     def _add_node(
-        self, op: str, inputs: Sequence[object], options: Attrs, gives: Sequence[bool] = (), **attrs: Any
+        self, op: str, inputs: Sequence[object], options: Attrs, gives: Sequence[object] = (), **attrs: Any
     ) -> tuple[Any, ...]:
-        """Add a node and give its results. `gives` says which it has, if not all."""
+        """Add a node and give its results. `gives` says which it has, if not all, or has the tensor for one."""
 
     def _add(self, op: str, inputs: Sequence[object], options: Attrs, **attrs: Any) -> T:
         """For an operation with one result."""

@@ -20,7 +20,7 @@ class Lowering:
 
     def __init__(self, spec: GraphSpec, node: int, values: Sequence[Value], program: list[Define | Stage]) -> None:
         self._spec, self._node, self._values, self._program = spec, node, values, program
-        self.attrs, self.compute = spec.nodes[node].attrs, spec.nodes[node].compute
+        self.op, self.attrs, self.compute = spec.nodes[node].op, spec.nodes[node].attrs, spec.nodes[node].compute
 
     @property
     def inputs(self) -> list[Any]:
@@ -53,6 +53,9 @@ class Lowering:
         value = Value.temporary(self.compute, like.dims, like.order)
         self.define(value, expr)
         return value
+
+    def add_stage(self, results: Sequence[Value], part: Part, reason: str = "") -> None:
+        self._program.append(Stage(self._node, tuple(results), (part,), reason))
 
     def stage(self, dims: Sequence[Index], order: Sequence[int], parts: Sequence[Part]) -> tuple[Value, ...]:
         results = tuple(Value.temporary(result.dtype, dims, order) for result in parts[0].anchor.results)

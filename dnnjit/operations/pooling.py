@@ -151,7 +151,7 @@ class Pooling(Entries[T]):
     @overload
     def resample(self, input: T, *geometry: Any, generate_index: Literal[True], **options: Any) -> tuple[T, T]: ...
     @Operation(
-        "x -> y index?",
+        "x -> y index?:int32",
         _shape,
         lower_forward,
         _gradient,
@@ -159,7 +159,6 @@ class Pooling(Entries[T]):
         is_exact_on_integers=is_max,
         only_picks=_only_picks,
         settle=_settle,
-        index_port=2,
     )
     def resample(self, input: T, *geometry: Any, generate_index: bool = False, **options: Any) -> Any:
         """Pooling. Takes mode, window, stride (the window), padding (or pre_padding and post_padding) and padding_mode.
@@ -182,13 +181,12 @@ class Pooling(Entries[T]):
         return self._pooling("resample_backward", [loss, input], False, *geometry, **options)[0]
 
     @Operation(
-        "dy index? -> dx",
+        "dy index?:int32 -> dx",
         _bwd_shape,
         partial(lower_backward, has_index=True),
         json=_json("ResampleBwdAttributes", lambda node: {"index": node.arguments.pop()}),
         is_exact_on_integers=is_max,
         settle=_settle_bwd,
-        index_port=1,
     )
     def resample_bwd(self, loss: T, *geometry: Any, index: T | None = None, **options: Any) -> T:
         """Pooling's gradient without its input: MAXPOOL takes the index instead. Its set_dim chooses the size."""

@@ -35,6 +35,16 @@ INLINE Mask first(i64 count) { return (1u << min(max(count, 0), L)) - 1; }
 INLINE Mask only_if(bool holds) { return -Mask(holds) & ALL; }
 INLINE Ints truth(Mask mask) { return ((Ints{} + 1) << LANES & i32(mask)) != 0; }
 
+// An index from memory, over UNIT. If it is not wanted, or out of range, it is the first past the range.
+template <int UNIT, class T> INLINE i64 look_up(const T* table, i64 at, bool is_wanted, i64 count, i32* flag) {
+    if (is_wanted) {
+        const i64 found = table[at];
+        if (found >= 0 && found < count && found % UNIT == 0) return found / UNIT;
+        *flag = 1;
+    }
+    return (max(count, 0) + UNIT - 1) / UNIT;
+}
+
 template <class T> INLINE T argument(const u64& slot) {
     T value;
     __builtin_memcpy(&value, &slot, sizeof value);

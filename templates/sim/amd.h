@@ -119,7 +119,7 @@ inline int __builtin_amdgcn_sbfe(int x, u32 offset, u32 width) {
 }
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline float __builtin_amdgcn_rsqf(float x) { return rsqrtf(x); }
-inline float __builtin_amdgcn_exp2f(float x) { return exp2f(x); }
+inline float __builtin_amdgcn_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float __builtin_amdgcn_logf(float x) { return log2f(x); }
 
 // Hints to the compiler's and the hardware's schedulers.

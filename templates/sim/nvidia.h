@@ -47,6 +47,7 @@ inline void cp_async_commit_group() { commit_copies(); }
 inline void cp_async_wait_group(u32 groups_left) { wait_for_copies(groups_left); }
 inline void cp_async_wait_all() { commit_copies(), wait_for_copies(0); }
 
+inline float ex2_approx_ftz_f32(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float cvt_f32_f16(u16 x) { return __builtin_bit_cast(_Float16, x); }
 inline u16 cvt_rn_f16_f32(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 inline u16 cvt_rn_f16_f64(double x) { return __builtin_bit_cast(u16, (_Float16)x); }

@@ -15,8 +15,9 @@ from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Contract, Reduce
-from dnnjit.ir.index import Size
+from dnnjit.ir.anchors import Attend, Contract, Reduce
+from dnnjit.ir.index import Lookup, Size
+from dnnjit.ir.value import Ragged
 from tests.support import judge
 
 
@@ -38,6 +39,7 @@ _PRIMITIVES = {
     **{name: getattr(np, name) for name in ("add", "abs", "ceil", "floor", "rint", "sqrt")},
     **{name: _in_double(getattr(np, name)) for name in ("exp", "exp2", "expm1", "log", "log1p")},
     **{name: _in_double(getattr(np, name)) for name in ("sin", "cos", "tan", "tanh")},
+    "fast_exp": _in_double(np.exp),
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
@@ -72,8 +74,20 @@ class _Points:
         self._coords = dict(zip(axes, np.indices(self.shape, sparse=True)))
 
     def index(self, index):
-        sizes = self._machine.sizes
-        return np.asarray(index.evaluate(lambda a: sizes[a.name] if isinstance(a, Size) else self._coords[a]))
+        return np.asarray(index.evaluate(self._leaf))
+
+    def _leaf(self, atom):
+        if isinstance(atom, Lookup):
+            return self._look_up(atom)
+        return self._machine.sizes[atom.name] if isinstance(atom, Size) else self._coords[atom]
+
+    def _look_up(self, atom):
+        if atom.source.role is Role.BY_VALUE:  # a ragged tensor's capacity
+            return self.index(atom.count) - 1
+        (found,) = self.evaluate([scalar.load(atom.source, atom.offset, atom.conditions)])
+        is_wanted, count = self.holds(atom.conditions), self.index(atom.count)
+        assert np.all(~is_wanted | ((found >= 0) & (found < count) & (found % atom.unit == 0))), "out of range"
+        return np.where(is_wanted, found // atom.unit, -(-np.maximum(count, 0) // atom.unit))
 
     def holds(self, guard):
         result = np.ones(self.shape, bool)
@@ -158,7 +172,32 @@ class _Machine:
             terms = [x.reshape(shape) for x in points.evaluate(anchor.operands)]
             points.store(kernel.input_stores)
             results = self._merged(anchor, terms) if isinstance(anchor, Reduce) else [_sum_of_products(anchor, *terms)]
+        elif isinstance(anchor, Attend):
+            results = self._attended(anchor)
         _Points(self, anchor.axes, zip(anchor.results, results)).store(kernel.stores)
+
+    def _attended(self, anchor):
+        pairs, summed = (*anchor.batch, *anchor.rows, *anchor.over), tuple(range(-len(anchor.over), 0))
+        held = {}
+        for result, (depth, a, b) in zip(anchor.product_results, anchor.products):
+            for side, foreign in ((a, anchor.over), (b, anchor.rows)):
+                assert side.dtype is anchor.values[0].dtype
+                assert all(index.vars.isdisjoint(foreign) for index in scalar.indices([side])), "not a matrix product"
+            a, b = (x.astype(np.float64) for x in _Points(self, (*pairs, depth)).evaluate([a, b]))
+            held[result] = np.sum(a * b, -1).astype(np.float32)
+        (mask,), statistics = _Points(self, pairs).evaluate([anchor.mask]), []
+        if anchor.is_softmax:
+            scores = np.where(mask, _Points(self, pairs, held).evaluate([anchor.score])[0], -np.inf)
+            greatest = np.maximum(scores.max(summed, keepdims=True), np.float32(anchor.accumulator.least))
+            held[anchor.exponential] = np.exp(scores - greatest)
+            statistics = [x.sum(summed)[..., None] for x in (greatest, held[anchor.exponential])]
+        weights = _Points(self, pairs, held).evaluate(anchor.weights)
+        sums = []
+        for weight, value in zip(weights, _Points(self, (*pairs, anchor.col)).evaluate(anchor.values)):
+            weight = np.where(mask, weight, 0).astype(value.dtype).astype(np.float64)[..., None]
+            terms = np.where(weight == 0, 0, weight * value.astype(np.float64))
+            sums.append(terms.sum(tuple(axis - 1 for axis in summed)).astype(np.float32))
+        return sums + statistics
 
     def _merged(self, anchor, state):
         """Pairwise, padded with the identity."""
@@ -176,7 +215,9 @@ class _Machine:
 
     def check_coverage(self):
         for value, (_, writes) in self._memory.items():
-            if value.role in (Role.OUTPUT, Role.VIRTUAL):
+            if isinstance(value, Ragged):
+                assert writes.max() <= 1, "written twice"
+            elif value.role in (Role.OUTPUT, Role.VIRTUAL):
                 assert writes.max() == 1 and writes.sum() == self.size(value.count), "not written exactly once"
 
 

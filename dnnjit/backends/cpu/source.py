@@ -10,8 +10,8 @@ from dnnjit._spec import Role
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Pointer, Purpose
 from dnnjit.backends.templates import render
-from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Size, Var
-from dnnjit.ir.value import Value
+from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Lookup, Size, Var, below, guard
+from dnnjit.ir.value import FLAG, Value
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -28,7 +28,7 @@ class Source:
         self.target, self.lanes = target, target.vector_bytes // 4
         self.headers: set[str] = set()
         self.functions: list[str] = []
-        self.written = set(written)
+        self.written = {*written, FLAG}
         self._names: dict[Value | Size, str] = {}
         self._scratch = 0
 
@@ -54,8 +54,18 @@ class Source:
         if isinstance(atom, Division):
             function = "modulo" if atom.is_remainder else "quotient"
             return f"{function}({self.index(atom.numerator)}, {self.index(atom.divisor)})"
+        if isinstance(atom, Lookup):
+            return self._lookup(atom)
         assert isinstance(atom, Var | Size)
         return atom.name if isinstance(atom, Var) else self.name(atom)
+
+    def _lookup(self, atom: Lookup) -> str:
+        if atom.source.role is Role.BY_VALUE:
+            return self.name(atom.source)
+        conditions = guard([*atom.conditions, below(atom.offset, atom.source.span)])
+        wanted = " && ".join(f"{self.index(condition)} >= 0" for condition in conditions) or "true"
+        arguments = f"{self.name(atom.source)}, {self.index(atom.offset)}, {wanted}, {self.index(atom.count)}"
+        return f"look_up<{atom.unit}>({arguments}, {self.name(FLAG)})"
 
     def scratch(self, dtype: DataType, count: int) -> str:
         """C++ for a pointer to that many elements of the thread's own memory."""

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from dnnjit._spec import Role
 from dnnjit.backends.gpu import access, spelling
 from dnnjit.backends.gpu.access import Chunk
 from dnnjit.backends.gpu.gather import Gather, Place, gathers, settled
@@ -20,9 +21,10 @@ from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, flat, unflat
-from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Size, Var
+from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Lookup, Size, Var, below, guard
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.scalar import Expr, Load
+from dnnjit.ir.value import FLAG
 
 _LONGEST_INLINE = 72  # characters
 _NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "select": "chosen", "convert": "value"}
@@ -124,6 +126,8 @@ class Scope:
                 text = home.uncast(home._pending.pop(atom))
                 home._names[atom] = home.declare(self.source.type_of(atom.index), atom.name, text)
             return home._names.get(atom, atom.name)
+        if isinstance(atom, Lookup):
+            return home._lookup(atom)
         assert isinstance(atom, Division)
         text, kind = home._division(atom), self.source.type_of(atom.index)
         if title := self.source.titles.get(atom.index):
@@ -131,6 +135,14 @@ class Scope:
         if self._is_plain(atom):
             return text if is_first else f"({text})"
         return text if atom.divisor.terms and not self._is_wide(atom) else f"{kind}({text})"
+
+    def _lookup(self, atom: Lookup) -> str:
+        source, kind = self.source, self.source.type_of(atom.index)
+        if atom.source.role is Role.BY_VALUE:
+            return self.declare(kind, atom.name, f"{kind}({source.by_value(atom.source)})")
+        wanted = self.guard(guard([*atom.conditions, below(atom.offset, atom.source.span)])) or "true"
+        arguments = f"{source.pointer(atom.source)}, {self.index(atom.offset)}, {wanted}, {self.index(atom.count)}"
+        return self.declare(kind, atom.name, f"look_up<{kind}, {atom.unit}>({arguments}, {source.pointer(FLAG)})")
 
     def _is_plain(self, atom: Division) -> bool:
         """Whether a signed division is as cheap as an unsigned one."""

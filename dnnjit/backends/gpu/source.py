@@ -12,9 +12,9 @@ from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, P
 from dnnjit.backends.readability import fresh, used_by, wrapped
 from dnnjit.backends.templates import render
 from dnnjit.ir import scalar
-from dnnjit.ir.index import ONE, Index, Size, Var
+from dnnjit.ir.index import ONE, Index, Size, Var, lookups
 from dnnjit.ir.rewrites import Partials
-from dnnjit.ir.value import Value
+from dnnjit.ir.value import FLAG, Value
 
 _MOST_BLOCKS = 2**22  # along x, so that blocks times threads stay under 2^32
 
@@ -30,7 +30,8 @@ def _roles(exprs: Sequence[scalar.Expr], written: Iterable[Value]) -> dict[Value
                 load = arg.args[0] if isinstance(arg, scalar.Op) and arg.name == "convert" else arg
                 if isinstance(load, scalar.Load) and roles[load.value] == "parameter":
                     roles[load.value] = role
-    roles |= dict.fromkeys(written, "output")
+    roles |= {lookup.source: f"{lookup.name}s" for lookup in lookups(scalar.indices(exprs))}
+    roles |= dict.fromkeys(written, "output") | {FLAG: "flag"}
     return {value: "partials" if isinstance(value, Partials) else role for value, role in roles.items()}
 
 
@@ -64,7 +65,7 @@ class Source:
         return self._parameters[argument]
 
     def pointer(self, value: Value) -> str:
-        return self._parameter(Pointer(value, value in self._written), self.roles.get(value, "input"))
+        return self._parameter(Pointer(value, value in (*self._written, FLAG)), self.roles.get(value, "input"))
 
     def by_value(self, value: Value) -> str:
         return self._parameter(ByValue(value), "number")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dnnjit.compiler.fusion.attention import with_attention
 from dnnjit.compiler.fusion.costs import Costs
 from dnnjit.compiler.fusion.grouping import Grouper
 from dnnjit.compiler.fusion.kernels import Fused, to_kernels
@@ -13,7 +14,7 @@ __all__ = ["Fused", "fuse"]
 
 def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
     """The kernels of a program, in an order in which they can run."""
-    program = without_dead_work(program)
+    program = without_dead_work(with_attention(without_dead_work(program)))
     grouper = Grouper(Costs(program, launches_are_cheap))
     for step in program:
         if isinstance(step, Define):

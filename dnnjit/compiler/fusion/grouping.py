@@ -12,12 +12,14 @@ from functools import partial
 
 from dnnjit._spec import Role
 from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
-from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, reads
+from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, reads, used_by
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Contract, Define, Map, Part, Reduce, Stage, extent
-from dnnjit.ir.index import Index, Var
+from dnnjit.ir.anchors import Attend, Contract, Define, Map, Part, Reduce, Stage, extent
+from dnnjit.ir.index import ZERO, Index, Var
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
+
+_KINDS = {Contract: "a matrix product", Reduce: "a reduction", Map: "a concatenation", Attend: "attention"}
 
 
 class Grouper:
@@ -40,7 +42,7 @@ class Grouper:
             self._store(work)
 
     def add_stage(self, stage: Stage) -> None:
-        parts, nodes = [], frozenset([stage.node])
+        parts, nodes = [], stage.taken | {stage.node}
         for part in stage.parts:
             operands = []
             for at, operand in enumerate(part.anchor.operands):
@@ -51,14 +53,15 @@ class Grouper:
         stage = stage._replace(parts=tuple(parts))
 
         first = stage.results[0]
-        outputs = Sweep(first.axes, {value: scalar.read(value, first.coords) for value in stage.results})
-        outputs.coords = dict.fromkeys(stage.results, first.coords)
+        coords = {x: tuple(ZERO if dim == 1 else at for at, dim in zip(first.coords, x.dims)) for x in stage.results}
+        outputs = Sweep(first.axes, {value: scalar.read(value, at) for value, at in coords.items()}, coords)
         anchor = parts[0].anchor
         exprs = [operand for part in parts for operand in part.anchor.operands]
         group = self._take_over_map(stage, anchor, outputs) if isinstance(anchor, Reduce) else None
         if group is None:
-            kind = {Contract: "a matrix product", Reduce: "a reduction", Map: "a concatenation"}[type(anchor)]
-            group = Group((len(self.groups), 0), f"{kind} starts a kernel", outputs, stage)
+            group = Group(
+                (len(self.groups), 0), stage.reason or f"{_KINDS[type(anchor)]} starts a kernel", outputs, stage
+            )
             self.groups.append(group)
             if isinstance(anchor, Reduce):
                 group.inputs = Sweep(anchor.axes + anchor.over)
@@ -100,7 +103,7 @@ class Grouper:
         return scalar.rewrite(exprs, expanded), nodes, next((s.reason for s in taken if s.reason), "")
 
     def _latest_source(self, exprs: Sequence[Expr]) -> Group | None:
-        sources = [self._producer[read.value] for read in reads(exprs) if read.value in self._producer]
+        sources = [self._producer[value] for value in used_by(exprs) if value in self._producer]
         return max(sources, key=lambda group: group.position, default=None)
 
     def _neighbours(self, exprs: Sequence[Expr]) -> list[Group]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Define, Stage
-from dnnjit.ir.index import ONE, ZERO, Index, Var
+from dnnjit.ir.index import ONE, ZERO, Index, Var, lookups
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
 
@@ -18,7 +18,12 @@ def reads(exprs: Iterable[Expr]) -> list[Read]:
 
 def sources(step: Define | Stage) -> set[Value]:
     exprs = [step.expr] if isinstance(step, Define) else [x for part in step.parts for x in part.anchor.operands]
-    return {read.value for read in reads(exprs)}
+    return used_by(exprs)
+
+
+def used_by(exprs: Sequence[Expr]) -> set[Value]:
+    """Those that are read, and those that indices are looked up in."""
+    return {*(read.value for read in reads(exprs)), *(lookup.source for lookup in lookups(scalar.indices(exprs)))}
 
 
 def _digits(coord: Index, dim: Index) -> list[Var] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from dnnjit._spec import Role
 from dnnjit.compiler.fusion.groups import Group, Sweep, reads
-from dnnjit.ir import scalar
+from dnnjit.ir import index, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Map, Part, Reduce, Store
 from dnnjit.ir.index import Guard, Index, Var
 from dnnjit.ir.scalar import Expr, Read, Where
@@ -80,8 +80,13 @@ def _kernel(group: Group, part: Part, needed: set[Value]) -> Kernel:
             if value.role is Role.OUTPUT or value in needed:
                 (expr,) = scalar.substitute([expr], placement)
                 (expr,) = scalar.rewrite([expr], lambda x: results.get(x.value, x) if isinstance(x, Read) else x)
-                offset = value.offset([coord.substitute(placement) for coord in sweep.coords[value]])
-                made.append(Store(value, offset, scalar.cast(_to_loads(expr, guard), value.storage), guard))
+                own = sweep.coords[value]
+                coords = [coord.substitute(placement) for coord in own]
+                # A value that lacks an axis is stored at the first point along it.
+                once = (-x.index.substitute(placement) for x in sweep.axes if all(x not in at.vars for at in own))
+                conditions = index.guard([*guard, *once, *value.guard(coords)])
+                expr = scalar.cast(_to_loads(expr, guard), value.storage)
+                made.append(Store(value, value.offset(coords), expr, conditions))
         return tuple(made)
 
     epilogue = stores(group.outputs, dict(zip(group.outputs.axes, part.coords)), part.guard)
@@ -105,6 +110,7 @@ def _to_loads(root: Expr, conditions: Guard) -> Expr:
             elif isinstance(node, Read):
                 offset = node.value.offset(node.coords)
                 relevant = [c for c in conditions if not c.vars or not c.vars.isdisjoint(offset.vars)]
+                relevant += node.value.guard(node.coords)
                 done[node] = scalar.cast(scalar.load(node.value, offset, relevant), node.dtype)
             elif isinstance(node, scalar.Op):
                 done[node] = scalar.Op(node.dtype, tuple(done[arg] for arg in node.args), node.name)

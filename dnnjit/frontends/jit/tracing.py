@@ -15,7 +15,7 @@ from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.frontends.shared.composer import Composer
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.inference import index_of
+from dnnjit.graph.inference import own_types
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATIONS
 
@@ -74,8 +74,8 @@ class Trace(Composer):
         return results
 
     def _settle_types(self, node: Node) -> None:
-        operation, index = OPERATIONS[node.op], index_of(node)
-        present = [x for x in node.inputs if x and x is not index]
+        operation, own = OPERATIONS[node.op], own_types(node)
+        present = [x for x in node.inputs if x and x not in own]
         types = [self._eager[x] for x in present if x in self._eager]
         weak = [DataType.FLOAT if self.dtype(x).is_float else DataType.INT64 for x in present if x not in self._eager]
         is_exact = operation.is_exact_on_integers(node.attrs) and not node.compute.is_float
@@ -91,8 +91,8 @@ class Trace(Composer):
             first = compute
         held = promoted(x.get_data_type() for x in present) if operation.is_view else promoted([compute, node.compute])
         for at, tensor in enumerate(node.outputs):
-            if tensor and tensor is index:
-                self._eager[tensor] = DataType.INT32
+            if tensor and tensor in own:
+                self._eager[tensor] = promoted([own[tensor], compute]) if own[tensor].is_float else own[tensor]
             elif tensor:
                 self._eager[tensor] = compute if at else first
                 tensor.set_data_type(held if at or first is not DataType.BOOLEAN else first)
