@@ -22,6 +22,7 @@ from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations.attention.arguments import AttentionImplementation as attention_implementation
 from dnnjit.operations.attention.arguments import DiagonalAlignment as diagonal_alignment
+from dnnjit.operations.attention.entries import Attention as _Attention
 from dnnjit.operations.convolution import ConvolutionMode as convolution_mode
 from dnnjit.operations.normalization import NormForwardPhase as norm_forward_phase
 from dnnjit.operations.pointwise import PointwiseMode as pointwise_mode
@@ -71,6 +72,13 @@ __all__ = [
     "resample_mode",
     "set_stream",
 ]
+
+
+def _trace_scores(*arguments: Any) -> Any:
+    return importlib.import_module("dnnjit.frontends.jit.tracing").trace_scores(*arguments)
+
+
+_Attention._trace = staticmethod(_trace_scores)
 
 if not TYPE_CHECKING:
 

@@ -58,6 +58,15 @@ class Tensor:
     def __repr__(self) -> str:
         return f"tensor {self._name!r}" if self._name else f"tensor {self._uid}"
 
+    def __getitem__(self, index: Any) -> Any:
+        """For `attention`'s score function, whose positions know how to index a table."""
+        parts = index if isinstance(index, tuple) else (index,)
+        for position in (part for part in parts if hasattr(part, "_pick")):
+            return position._pick(self, parts)
+        raise TypeError(f"{self} can be indexed only by a score function's positions: use the graph's slice")
+
+    __iter__ = None  # or Python would iterate by indexing
+
     def _declare(self, **changes: Any) -> Self:
         if any(getattr(self._declared, key) != value for key, value in changes.items()):
             vars(self._declared).update(changes)

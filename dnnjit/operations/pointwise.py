@@ -224,6 +224,10 @@ class Pointwise(Entries[T]):
     def binary_select(self, input0: T | float, input1: T | float, mask: T | float, **options: Unpack[Options]) -> T:
         return add_pointwise(self, [input0, input1, mask], options)
 
+    def where(self, condition: T | float, a: T | float, b: T | float, **options: Unpack[Options]) -> T:
+        """a where the condition holds and b elsewhere: `binary_select`, in the order of NumPy and torch."""
+        return self.binary_select(a, b, condition, **options)
+
     @_exact("RELU_FWD", _relu)
     def relu(
         self,

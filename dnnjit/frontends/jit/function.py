@@ -13,7 +13,7 @@ import numpy as np
 
 from dnnjit._errors import GraphError
 from dnnjit._forking import Lock
-from dnnjit.frontends.jit.tracing import Trace, Traced
+from dnnjit.frontends.jit.tracing import SCORING, Trace, Traced
 from dnnjit.frontends.shared.callers import allocator, is_array, leader, leaves, mapped, shared_handle
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
@@ -48,6 +48,9 @@ class _Arguments:
             return type(given), given.dtype, given.ndim
         if isinstance(given, Traced):
             self.trace = given._trace
+            return None
+        if isinstance(given, Tensor) and (trace := SCORING.get()):
+            self.trace = trace
             return None
         if isinstance(given, float | slice):  # as text, -0.0 differs from 0.0 and NaN equals NaN
             return repr(given)
@@ -84,7 +87,7 @@ class _Compiled:
         graph.build()
         used = set(graph._resolved().tensors)
         self._inputs = [(tensor, at) for at, tensor in enumerate(inputs) if tensor in used]
-        self._captured = {traced._tensor: array for traced, array in trace.captured.values()}
+        self._captured = {x._tensor: array for x, array in trace.captured.values() if x._tensor in used}
         self._outputs = [(tensor, allocator(tensor, like)) for tensor in outputs]
 
     def __call__(self, arrays: Sequence[Any], handle: Handle) -> Any:
@@ -157,7 +160,7 @@ def operation(name: str) -> Callable[..., Any]:
     """A graph operation as a function: traced under @jit, and compiled by itself on arrays."""
 
     def traced(*arguments: Any, **keywords: Any) -> Any:
-        trace = next(x._trace for x in leaves((arguments, keywords)) if isinstance(x, Traced))
+        trace: Any = next((x._trace for x in leaves((arguments, keywords)) if isinstance(x, Traced)), SCORING.get())
         return trace.call(name, *arguments, **keywords)
 
     traced.__name__ = traced.__qualname__ = name

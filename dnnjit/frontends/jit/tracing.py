@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -12,21 +16,35 @@ import numpy as np
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
 from dnnjit._promotion import compute_type, promoted
+from dnnjit.frontends.jit.closures import with_arrays_replaced
+from dnnjit.frontends.shared import positions
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.frontends.shared.composer import Composer
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import own_types
 from dnnjit.graph.tensor import Node, Tensor
-from dnnjit.operations import OPERATIONS
+from dnnjit.operations import OPERATION_NAMES, OPERATIONS
 
 _SUMS = ("reduction", "genstats")
+_ATTENTION = ("attention", "sdpa", "sdpa_backward")
+# A graph takes a tensor for each of these results. Here True asks for it, and it follows the others.
+_EXTRA_RESULTS = {
+    "dBias": "dbias",
+    "dSink_token": "dsink_token",
+    "score_max": "max",
+    "score_sum_exp": "sum_exp",
+    "rng_dump": "rng_dump",
+}
+_TABLES = ". A table that positions index must be a variable of its own, or in a graph a tensor"
+SCORING: ContextVar[Trace | None] = ContextVar("scoring", default=None)  # the trace whose attention is being added
 
 
 class Trace(Composer):
     """Values stay in the compute type. A product's operands and the results take the type that eager code gives."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, binds_arrays: bool = True) -> None:
         super().__init__(graph)
+        self._binds_arrays = binds_arrays
         self.captured: dict[int, tuple[Traced, object]] = {}  # arrays that the function found elsewhere, by id
         self.is_open = True
         self._eager: dict[Tensor, DataType] = {}
@@ -47,11 +65,17 @@ class Trace(Composer):
         self._eager[copy := super().converted(x, dtype, compute)] = dtype
         return copy
 
+    def _captured(self, array: object) -> Traced:
+        if not self._binds_arrays:
+            raise GraphError("a graph's score function cannot read an array: declare a tensor for it with tensor_like")
+        if id(array) not in self.captured:
+            self.captured[id(array)] = self.argument(array), array
+        return self.captured[id(array)][0]
+
     def _unwrapped(self, given: object) -> object:
-        if is_array(given):
-            if id(given) not in self.captured:
-                self.captured[id(given)] = self.argument(given), given
-            given = self.captured[id(given)][0]
+        if isinstance(given, Tensor):  # a score function has captured it
+            self._eager.setdefault(given, given.get_data_type())
+        given = self._captured(given) if is_array(given) else given
         return given._tensor if isinstance(given, Traced) else given
 
     def _rounded(self, x: object) -> object:
@@ -67,11 +91,67 @@ class Trace(Composer):
         return mapped(lambda tensor: tensor and Traced(self, tensor), getattr(self, method)(*arguments, **keywords))
 
     def apply(self, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        if operation in _ATTENTION:
+            return self._attended(operation, *arguments, **keywords)
         if operation in OPERATIONS and OPERATIONS[operation].is_matrix_product:
             arguments, keywords = mapped(self._rounded, (arguments, keywords))
         results = getattr(self.graph, operation)(*arguments, **keywords)
         self._settle_types(self.graph._nodes[-1])
         return results
+
+    def scored(self, function: Callable[..., Any], score: Tensor, *places: Tensor) -> Any:
+        """Call a score function. What is not a tensor is left for the graph to refuse."""
+        if self._binds_arrays:
+            function = with_arrays_replaced(function, self._captured)
+        self._eager |= {x: x.get_data_type() for x in (score, *places)}
+        scoring = SCORING.set(self)
+        try:
+            result = self._unwrapped(function(*(Traced(self, x) for x in (score, *places))))
+        finally:
+            SCORING.reset(scoring)
+        if isinstance(result, Tensor) and self.dtype(result) is DataType.BOOLEAN:
+            raise GraphError("score_mod must give a score, not a truth value: mask with ops.where(keep, score, -inf)")
+        return result
+
+    def _scored_as_in_cudnn(self, function: Callable[..., Any], _: Graph, score: Tensor) -> Any:
+        """In place of a graph, the function gets the operations on traced values."""
+        methods = SimpleNamespace(**{name: functools.partial(self.call, name) for name in OPERATION_NAMES})
+        return self.scored(functools.partial(with_arrays_replaced(function, self._captured), methods), score)
+
+    def _attended(self, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        """These add several nodes. Their results have q's type, whatever the bias's."""
+        method, first = getattr(self.graph, operation), len(self.graph._nodes)
+        given = mapped(self._rounded, inspect.signature(method).bind(*arguments, **keywords).arguments)
+        given |= given.pop("options", {})
+        dtype = self.dtype(self.graph._tensor(given["q"], "q"))
+        given["compute_data_type"] = compute = given.get("compute_data_type") or compute_type(dtype)
+        for name in ("score_mod", "score_mod_bprop") if operation != "attention" else ():
+            if callable(given.get(name)):
+                given[name] = functools.partial(self._scored_as_in_cudnn, given[name])
+        extras = [name for name in _EXTRA_RESULTS if given.get(name)]
+        if wrong := [name for name in extras if given[name] is not True]:
+            raise GraphError(f"under @jit nothing is written into an array: {wrong[0]}=True adds it to the results")
+        scoring = SCORING.set(self)
+        try:
+            results = method(**given)
+        finally:
+            SCORING.reset(scoring)
+        for node in self.graph._nodes[first:]:
+            untyped = [y for y in node.outputs if y and y._declared.dtype is DataType.NOT_SET]
+            if untyped and node.op == "reshape":
+                self._settle_types(node)
+            elif node.op in _ATTENTION:
+                for y in set(untyped).difference(own_types(node)):
+                    self._eager[y.set_data_type(compute_type(to_data_type(compute)))] = dtype
+                for y in set(untyped).intersection(own_types(node)):
+                    self._eager[y] = y.get_data_type()
+        if not extras:
+            return results
+        made = OPERATIONS[operation].by_name((), self.graph._nodes[-1].outputs)
+        return (*results, *(made[_EXTRA_RESULTS[name]] for name in extras))
+
+    def composed(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return function(self, *arguments)
 
     def _settle_types(self, node: Node) -> None:
         operation, own = OPERATIONS[node.op], own_types(node)
@@ -98,6 +178,25 @@ class Trace(Composer):
                 tensor.set_data_type(held if at or first is not DataType.BOOLEAN else first)
 
 
+def trace_scores(graph: Graph, function: Callable[..., Any], score: Tensor, *places: Tensor) -> Any:
+    """Call `attention`'s score function, within the @jit function that is making the graph, if one is."""
+    if (trace := SCORING.get()) and trace.graph is graph:
+        return trace.scored(function, score, *places)
+    trace = Trace(graph, binds_arrays=False)
+    try:
+        return trace.scored(function, score, *places)
+    finally:
+        trace.is_open = False
+
+
+def _dividing(function: Callable[..., Tensor], is_reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: Traced, other: Any) -> Traced:
+        other = other.item() if isinstance(other, np.generic) else other
+        return self._call("composed", function, *((other, self) if is_reflected else (self, other)))
+
+    return method
+
+
 def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
     def method(self: Traced, *others: object) -> Traced:
         return self._call(name, *((*others, self) if is_reflected else (self, *others)))
@@ -108,7 +207,7 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
 def _logical(name: str) -> Callable[..., Traced]:
     def method(self: Traced, *others: object) -> Traced:
         if self.dtype is not DataType.BOOLEAN:
-            raise GraphError(f"&, | and ~ take the results of comparisons, not {self.dtype.value}")
+            raise GraphError(f"&, |, ^ and ~ take the results of comparisons, not {self.dtype.value}")
         return _operator(name)(self, *others)
 
     return method
@@ -181,8 +280,10 @@ class Traced:
         return self.permute(range(self.ndim)[::-1])
 
     def __getitem__(self, index: Any) -> Traced:
-        """NumPy's basic indexing: integers, slices, None and the ellipsis."""
+        """NumPy's basic indexing: integers, slices, None and the ellipsis. In a score function, positions too."""
         parts, dims = list(index if isinstance(index, tuple) else [index]), self.shape
+        if any(isinstance(part, Traced) for part in parts):
+            return self._pick(self, parts)
         if not all(
             x is None or x is ... or (isinstance(x, slice | numbers.Integral) and not isinstance(x, bool))
             for x in parts
@@ -196,11 +297,23 @@ class Traced:
         result = self._call("slice", self, slices)
         return result if result.shape == shape else result.reshape(shape)
 
+    def _pick(self, table: object, parts: Sequence[Any]) -> Traced:
+        if SCORING.get() is None or not all(isinstance(x, Traced | numbers.Integral) for x in parts):
+            raise GraphError(
+                f"under @jit an index takes integers, slices, None and ..., or in a score function positions and "
+                f"integers, not {tuple(parts)!r}"
+            )
+        return self._call(
+            "composed", positions.looked_up, table, [x if isinstance(x, Traced) else int(x) for x in parts]
+        )
+
     def __bool__(self) -> NoReturn:
         raise GraphError("under @jit, Python cannot branch on an array's contents: use ops.binary_select")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise GraphError("under @jit, an array has no contents for NumPy to work on: use dnnjit.ops")
+        raise GraphError(
+            "under @jit, an array has no contents for NumPy to work on: use dnnjit.ops" + _TABLES * bool(SCORING.get())
+        )
 
     def _divided(self, a: object, b: object) -> Traced:
         is_float = any(isinstance(x, Traced) and x.dtype.is_float for x in (a, b))
@@ -219,8 +332,11 @@ class Traced:
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __floordiv__, __rfloordiv__ = _dividing(positions.floor_quotient), _dividing(positions.floor_quotient, True)
+    __mod__, __rmod__ = _dividing(positions.remainder), _dividing(positions.remainder, True)
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __and__, __or__, __invert__ = _logical("logical_and"), _logical("logical_or"), _logical("logical_not")
+    __rand__, __ror__, __xor__ = __and__, __or__, _logical("cmp_neq")
     __lt__, __le__, __gt__, __ge__ = _operator("cmp_lt"), _operator("cmp_le"), _operator("cmp_gt"), _operator("cmp_ge")
     __eq__, __ne__ = _operator("cmp_eq"), _operator("cmp_neq")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
