@@ -38,7 +38,17 @@ def evaluate(given: Formula, sizes: Mapping[str, int]) -> int:
 
 
 class Argument(NamedTuple):
-    kind: str  # "tensor", "workspace", "value" (a pass-by-value tensor) or "number"
+    """Its kind is one of these:
+
+    tensor, workspace   a pointer to a tensor, or to a temporary
+    value               a pass-by-value tensor's number
+    number              an integer that follows from the run-time sizes
+    flag                a pointer to an int32, which a kernel sets when an index that it looks up is out of range
+    capacity            the number of elements in a ragged tensor's array
+    seed                a random number, which is another at each execution
+    """
+
+    kind: str
     dtype: str
     of: Formula  # the tensor's position, the temporary's, or the number
     is_written: bool = False

@@ -9,7 +9,7 @@ from dnnjit.runtime.plan import Plan
 
 @dataclass(frozen=True)
 class KernelArgument:
-    kind: str  # "tensor", "workspace", "value" (a pass-by-value tensor) or "number"
+    kind: str  # "tensor", "workspace", "value" (a pass-by-value tensor), "number", "flag", "capacity" or "seed"
     dtype: str  # NumPy's name for the number's type, or for the elements'
     tensor: str | None = None
     uid: int | None = None
@@ -48,6 +48,12 @@ def kernels_of(plan: Plan, names: Sequence[str], uids: Sequence[int], node_names
             return KernelArgument(x.kind, x.dtype, number=plan.number(x))
         if x.kind == "workspace":
             return KernelArgument(x.kind, x.dtype, None, None, plan.offsets[x.of], plan.temporaries[x.of], x.is_written)
+        if x.kind == "flag":
+            return KernelArgument(x.kind, x.dtype, nbytes=4, is_written=True)
+        if x.kind == "seed":
+            return KernelArgument(x.kind, x.dtype)
+        if x.kind == "capacity":
+            return KernelArgument(x.kind, x.dtype, names[x.of], uids[x.of])
         return KernelArgument(x.kind, x.dtype, names[x.of], uids[x.of], None, plan.tensors[x.of].nbytes, x.is_written)
 
     return [

@@ -71,7 +71,7 @@ class Provider:
             self.family, self.variant = wider
 
     def _plan(self, recipe: Recipe) -> Plan:
-        return Plan(recipe, self.family.spec.tensors, self.family.sizes(self.variant), self.device)
+        return Plan(recipe, self.family.spec, self.family.sizes(self.variant), self.device)
 
     def _bundle_key(self, kind: str, platform: str, variant: Variant, detail: str) -> str:
         return f"{kind}/{self.family.key}/{platform}/{_tag(variant)}/{detail}"

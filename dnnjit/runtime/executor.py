@@ -9,21 +9,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dnnjit._errors import DeviceError, GraphError
 from dnnjit._spec import Role
 from dnnjit.compiler.memory import rounded_up
 from dnnjit.compiler.recipe import Step
 from dnnjit.ir.layouts import packed
-from dnnjit.runtime import arrays, staging
+from dnnjit.runtime import arrays, indices, staging
 from dnnjit.runtime.arrays import ANY_GPU, DATA_POINTERS, HOST, Array
 from dnnjit.runtime.buffer import Buffer
+from dnnjit.runtime.devices.base import BadIndexError
 from dnnjit.runtime.devices.cpu import CpuDevice
 from dnnjit.runtime.handle import Handle, checked
 from dnnjit.runtime.launcher import Frame, Launcher
 from dnnjit.runtime.pack import Port, Span, check_overlap, place_name
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.preparation import Shared, prepare, split_constant_work
+from dnnjit.runtime.ragged import RaggedPort
 from dnnjit.runtime.workspace import Arenas
 
 Pack: TypeAlias = Mapping[Any, Any]
@@ -56,11 +59,15 @@ class Executor:
         self._plan, self._names, self._handle, self._device = plan, names, handle, device
         self._is_host = device.dlpack == HOST
         self._in_place = {(pair[0], pair[1]) for pair in plan.recipe.in_place}
-        self._ports = [
-            Port(at, spec, label, device, spec.dtype.itemsize if isinstance(device, CpuDevice) else spec.alignment)
-            for at, (spec, label) in enumerate(zip(plan.tensors, names.labels))
-        ]
+        has_flag = any(x.kind == "flag" for step in plan.steps for x in step.arguments)
+        self._suspicion = indices.suspicion(plan.spec, names.labels) if has_flag else ""
+        lenient = indices.only_looked_up(plan.spec) if has_flag else ()
+        self._ports: list[Port] = []
+        for at, (spec, label) in enumerate(zip(plan.tensors, names.labels)):
+            alignment = spec.dtype.itemsize if isinstance(device, CpuDevice) or at in lenient else spec.alignment
+            self._ports.append((Port if spec.ragged_offset is None else RaggedPort)(at, spec, label, device, alignment))
         self._fixed: dict[int, int] = {}  # the slots' contents for bound tensors, by position
+        self._capacities: dict[int, int] = {}  # of those that are ragged
         self._bound_outputs: dict[object, object] = {}
         self._bound_spans: list[Span] = []
         self._kept: list[object] = []
@@ -73,9 +80,19 @@ class Executor:
         places = {port.position: (at, port) for at, port in enumerate(self._wanted)}
         self._by_key = {key: places[position] for key, position in names.positions.items() if position in places}
         self._blank: list[Any] = [None] * len(self._wanted)
-        self._frames = [self._launcher.new_frame(self._fixed)]
+        # A call's contents end with the capacities of these.
+        self._ragged = [at for at, port in enumerate(self._wanted) if port.is_ragged]
+        self._slots += [self._launcher.capacity_slots[self._wanted[at].position] for at in self._ragged]
+        self._frames = [self._new_frame()]
         self._arenas = Arenas(device, self._launcher.workspace_bytes)
-        self._stages: dict[int, Arenas] = {}
+        self._stages: dict[tuple[int, int], Arenas] = {}
+
+    def _new_frame(self) -> Frame:
+        frame = self._launcher.new_frame(self._fixed, self._suspicion)
+        for position, capacity in self._capacities.items():
+            for slot in self._launcher.capacity_slots[position]:
+                frame.slots[slot] = capacity
+        return frame
 
     def __call__(self, tensor_dict: Pack, workspace: Any = None, handle: Handle | None = None) -> None:
         try:
@@ -113,23 +130,29 @@ class Executor:
         base = self._workspace(workspace, stream) if workspace is not None and self._launcher.workspace_bytes else 0
         staged = located and {at: x for at, x in located.items() if self._must_stage(self._wanted[at], x)}
         others = self._wait_for(located.values(), stream) if located else ()
+        ports = self._wanted
+        if self._ragged:
+            ports = [port.fitted(located[at]) if at in located else port for at, port in enumerate(ports)]
+            contents += [ports[at].capacity for at in self._ragged]
 
         try:
             frame = self._frames.pop()
         except IndexError:
-            frame = self._launcher.new_frame(self._fixed)
+            frame = self._new_frame()
         try:
             if staged:
-                self._run_staged(frame, contents, base, stream, staged)
+                self._run_staged(frame, ports, contents, base, stream, staged)
             else:
                 if frame.checked != (contents, base):
-                    self._check(contents, base, {})
+                    self._check(ports, contents, base, {})
                     self._fill(frame, contents)
                     frame.checked = (contents, base)
                 if self._launcher.workspace_bytes:
                     self._run(frame, base, stream)
                 else:
                     frame.run(stream)
+        except BadIndexError as error:
+            raise GraphError(self._bad_index(ports, contents, stream) or str(error)) from None
         finally:
             self._frames.append(frame)
         for at, array in located.items() if located else ():
@@ -137,6 +160,19 @@ class Executor:
                 array.owner._mark_written(stream)
         for other in others:
             self._device.wait(other, stream)
+
+    def _bad_index(self, ports: Sequence[Port], contents: Sequence[int], stream: int) -> str | None:
+        """Which element raised the flag, if it is one of this call's."""
+        addresses = self._fixed | {port.position: content for port, content in zip(ports, contents)}
+        capacities = self._capacities | {port.position: port.capacity for port in ports if port.is_ragged}
+
+        def read(position: int) -> NDArray[Any] | None:
+            spec = self._plan.tensors[position]
+            if spec.role is not Role.INPUT or position not in self._launcher.tensor_slots:
+                return None
+            return staging.fetched(self._device, spec, addresses[position], stream)
+
+        return next(indices.problems(self._plan.spec, self._names.labels, read, capacities), None)
 
     def _wait_for(self, given: Iterable[Array], stream: int) -> set[int]:
         """Gives the other streams that the arrays' libraries work on, which in their turn must wait for this one."""
@@ -204,21 +240,21 @@ class Executor:
             raise GraphError("the workspace must be writable and contiguous")
         return rounded_up(given._address(stream) if isinstance(given, Buffer) else array.address)
 
-    def _check(self, contents: list[Any], base: int, staged: Mapping[int, Array]) -> None:
+    def _check(self, ports: Sequence[Port], contents: list[Any], base: int, staged: Mapping[int, Array]) -> None:
         if None in contents:
             missing = [port.label for port, content in zip(self._wanted, contents) if content is None]
             raise GraphError(f"the variant pack lacks {', '.join(missing[:8])}{' and more' * (len(missing) > 8)}")
         # Host and device addresses never coincide: both vendors' runtimes use one address space.
         spans: list[Span] = [
             (address, address + port.spec.nbytes, port)
-            for port, address in zip(self._wanted, contents)
-            if not port.is_by_value
+            for port, address in zip(ports, contents)
+            if not port.is_by_value and port.capacity
         ]
         spans += self._bound_spans
         if base:
             spans.append((base, base + self._launcher.workspace_bytes, None))
         for a, b in check_overlap(spans, self._in_place):
-            if any(self._wanted[at] in (a, b) and array.device != HOST for at, array in staged.items()):
+            if any(ports[at] in (a, b) and array.device != HOST for at, array in staged.items()):
                 a.fail(f"interleaves with {b.label}, so neither can be copied: declare the alignment that they have")
 
     def _fill(self, frame: Frame, contents: list[int]) -> None:
@@ -239,22 +275,27 @@ class Executor:
             with arena.lock:
                 self._run(frame, arena.address, stream)
 
-    def _run_staged(self, frame: Frame, contents: list[int], base: int, stream: int, staged: dict[int, Array]) -> None:
-        self._check(contents, base, staged)
+    def _run_staged(
+        self, frame: Frame, ports: Sequence[Port], contents: list[int], base: int, stream: int, staged: dict[int, Array]
+    ) -> None:
+        self._check(ports, contents, base, staged)
         device = self._device
         with contextlib.ExitStack() as locks:
             for at in sorted(staged):
-                if at not in self._stages:
-                    self._stages[at] = Arenas(device, self._wanted[at].spec.nbytes, is_shared=False)
-                arena = self._stages[at].get(stream)
+                nbytes = ports[at].spec.nbytes
+                if ports[at].is_ragged:  # Its size varies, and every stage is kept.
+                    nbytes = max(nbytes, min(1 << nbytes.bit_length(), self._wanted[at].spec.nbytes))
+                if (at, nbytes) not in self._stages:
+                    self._stages[at, nbytes] = Arenas(device, nbytes, is_shared=False)
+                arena = self._stages[at, nbytes].get(stream)
                 locks.enter_context(arena.lock)
                 contents[at] = arena.address
-                staging.copy_in(device, self._wanted[at], staged[at], arena.address, stream)
+                staging.copy_in(device, ports[at], staged[at], arena.address, stream)
             self._fill(frame, contents)
             self._run(frame, base, stream)
             for at, array in staged.items():
-                if self._wanted[at].is_output:
-                    staging.copy_out(device, self._wanted[at], array, contents[at], stream)
+                if ports[at].is_output:
+                    staging.copy_out(device, ports[at], array, contents[at], stream)
             if any(array.device == HOST for array in staged.values()):
                 device.synchronize(stream)
 
@@ -263,6 +304,7 @@ class Executor:
         plan, device, stream = self._plan, self._device, self._stream(constants, None)
         owners: dict[int, list[object]] = {}
         origins: dict[int, int] = {}  # as `_fixed`, before any staging
+        fitted: dict[int, Port] = {}
         for key, given in constants.items():
             if (port := self._port(key, given)) is None:
                 continue
@@ -276,6 +318,9 @@ class Executor:
                 self._bound_outputs[key] = given
                 continue
             self._wait_for([array], stream)
+            port = fitted[port.position] = port.fitted(array)
+            if port.is_ragged:
+                self._capacities[port.position] = port.capacity
             self._fixed[port.position] = origins[port.position] = array.address
             owners[port.position] = [array.owner]
             if self._must_stage(port, array):
@@ -289,6 +334,8 @@ class Executor:
         still_read = [at for at in owners if at in read]
         self._kept = [*prepared.values(), *(owners[at][0] for at in still_read)]
         self._bound_spans = [
-            (self._fixed[at], self._fixed[at] + plan.tensors[at].nbytes, self._ports[at]) for at in still_read
+            (self._fixed[at], self._fixed[at] + fitted[at].spec.nbytes, fitted[at])
+            for at in still_read
+            if fitted[at].capacity
         ]
         return always, {at: memory.address for at, memory in prepared.items()}

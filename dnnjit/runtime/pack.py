@@ -31,12 +31,18 @@ def _steps(layout: Array | TensorSpec) -> list[tuple[int, int]]:
     return [(stride, dim) for stride, dim in zip(layout.strides, layout.dims) if dim != 1]
 
 
-def _can_hold(array: Array, spec: TensorSpec) -> bool:
-    """Whether the array differs only by axes of size 1, or is one block with room for the tensor."""
+def is_dense(array: Array) -> bool:
+    """Whether it is one block, with its axes in any order."""
     count = 1
     for stride, dim in sorted(_steps(array)):
         count *= dim if stride == count else 0
-    return count * array.dtype.itemsize >= spec.nbytes or _steps(array) == _steps(spec)
+    return count > 0
+
+
+def _can_hold(array: Array, spec: TensorSpec) -> bool:
+    """Whether the array differs only by axes of size 1, or is one block with room for the tensor."""
+    has_room = is_dense(array) and math.prod(array.dims) * array.dtype.itemsize >= spec.nbytes
+    return has_room or _steps(array) == _steps(spec)
 
 
 class StridesError(GraphError):
@@ -50,11 +56,13 @@ class Port:
     """One of a graph's tensors, as a pack meets it."""
 
     takes_any_shape = False  # as libraries do that see only an array's address
+    is_ragged = False
 
     def __init__(self, position: int, spec: TensorSpec, label: str, device: Device, alignment: int) -> None:
         self.position, self.spec, self.label, self.device = position, spec, label, device
         self.is_output, self.is_by_value = spec.role is Role.OUTPUT, spec.role is Role.BY_VALUE
         self.misalignment = alignment - 1  # the bits of an address that must be clear
+        self.capacity = spec.nbytes // spec.dtype.itemsize  # the elements that a kernel may reach
         self.numpy_layout: object = None  # of the last NumPy array that could be used as it stood
         self._layout: object = None  # of the last array that was accepted
         self._torch_layout: tuple[object, object, object] = (None, None, None)
@@ -100,11 +108,19 @@ class Port:
             return array._replace(device=own)
         if array.device not in (own, HOST):
             self.fail(f"was given an array {place_name(array.device)}, but the graph runs on {self.device.name}")
+        self._remember(given, array)
+        return array
+
+    def fitted(self, array: Array) -> Port:
+        """This port, with the memory that it has in a located array."""
+        return self
+
+    def _remember(self, given: Any, array: Array) -> None:
+        own = self.device.dlpack
         if type(given) is np.ndarray and own == HOST:
             self.numpy_layout = (given.shape, given.strides, given.dtype)
         elif array.device == own and arrays.is_torch(given):
             self._torch_layout = (type(given), given.layout, _torch_layout(given))
-        return array
 
     def _check_layout(self, array: Array) -> None:
         spec = self.spec

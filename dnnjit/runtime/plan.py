@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from dnnjit._spec import TensorSpec
+from dnnjit._spec import GraphSpec
 from dnnjit.compiler import memory
 from dnnjit.compiler.recipe import Argument, Recipe, Step, derive, evaluate
 from dnnjit.runtime.devices.base import Device
@@ -18,8 +18,8 @@ def _loaded(device: Device, binary: bytes, name: str) -> object:
 
 
 class Plan:
-    def __init__(self, recipe: Recipe, tensors: Sequence[TensorSpec], sizes: Mapping[str, int], device: Device) -> None:
-        self.recipe, self.tensors, self.device, self._sizes = recipe, tensors, device, sizes
+    def __init__(self, recipe: Recipe, spec: GraphSpec, sizes: Mapping[str, int], device: Device) -> None:
+        self.recipe, self.spec, self.tensors, self.device, self._sizes = recipe, spec, spec.tensors, device, sizes
         self.steps = [step for step in recipe.steps if min(self.grid(step)) > 0]
         self.temporaries = {at: max(evaluate(nbytes, sizes), 0) for at, nbytes in enumerate(recipe.temporaries)}
         self.offsets, self.workspace_bytes = memory.lay_out(self.steps, self.temporaries)

@@ -18,10 +18,13 @@ Shared: TypeAlias = MutableMapping[str, Memory]
 
 def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[list[Step], list[Step]]:
     """The steps that only make temporaries from the constant tensors, and the others."""
-    varies = [
-        any(x.kind in ("tensor", "value") and (x.is_written or x.of not in constants) for x in step.arguments)
-        for step in steps
-    ]
+
+    def is_constant(x: Argument) -> bool:
+        if x.kind in ("tensor", "value"):
+            return x.of in constants and not x.is_written
+        return x.kind in ("workspace", "number")
+
+    varies = [not all(map(is_constant, step.arguments)) for step in steps]
     users: dict[int, list[int]] = collections.defaultdict(list)
     for at, step in enumerate(steps):
         for x in step.arguments:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from dnnjit._errors import Error, NotSupportedError
+from dnnjit._errors import Error, GraphError, NotSupportedError
 
 if TYPE_CHECKING:
     from dnnjit.backends import Target
@@ -24,6 +24,11 @@ class Extent(NamedTuple):
     nbytes: int
     is_written: bool
     is_workspace: bool = False
+    count_slot: int | None = None  # if it has one, `nbytes` is an element's, and that slot has their number
+
+
+class BadIndexError(GraphError):
+    """A kernel raised its flag: an index that it looked up in memory was out of range."""
 
 
 class Call(NamedTuple):
@@ -106,6 +111,21 @@ class Device(abc.ABC):
         That allocator holds most of a card, hands the memory on in stream order, and knows about captures.
         """
         return None
+
+    def watch(self, run: Run, message: str) -> tuple[Run, int]:
+        """Gives `run`, and the address of an int32 that its kernels may set.
+
+        If they do, the next call that waits for them clears it and raises BadIndexError. On the host that is their own.
+        """
+        flag = ctypes.c_int32()
+
+        def watched(stream: int) -> None:
+            flag.value = 0
+            run(stream)
+            if flag.value:
+                raise BadIndexError(message)
+
+        return watched, ctypes.addressof(flag)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         """In stream order, between any two of host and device memory. Synchronise before the host touches either."""

@@ -17,15 +17,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dnnjit._errors import DeviceError
+from dnnjit._forking import Lock
 from dnnjit.backends.gpu.targets import GpuTarget, gpu_target
 from dnnjit.runtime.arrays import ROCM
-from dnnjit.runtime.devices.base import Call, Device, Memory, Run, Slots, Stream
+from dnnjit.runtime.devices.base import BadIndexError, Call, Device, Memory, Run, Slots, Stream
 from dnnjit.runtime.devices.driver import Driver
 from dnnjit.toolchain.rtc import compiler_for
 
 # The vendors agree on these.
 _NON_BLOCKING, _NO_TIMING = 1, 2
 _THREAD_LOCAL, _RELAXED = 1, 2
+_PORTABLE_AND_MAPPED = 3
+
+_FLAGS_A_PAGE = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +68,11 @@ class GpuDevice(Device):
         self._dropped: collections.deque[tuple[str | None, object]] = collections.deque()
         self._streams: set[int] = set()  # that have been launched on
         self._process = os.getpid()
+        # Flags lie in pinned host memory, where a wait reads them with no copy. A captured graph may set one at any
+        # time, so they are never freed, and those with the same message are one.
+        self._flags: dict[str, int] = {}
+        self._flag_pages: list[tuple[ctypes.Array[ctypes.c_int32], list[str]]] = []
+        self._flag_lock = Lock()
 
     @property
     def target(self) -> GpuTarget:
@@ -139,15 +148,40 @@ class GpuDevice(Device):
 
         return run
 
-    def _allocate(self, nbytes: int) -> Memory:
+    def watch(self, run: Run, message: str) -> tuple[Run, int]:
+        with self._flag_lock:
+            if message not in self._flags:
+                if len(self._flags) % _FLAGS_A_PAGE == 0:
+                    address = self._address_from("MemHostAlloc", 4 * _FLAGS_A_PAGE, _PORTABLE_AND_MAPPED)
+                    ctypes.memset(address, 0, 4 * _FLAGS_A_PAGE)
+                    self._flag_pages.append(((ctypes.c_int32 * _FLAGS_A_PAGE).from_address(address), []))
+                page, messages = self._flag_pages[-1]
+                self._flags[message] = ctypes.addressof(page) + 4 * len(messages)
+                messages.append(message)
+        return run, self._flags[message]
+
+    def _check_flags(self) -> None:
+        raised = []
+        for page, messages in self._flag_pages:
+            for at, is_set in enumerate(page[: len(messages)]):
+                if is_set:
+                    page[at] = 0
+                    raised.append(messages[at])
+        if raised:
+            raise BadIndexError(f"in work that was launched on {self.name}, {'; and '.join(raised)}")
+
+    def _address_from(self, allocator: str, nbytes: int, *flags: int) -> int:
         with self._current() as call:
             before = self._driver.exchange_capture_mode(_RELAXED)
             try:
-                memory = _Memory(int(call("MemAlloc", max(nbytes, 1))))
+                return int(call(allocator, max(nbytes, 1), *flags))
             except DeviceError as error:
                 raise DeviceError(f"{nbytes} bytes could not be allocated on {self.name}: {error}") from error
             finally:
                 self._driver.exchange_capture_mode(before)
+
+    def _allocate(self, nbytes: int) -> Memory:
+        memory = _Memory(self._address_from("MemAlloc", nbytes))
         self._release_with(memory, "MemFree", memory.address)
         return memory
 
@@ -181,6 +215,7 @@ class GpuDevice(Device):
         with self._current() as call:
             call("StreamSynchronize", stream)
         self._release_dropped()
+        self._check_flags()
 
     def wait(self, stream: int, other: int) -> None:
         with self._current() as call:
@@ -233,4 +268,5 @@ class GpuDevice(Device):
             work()
             call("EventRecord", stop, stream)
             call("EventSynchronize", stop)
+            self._check_flags()
             return float(call("EventElapsedTime", start, stop)) / 1000

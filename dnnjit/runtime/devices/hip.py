@@ -35,6 +35,7 @@ class _Hip(Driver):
             "LaunchKernel": "ModuleLaunchKernel",
             "MemAlloc": "Malloc",
             "MemFree": "Free",
+            "MemHostAlloc": "HostMalloc",
             "StreamCreate": "StreamCreateWithFlags",
         }
         try:

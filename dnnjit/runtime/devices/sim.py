@@ -127,7 +127,8 @@ class SimDevice(Device):
         numbers: list[int] = []
         for position, argument in enumerate(call.arguments, call.first_slot):
             extent = argument or Extent(0, False)
-            numbers += slots[position], extent.nbytes, extent.is_written
+            count = 1 if extent.count_slot is None else slots[extent.count_slot]
+            numbers += slots[position], extent.nbytes * count, extent.is_written
         regions = (ctypes.c_uint64 * len(numbers))(*numbers)
         order = _order.get() or _Order(flag("DNNJIT_SIM_REVERSE"))
         launch = _Launch(

@@ -27,6 +27,7 @@ SYMBOLS = {
     "get_current": ("hipGetDevice", "cuCtxGetCurrent"),
     "set_current": ("hipSetDevice", "cuCtxSetCurrent"),
     "allocate": ("hipMalloc", "cuMemAlloc"),
+    "pin": ("hipHostMalloc", "cuMemHostAlloc"),
     "free": ("hipFree", "cuMemFree"),
     "copy": ("hipMemcpyAsync", "cuMemcpyAsync"),
     "load": ("hipModuleLoadData", "cuModuleLoadData"),
@@ -115,7 +116,7 @@ class StandIn:
     def dispatch(self, name, arguments):
         try:
             self.calls.append(name := name.decode())
-            is_unsafe = name in BREAK_A_CAPTURE or (name == "allocate" and self.mode != RELAXED)
+            is_unsafe = name in BREAK_A_CAPTURE or (name in ("allocate", "pin") and self.mode != RELAXED)
             assert not (self.captures and is_unsafe), f"{name} during a capture"
             method = getattr(self, name)
             return method(*arguments[: method.__code__.co_argcount - 1]) or 0
@@ -166,6 +167,10 @@ class StandIn:
         memory = self.simulator.allocate(nbytes)
         self.memory[memory.address] = (nbytes, self.card, memory)
         put(out, "Q", memory.address)
+
+    def pin(self, out, nbytes, flags):
+        assert low(flags) & 2, "the memory is not mapped for the card"
+        return self.allocate(out, nbytes)
 
     def free(self, address):
         assert not self.pending, "memory was freed while work was pending"
