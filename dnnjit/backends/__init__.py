@@ -17,6 +17,10 @@ Target: TypeAlias = "CpuTarget | GpuTarget"
 
 def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
     """The launches that do a kernel's work, in order."""
+    if isinstance(kernel.anchor, Attend) and isinstance(target, CpuTarget):
+        from dnnjit.backends.cpu.attention.attend import emit_attend
+
+        return emit_attend(kernel, target, choice)
     if isinstance(kernel.anchor, Attend):
         kernel = _unrolled(kernel, kernel.anchor)
     # Imported here so that a process loads only the emitters that it uses.

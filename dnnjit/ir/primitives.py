@@ -84,7 +84,7 @@ PRIMITIVES = {
     **{name: _function(name) for name in ("sin", "cos", "tan")},
     "rsqrt": _function("rsqrt", "1 / sqrt")._replace(by_lane="1 / " + _function("sqrt").by_lane),
     # Of x <= 0, for attention's weights. It may err by |x| units in the last place, and flush subnormal results.
-    "fast_exp": _function("exp", "exp")._replace(gpu="fast_exp({0})"),
+    "fast_exp": _function("exp", "fast_exp")._replace(gpu="fast_exp({0})"),
     "pow": _function("pow", arity=2),
     # Made by the functions `select`, `cast` and `bit_cast` of `scalar`, which give the result's type.
     "select": Primitive(3, "select({0}, {1}, {2})", "{0} ? {1} : {2}"),

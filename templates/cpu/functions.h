@@ -39,6 +39,22 @@ INLINE Floats exp2(Floats x) {
     const Ints power = Ints(shifted) - 0x4b400000, half = power >> 1;
     return near * Floats((half + 127) << 23) * Floats((power - half + 127) << 23);
 }
+// Of x <= 0. Results that would be subnormal, and so slow to multiply, are zero.
+INLINE Floats fast_exp2(Floats x) {
+    const auto near = [](Floats r) { return polynomial(r, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f); };
+{% if "avx512f" in target.features %}
+    const Floats n = rint(x);
+    Floats result;
+    u16 is_normal;
+    asm("vcmpnltps %2, %1, %0" : "=k"(is_normal) : "v"(x), "v"(splat(-126.f)));
+    asm("vscalefps %2, %1, %0{{ "%{%3%}%{z%}" }}" : "=v"(result) : "v"(near(x - n)), "v"(n), "Yk"(is_normal));
+    return result;
+{% else %}
+    const Floats shifted = x + (0x1.8p23f + 127), r = x - (shifted - (0x1.8p23f + 127));
+    return x < -126 ? Floats{} : near(r) * Floats(Ints(shifted) << 23);
+{% endif %}
+}
+INLINE Floats fast_exp(Floats x) { return fast_exp2(x * 1.44269504f); }
 INLINE Floats expm1(Floats x) {
     const Floats series = polynomial(x, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f, 1 / 40320.f, 1 / 362880.f);
     return abs(x) < 0.7f ? x * x * series + x : exp(x) - 1;

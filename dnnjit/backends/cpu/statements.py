@@ -117,6 +117,13 @@ class Statements:
         element = f"{pointer}[{self._source.index(store.offset)}] = {value}[lane];"
         return f"for (i64 lane = 0; lane < L; ++lane) if (({mask or 'ALL'}) >> lane & 1) {element}"
 
+    def _index_value(self, index: Index, c_type: str) -> str:
+        step = index.stride(self._lane)
+        if step is None:
+            return f"by_lane<{c_type}>([&](i64 lane) {{ return {self._source.index(index)}; }})"
+        start = f"splat<{c_type}>({self._at_first_lane(index)})"
+        return start if step == 0 else f"{start} + convert<{c_type}, i32>(LANES) * {c_type}({self._source.index(step)})"
+
     def _text(self, expr: Expr) -> tuple[str, int]:
         """C++ for one node, and the depth that its own indices need."""
         c_type, args = expr.dtype.cpu, [self._known[arg][0] for arg in expr.args]
@@ -125,8 +132,7 @@ class Statements:
         if isinstance(expr, scalar.Argument):
             return f"splat({self._source.name(expr.value)})", 0
         if isinstance(expr, scalar.IndexValue):
-            element = self._source.index(expr.index)
-            return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})", _depth([expr.index])
+            return self._index_value(expr.index, c_type), _depth([expr.index])
         if isinstance(expr, scalar.Where):
             return f"select(truth({self._mask(expr.guard)}), {args[0]}, {args[1]})", _depth(expr.guard)
         if isinstance(expr, scalar.Load):
