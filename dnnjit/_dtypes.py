@@ -77,7 +77,7 @@ def to_data_type(given: object) -> DataType:
     if given is None:
         return DataType.NOT_SET
     try:
-        if type(given).__module__ == "torch":
+        if type(given).__module__ == "torch" or (isinstance(given, str) and given == "bfloat16"):  # NumPy lacks it
             return DataType(str(given).removeprefix("torch."))
         dtype = np.dtype(given)  # type: ignore[call-overload]
         return DataType(dtype.name if dtype.isnative else dtype.str)

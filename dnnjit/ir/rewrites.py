@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Store, with_results
 from dnnjit.ir.binding import flat, points
-from dnnjit.ir.index import Var
+from dnnjit.ir.index import Var, guard
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value, packed_strides
 
@@ -37,7 +38,12 @@ def split_reduction(kernel: Kernel, axes: Axes, split: Var) -> tuple[tuple[Store
     """
     anchor = kernel.anchor
     assert not isinstance(anchor, Map)
-    stores, loads = zip(*(_stored(result, (split, *axes), Partials) for result in anchor.results))
+    pairs = [_stored(result, (split, *axes), Partials) for result in anchor.results]
+    if isinstance(anchor, Attend) and anchor.is_softmax:  # a row has one greatest score and one total
+        for at, result in list(enumerate(anchor.results))[1:]:
+            store, load = _stored(result, (split, *(axis for axis in axes if axis != anchor.col)), Partials)
+            pairs[at] = replace(store, guard=guard([-anchor.col.index])), load
+    stores, loads = zip(*pairs)
     return stores, Kernel(Reduce(axes, (split,), anchor.combiner, loads), kernel.stores)
 
 

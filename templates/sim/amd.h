@@ -100,6 +100,8 @@ SIM_BUFFER(128, Word4)
 
 inline int __builtin_amdgcn_readfirstlane(int value) { return read_lane(value, FIRST_LANE); }
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return read_lane(value, byte >> 2 & 63); }
+inline u32 __builtin_amdgcn_ballot_w32(bool holds) { return ballot(holds); }
+inline u64 __builtin_amdgcn_ballot_w64(bool holds) { return ballot(holds); }
 inline void __builtin_amdgcn_wave_barrier() { wave_barrier(); }
 
 static inline u32 __builtin_amdgcn_perm(u32 high, u32 low, u32 selector) {

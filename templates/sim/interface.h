@@ -47,6 +47,7 @@ void block_barrier();
 void wave_barrier();
 constexpr int FIRST_LANE = -1;
 u32 read_lane(u32 offered, int source);
+u64 ballot(bool holds);  // a bit for each lane
 void multiply(Matrix matrix, const void* a, const void* b, void* d);
 void load_matrices(u32* d, int count, bool transposed, u32 row);
 

@@ -66,6 +66,7 @@ constexpr int statement = 0;
 
 inline sim::u64 __cvta_generic_to_shared(const void* address) { return (const char*)address - sim::lds_base(); }
 inline void __syncwarp(unsigned = ~0u) { sim::wave_barrier(); }
+inline bool __any_sync(unsigned, bool holds) { return sim::ballot(holds) != 0; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -169,6 +169,12 @@ u32 read_lane(u32 offered, int source) {
   return current->received;
 }
 
+u64 ballot(bool holds) {
+  u32 half = u32(holds) << lane() % 32;
+  for (int distance = 1; distance < 32; distance *= 2) half |= read_lane(half, lane() ^ distance);
+  return launch.wave == 32 ? half : read_lane(half, 0) | u64(read_lane(half, 32)) << 32;
+}
+
 void multiply(Matrix matrix, const void* a, const void* b, void* d) {
   current->matrix = matrix, current->a = a, current->b = b, current->d = d;
   wait_at(AT_MULTIPLY);

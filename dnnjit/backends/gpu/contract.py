@@ -107,7 +107,7 @@ class _Writer:
         self.digits = (product, split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
         self.m, self.n = tiling.m_operand, 1 - tiling.m_operand
         period = extent(tiling.sides[self.m][-1:]).multiple_of
-        self.sums = Accumulators("sums", self.lds[self.m].reader, self.lds[self.n].reader, self.lane, period)
+        self.sums = Accumulators(self.lds[self.m].reader, self.lds[self.n].reader, self.lane, period)
 
     def _rows(self, operand: int, row: Index) -> Binding:
         size = self.tiling.tile[operand]
@@ -120,7 +120,7 @@ class _Writer:
     def _results(self, whole_sides: Container[int] = ()) -> tuple[Scope, list[Binding]]:
         """A scope that holds the product, and where its elements lie: in the batch, along M and along N."""
         scope, bindings = Scope(self.source), [self.batch]
-        self.sums.stand_for(self.tiling.anchor.results[0], scope)
+        scope.hold(self.tiling.anchor.results[0], "sums", self.sums.place)
         for operand, row in ((self.m, self.sums.m_row), (self.n, self.sums.n_row)):
             binding = self._rows(operand, self._first_row(operand) + row)
             scope.title(binding, ("row", "column")[operand])

@@ -31,6 +31,7 @@ class Steps:
     digits: Axes  # of the step
     phase: Var  # tiles within a step, which share their loads
     depth: Axes  # of a tile's K
+    keeps_masks: bool = True  # as bits, where the digits that a mask depends on have few values
 
 
 class TileCopy:
@@ -40,7 +41,7 @@ class TileCopy:
         self, tile: LdsTile, operand: Expr, rows: Binding, steps: Steps, thread: Var, setup: Scope, may_copy: bool
     ) -> None:
         """`rows` binds the tile's first row. With `may_copy`, the pipeline waits for asynchronous copies."""
-        self.tile, self._steps, self._setup, self._source = tile, steps, setup, setup.source
+        self.tile, self.steps, self._setup, self._source = tile, steps, setup, setup.source
         self._masks: dict[Guard, str] = {}
         patch, patch_row = Var("patch", max(1, tile.patches // tile.threads)), Var("patch_row", tile.patch[0])
         self._writes, self._k = (patch, patch_row), Var("patch_k", tile.patch[1])
@@ -73,8 +74,8 @@ class TileCopy:
             body.lines.append(f"store({self._address(body)}, {data});")
 
     def _function(self) -> Scope:
-        scope = Scope(self._source, self._steps.step, self._steps.phase)
-        scope.let_digits(self._steps.digits, self._steps.step.index)
+        scope = Scope(self._source, self.steps.step, self.steps.phase)
+        scope.let_digits(self.steps.digits, self.steps.step.index)
         return scope
 
     def _whole_write(self, operand: Expr, found: list[Gather]) -> Chunk | None:
@@ -93,7 +94,7 @@ class TileCopy:
 
     def _computed(self, scope: Scope, operand: Expr) -> str:
         def with_mask(expr: Expr) -> Expr:
-            if not isinstance(expr, scalar.Where) or not access.moving(expr.guard, self._steps.digits):
+            if not isinstance(expr, scalar.Where) or not access.moving(expr.guard, self.steps.digits):
                 return expr
             inside, conditions = scalar.register(f"inside {expr.guard}", scalar.BOOLEAN), expr.guard
             self.write.hold_as(inside, conditions, lambda home: f"({self._inside(home, conditions)})")
@@ -108,7 +109,7 @@ class TileCopy:
 
     def _fetch(self, gather: Gather) -> Registers:
         """Each chunk loads for the first phase that needs it. It waits as whole words, which nothing need repack."""
-        phase, storage, arrays = self._steps.phase, gather.value.storage, {}
+        phase, storage, arrays = self.steps.phase, gather.value.storage, {}
         axes, pointer = access.without(gather.looped, (phase,)), self._source.pointer(gather.value)
         for width, chunks in gather.by_width.items():
             arrays[width] = self._source.global_name(f"{pointer}_{'next' if width == max(gather.by_width) else 'edge'}")
@@ -135,18 +136,19 @@ class TileCopy:
 
     def _sort_out(self, scope: Scope, conditions: Guard) -> tuple[Guard, str, Guard]:
         """Those that hold for all steps or none; a number whose lowest bit is set if others fail; and the rest."""
-        digits = self._steps.digits
+        digits = self.steps.digits
         fixed = tuple(condition for condition in conditions if not access.moving([condition], digits))
         masked: Guard = ()
         for condition in conditions:
-            if condition not in fixed and extent(access.moving([*masked, condition], digits)).hi <= 32:
+            is_small = extent(access.moving([*masked, condition], digits)).hi <= 32
+            if condition not in fixed and is_small and self.steps.keeps_masks:
                 masked += (condition,)
         rest = tuple(condition for condition in conditions if condition not in fixed + masked)
         return fixed, self._mask(scope, masked) if masked else "", rest
 
     def _mask(self, scope: Scope, conditions: Guard) -> str:
         """Conditions on a few of a step's digits, such as taps, are tested before the pipeline and kept as bits."""
-        digits, axes = (access.moving(conditions, each) for each in (self._steps.digits, self._axes))
+        digits, axes = (access.moving(conditions, each) for each in (self.steps.digits, self._axes))
         bit, element = flat(digits), [axis.index for axis in axes]
         if conditions not in self._masks:
             name = self._masks[conditions] = self._source.global_name(f"{self.tile.name}_padding")
@@ -173,7 +175,7 @@ class TileCopy:
         is_in_reach = nbytes.hi < _REACH if nbytes.value else itemsize <= 4 and not self._source.choice.is_wide
         if not (target.buffer_flags and target.has_buffer_builtins and is_in_reach):
             return None
-        shared = (*self._steps.digits, *gather.looped)  # by all lanes
+        shared = (*self.steps.digits, *gather.looped)  # by all lanes
 
         def uniform_of(each: Chunk) -> Index:
             return each.offset.part(lambda used: used <= set(shared)) + each.offset.const

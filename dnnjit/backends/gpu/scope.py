@@ -21,7 +21,7 @@ from dnnjit.backends.readability import fresh
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, flat, unflat
-from dnnjit.ir.index import NEVER, Atom, Division, Guard, Index, Lookup, Size, Var, below, guard
+from dnnjit.ir.index import MEMORY, NEVER, Atom, Division, Guard, Index, Lookup, Size, Var, below, guard
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.scalar import Expr, Load
 from dnnjit.ir.value import FLAG
@@ -127,7 +127,7 @@ class Scope:
                 home._names[atom] = home.declare(self.source.type_of(atom.index), atom.name, text)
             return home._names.get(atom, atom.name)
         if isinstance(atom, Lookup):
-            return home._lookup(atom)
+            return self.source.looked_up(atom) or home.declare(*home._lookup(atom))
         assert isinstance(atom, Division)
         text, kind = home._division(atom), self.source.type_of(atom.index)
         if title := self.source.titles.get(atom.index):
@@ -136,13 +136,18 @@ class Scope:
             return text if is_first else f"({text})"
         return text if atom.divisor.terms and not self._is_wide(atom) else f"{kind}({text})"
 
-    def _lookup(self, atom: Lookup) -> str:
+    def keep_lookups(self, *known: Var) -> None:
+        """This scope comes before all others, and makes once each lookup that needs no other variables."""
+        self.source.looked_up = lambda atom: self.shared(*self._lookup(atom)) if atom.vars <= {MEMORY, *known} else None
+
+    def _lookup(self, atom: Lookup) -> tuple[str, str, str]:
+        """Its type, name and text."""
         source, kind = self.source, self.source.type_of(atom.index)
         if atom.source.role is Role.BY_VALUE:
-            return self.declare(kind, atom.name, f"{kind}({source.by_value(atom.source)})")
+            return kind, atom.name, f"{kind}({source.by_value(atom.source)})"
         wanted = self.guard(guard([*atom.conditions, below(atom.offset, atom.source.span)])) or "true"
         arguments = f"{source.pointer(atom.source)}, {self.index(atom.offset)}, {wanted}, {self.index(atom.count)}"
-        return self.declare(kind, atom.name, f"look_up<{kind}, {atom.unit}>({arguments}, {source.pointer(FLAG)})")
+        return kind, atom.name, f"look_up<{kind}, {atom.unit}>({arguments}, {source.pointer(FLAG)})"
 
     def _is_plain(self, atom: Division) -> bool:
         """Whether a signed division is as cheap as an unsigned one."""

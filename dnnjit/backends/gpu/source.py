@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
@@ -12,7 +12,7 @@ from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, P
 from dnnjit.backends.readability import fresh, used_by, wrapped
 from dnnjit.backends.templates import render
 from dnnjit.ir import scalar
-from dnnjit.ir.index import ONE, Index, Size, Var, lookups
+from dnnjit.ir.index import ONE, Index, Lookup, Size, Var, lookups
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.value import FLAG, Value
 
@@ -44,6 +44,7 @@ class Source:
         self.titles: dict[Index, str] = {}  # what to call an index, if it is ever written
         self.counters: set[Var] = set()  # variables that the compiler can see are not negative
         self.global_names = {"block", "wave", "split", "step", "phase", "first", "end", "stage"}  # of the templates
+        self.looked_up: Callable[[Lookup], str | None] = lambda atom: None  # a name that every scope can use
         self.local_names: set[str] = set()
         self._parameters: dict[Argument, str] = {}
 

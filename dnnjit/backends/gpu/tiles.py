@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dnnjit.backends.gpu.instructions import PACKET, Instruction
+from dnnjit.backends.gpu.k_tiles import Direction
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.swizzle import BANKS, Access, Swizzle, best_swizzle
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir.binding import flat
 from dnnjit.ir.index import ZERO, Index, Var
-from dnnjit.ir.scalar import Expr
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class RegisterTile:
 class Accumulators:
     """The product of two register tiles. A lane holds runs of neighbours along M, in several lines along N."""
 
-    def __init__(self, name: str, m: RegisterTile, n: RegisterTile, lane: Index, period: int = 0) -> None:
+    def __init__(self, m: RegisterTile, n: RegisterTile, lane: Index, period: int = 0) -> None:
         """If the output's rows break only at multiples of `period`, a run's `elements` show that to its indices."""
-        self.name, self.m, self.n, self.lane, self.lanes = name, m, n, lane, m.instruction.lanes
+        self.m, self.n, self.lane, self.lanes = m, n, lane, m.instruction.lanes
         length = m.interleaved * self.lanes.elements
         unbroken = math.gcd(length, period)
         self.run = Var("run", m.count // m.interleaved)
@@ -64,10 +64,21 @@ class Accumulators:
         group = self.lanes.receives(self.lane)[0]
         return self.m.m_row(self._m_fragment(ZERO), group, ZERO) + element
 
-    def stand_for(self, result: Expr, scope: Scope) -> None:
+    @property
+    def place(self) -> list[Index]:
+        """A result's subscripts in an array of `Sums`."""
         element, (fragment, line) = flat(self.elements), self.lines
         register = self.lanes.register(element % self.lanes.elements, line.index)
-        scope.hold(result, self.name, [self._m_fragment(element), fragment.index, register])
+        return [self._m_fragment(element), fragment.index, register]
+
+
+def patch_for(direction: Direction, share: int, itemsize: int, words: int = 1) -> tuple[int, int]:
+    """The rows and depth that a thread with this share of a tile copies at once. It writes at least `words`."""
+    if direction.contiguous:
+        return 1, PACKET // itemsize
+    least = max(1, 4 // itemsize) * words
+    height = min(direction.width, max(1, share // least))
+    return height, min(PACKET // itemsize, max(least, share // height))
 
 
 @dataclass(frozen=True)
@@ -128,16 +139,22 @@ class LdsTile:
             found.append(access(read, (1, 2, 20), PACKET))
         return best_swizzle(tuple(found))
 
-    def read(self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, name: str) -> None:
-        """Fill the register tile `name` from the wave's `first_row` and from `k` on. Needs the address `lds`."""
-        fragment, instruction = Var("fragment", self.reader.count), self.reader.instruction
-        own, distances = first_row * self.row_bytes + self.reads(lane, ZERO)[0], self.reads(ZERO, fragment.index)
+    def packets(
+        self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, fragment: Index
+    ) -> list[str]:
+        """A lane's reads of one fragment, from the wave's `first_row` and from `k` on. They need the address `lds`."""
+        own = first_row * self.row_bytes + self.reads(lane, ZERO)[0]
         start = setup.shared("int", f"{self.name}_read", f"{self.name}_swizzle({setup.index(own)})")
         step = k * self.itemsize
-        if instruction.kind == "fma":  # its loop over k is not unrolled, so k is no constant
+        if self.reader.instruction.kind == "fma":  # its loop over k is not unrolled, so k is no constant
             start, step = f"{start} ^ {scope.index(step)}", ZERO
-        scope.lines.append(f"Packet {name}[{self.reader.count}][{len(distances)}];")
+        distances = (scope.index(distance + step) for distance in self.reads(ZERO, fragment))
+        return [f"read_packet({self.name}_address(lds, {start}, {distance}))" for distance in distances]
+
+    def read(self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, name: str) -> None:
+        """Declare and fill the whole register tile."""
+        fragment = Var("fragment", self.reader.count)
+        scope.lines.append(f"Packet {name}[{self.reader.count}][{len(self.reads(ZERO, ZERO))}];")
         with scope.unrolled(fragment) as body:
-            for at, distance in enumerate(distances):
-                address = f"{self.name}_address(lds, {start}, {body.index(distance + step)})"
-                body.lines.append(f"{name}[{body.index(fragment.index)}][{at}] = read_packet({address});")
+            for at, packet in enumerate(self.packets(body, setup, first_row, lane, k, fragment.index)):
+                body.lines.append(f"{name}[{body.index(fragment.index)}][{at}] = {packet};")

@@ -11,7 +11,7 @@ from dnnjit.backends.gpu import access, k_tiles
 from dnnjit.backends.gpu.instructions import PACKET, Instruction, instruction_for
 from dnnjit.backends.gpu.k_tiles import Direction, KTile
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile
+from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.binding import Binding, bind, runs
@@ -71,13 +71,8 @@ class Tiling:
         is_m = operand == self.m_operand
         count = rows // self.waves[operand] // (instruction.m if is_m else instruction.n)
         interleaved = max(1, min(count, self.run // instruction.lanes.elements)) if is_m else 1
-        patch = 1, PACKET // itemsize
-        if not direction.contiguous:
-            share = max(rows * self.k_tile.depth // threads, 1)
-            has_few_channels = self.k_tile.phases > 1 and self.k_tile.sides[-1][0].extent.hi <= 4 and itemsize <= 2
-            least = max(1, 4 // itemsize) * (2 if has_few_channels else 1)
-            height = min(direction.width, max(1, share // least))
-            patch = height, min(PACKET // itemsize, max(least, share // height))
+        has_few_channels = self.k_tile.phases > 1 and self.k_tile.sides[-1][0].extent.hi <= 4 and itemsize <= 2
+        patch = patch_for(direction, rows * self.k_tile.depth // threads, itemsize, 2 if has_few_channels else 1)
         reader = RegisterTile(instruction, is_m, count, interleaved)
         return LdsTile(
             "ab"[operand], rows, self.k_tile.depth, threads, patch, bool(direction.contiguous), reader, target

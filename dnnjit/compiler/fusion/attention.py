@@ -58,7 +58,7 @@ def _unrounded(expr: Expr) -> Expr:
 class _Former:
     def __init__(self, program: Sequence[Step]) -> None:
         self._maker = {value: step for step in program for value in _made(step)}
-        self._taken: set[int] = set()  # the nodes that the step at hand has looked into
+        self._taken: set[int] = set()  # the nodes that the step at hand takes in
         self._readers: dict[Value, list[Step]] = defaultdict(list)
         for step in program:
             for value in sources(step):
@@ -80,15 +80,19 @@ class _Former:
 
     # Looking back through the program
 
+    def _take(self, read: Expr) -> None:
+        assert isinstance(read, Read)
+        self._taken.add(self._maker[read.value].node)
+
     def _definition(self, expr: Expr) -> Expr | None:
         if isinstance(expr, Read) and isinstance(step := self._maker.get(expr.value), Define):
-            self._taken.add(step.node)
             return scalar.substitute([step.expr], dict(zip(expr.value.axes, expr.coords)))[0]
         return None
 
     def _followed(self, expr: Expr) -> Expr:
         """The operation that gives a value, past copies, views and roundings."""
         while (earlier := self._definition(expr := _unrounded(expr))) is not None:
+            self._take(expr)
             expr = earlier
         return expr
 
@@ -117,6 +121,8 @@ class _Former:
                 is_derived = any(each.value in self._maker for each in reads([expr]))
                 is_left = is_small and (is_derived or scalar.is_costly([expr]))
                 done[waiting.pop()] = read if is_left or len(scalar.walk([expr])) > _MAX_TERMS else expr
+                if done[read] is expr:
+                    self._take(read)
         return scalar.rewrite(roots, lambda x: done.get(x, x) if isinstance(x, Read) else x)
 
     # Products
@@ -134,7 +140,7 @@ class _Former:
         sides = scalar.substitute(source.operands, found[1] | {source.over[0]: depth.index})
         for a, b in (sides, sides[::-1]):
             if _variables([a]).isdisjoint(anchor.over) and _variables([b]).isdisjoint(anchor.rows):
-                self._taken.add(self._maker[read.value].node)
+                self._take(read)
                 return Product(depth, a, b)
         return None
 

@@ -1,0 +1,1 @@
+"""The attend anchor on a GPU's tiles."""

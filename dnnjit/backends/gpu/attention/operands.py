@@ -1,0 +1,182 @@
+"""How attention's operands reach the matrix instructions: through LDS, or once and for all into registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dnnjit.backends.gpu import access
+from dnnjit.backends.gpu.attention.schedules import Home, Schedule, directions
+from dnnjit.backends.gpu.copies import Steps, TileCopy
+from dnnjit.backends.gpu.instructions import PACKET
+from dnnjit.backends.gpu.scope import Scope
+from dnnjit.backends.gpu.source import Source
+from dnnjit.backends.gpu.tiles import LdsTile
+from dnnjit.backends.readability import fresh
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Axes, extent
+from dnnjit.ir.binding import Binding, bind, flat, in_range, tiled
+from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.scalar import Expr
+
+
+class Places:
+    """Where a block's tiles lie, in terms of the variables that the template declares."""
+
+    def __init__(self, source: Source, schedule: Schedule) -> None:
+        self.schedule, self.anchor = schedule, schedule.anchor
+        self.thread = source.variable("thread", schedule.threads, is_counter=True)
+        self.lane = source.variable("lane", source.target.wave, is_counter=True).index
+        self.first_row = source.variable("wave", schedule.waves, is_counter=True).index * schedule.row_tile.rows
+        self.product = source.variable("batch", extent(self.anchor.batch))
+        self.row_block = source.variable("row_block", schedule.row_blocks)
+        self.col_block = source.variable("col_block", schedule.col_blocks)
+        self.repeat = source.variable("repeat", extent(self.anchor.over[:-1]))
+        self.step = source.variable("step", self.anchor.over[-1].extent.ceil_div(schedule.keys))
+        self.batch = Binding(self.anchor.batch, self.product.index, exact=True)
+        self.outer = [self.batch, Binding(self.anchor.over[:-1], self.repeat.index, exact=True)]
+
+    def row(self, within: Index) -> Binding:
+        """Heads that share their keys take turns, so that a tile spans few positions."""
+        *heads, position = self.anchor.rows
+        return tiled([position, *heads], self.row_block.index * self.schedule.rows + within, self.schedule.rows)
+
+    def position(self, within: int) -> Index:
+        return (self.row_block.index * self.schedule.rows + within) // extent(self.anchor.rows[:-1])
+
+    def key(self, step: Var, within: Index) -> Binding:
+        return tiled(self.anchor.over[-1:], step.index * self.schedule.keys + within, self.schedule.keys)
+
+    def col(self, within: Index) -> Binding:
+        position = self.col_block.index * self.schedule.cols + within
+        return Binding((self.anchor.col,), position, position.hi < self.anchor.col.extent.const)
+
+
+def _padded(operand: Expr, bindings: Sequence[Binding], summed: Binding) -> Expr:
+    """Bound, and zero past the end of the axis that a product sums over."""
+    (bound,) = bind([operand], [*bindings, summed])
+    return scalar.where(in_range([summed]), bound, scalar.zero(bound.dtype))
+
+
+@dataclass(frozen=True)
+class Multiplication:
+    """`body` adds one of `slices` of a product to the array `name`. The copies feed it."""
+
+    name: str
+    body: Scope
+    slices: int
+    copies: list[TileCopy]
+    stretches: int = 0  # of its depth, if both sides go through LDS in turn
+
+
+class Operands:
+    """`start` comes before everything else, and `setup` before each pipeline."""
+
+    def __init__(self, places: Places, start: Scope, setup: Scope) -> None:
+        self._places, self._start, self._setup, self._source = places, start, setup, start.source
+        self._schedule, self._instruction, self._names = places.schedule, places.schedule.instruction, list[str]()
+        self.resident: list[TileCopy] = []  # filled once
+        self.held: list[str] = []  # the arrays of packets that `start` fills
+        self._directions = directions(places.anchor)
+        self.products = [self._product(at) for at in range(len(places.anchor.depths))]
+        self.sums = [self._sum(at) for at in range(len(places.anchor.values))]
+        self.copies = [copy for each in self.products + self.sums for copy in each.copies]
+
+    def _name(self, stem: str, operand: Expr) -> str:
+        self._names.append(name := fresh(stem, self._names))
+        if main := access.largest(scalar.loads([operand])):
+            self._source.roles[main.value] = stem
+        return name
+
+    def _copy(self, tile: LdsTile, operand: Expr, row: Var, digits: Axes, depth: Axes) -> TileCopy:
+        steps = Steps(Var("step", extent(digits)), digits, Var("phase", 1), depth, keeps_masks=False)
+        return TileCopy(tile, operand, Binding((row,), ZERO, True), steps, self._places.thread, self._setup, False)
+
+    def _multiply(self, scope: Scope, tile: LdsTile, k: Index, sums: str, other: str) -> None:
+        """One fragment at a time, which is all that registers have room for."""
+        fragment = Var("fragment", tile.reader.count)
+        with scope.unrolled(fragment) as body:
+            packets = tile.packets(body, self._setup, ZERO, self._places.lane, k, fragment.index)
+            body.lines.append(f"const Packet packets[] = {{{', '.join(packets)}}};")
+            body.lines.append(f"multiply_row({sums}[{body.index(fragment.index)}], packets, {other});")
+
+    def _product(self, at: int) -> Multiplication:
+        places, schedule, product = self._places, self._schedule, self._places.anchor.products[at]
+        home, depth, body = schedule.homes[at], schedule.depth(at), Scope(self._source)
+        stretch = Var("stretch", product.depth.extent.ceil_div(depth))
+        step, within = Var("key_step", places.step.extent), Var("within", depth)
+        summed = tiled([product.depth], stretch.index * depth + within.index, depth)
+        slice_ = self._source.variable("slice", schedule.slices(at))
+        k, name = slice_.index * self._instruction.depth, self._name("rows", product.a)
+
+        copies: list[TileCopy] = []
+        if home is Home.REGISTERS:
+            other = f"{self._in_registers(at, name)}[{body.index(slice_.index)}]"
+        else:
+            row, other = Var("tile_row", schedule.rows), "row_fragments"
+            tile = schedule.lds_tile(name, schedule.rows, depth, schedule.row_tile, self._directions[0][at])
+            operand = _padded(product.a, [places.batch, places.row(row.index)], summed)
+            (self.resident if home is Home.LDS else copies).append(
+                self._copy(tile, operand, row, (stretch,), (within,))
+            )
+            tile.read(body, self._setup, places.first_row, places.lane, k, other)
+        key = Var("tile_key", schedule.keys)
+        tile = schedule.lds_tile(
+            self._name("keys", product.b), schedule.keys, depth, schedule.key_tile, self._directions[1][at]
+        )
+        operand = _padded(product.b, [*places.outer, places.key(step, key.index)], summed)
+        copies.append(self._copy(tile, operand, key, (step, stretch), (within,)))
+        self._multiply(body, tile, k, sums := self._source.global_name("products"), other)
+        return Multiplication(sums, body, slice_.extent.const, copies, stretch.extent.const * (home is Home.MEMORY))
+
+    def _in_registers(self, at: int, stem: str) -> str:
+        places, instruction, product = self._places, self._instruction, self._places.anchor.products[at]
+        count, feeds = PACKET // instruction.operand.itemsize, instruction.lanes.feeds_n(places.lane)
+        outer = (
+            Var("slice", self._schedule.slices(at)),
+            Var("fragment", self._schedule.fragments),
+            Var("packet", len(feeds)),
+        )
+        inner: Axes = (Var("element", count),)
+        row, k = feeds[0][0], (feeds[0][1] + outer[2].index) * count + inner[0].index
+        if instruction.kind == "mma":  # what ldmatrix would have dealt to this lane
+            half, line, pair = inner = Var("half", 2), Var("line", 2), Var("pair", 2)
+            row, k = places.lane // 4 + line.index * 8, half.index * 8 + places.lane % 4 * 2 + pair.index
+        rows = places.row(places.first_row + outer[1].index * instruction.n + row)
+        summed = tiled([product.depth], outer[0].index * instruction.depth + k, instruction.depth)
+        name, scope = self._source.global_name(f"{stem}_fragments"), self._start
+        self.held.append(name + "".join(f"[{axis.extent.const}]" for axis in outer))
+        (operand,) = scope.load([_padded(product.a, [places.batch, rows], summed)], outer + inner)
+        with scope.unrolled(*outer) as body:
+            body.lines.append(f"{operand.dtype.gpu} {(elements := body.fresh('elements'))}[{count}];")
+            with body.unrolled(*inner) as element:
+                (text,) = element.values([operand])
+                element.lines.append(f"{elements}[{element.index(flat(inner))}] = {text};")
+            target = name + body.subscripts(axis.index for axis in outer)
+            body.lines.append(f"{target} = bit_cast<Packet>(pack<{count}>({elements}));")
+        return name
+
+    def _sum(self, at: int) -> Multiplication:
+        places, schedule, instruction = self._places, self._schedule, self._instruction
+        value, step = places.anchor.values[at], Var("key_step", places.step.extent)
+        depth: Axes = (Var("within", schedule.keys),)
+        key = depth[0].index
+        if instruction.kind == "mma":  # in the order of a lane's scores
+            whole, half, group, pair = depth = (
+                Var("whole", schedule.keys // 16),
+                Var("half", 2),
+                Var("group", 4),
+                Var("pair", 2),
+            )
+            key = flat([whole, group, half, pair])
+        col = Var("tile_col", access.round_up_to_power(schedule.cols))
+        tile = schedule.lds_tile(
+            self._name("values", value), col.extent.const, schedule.keys, schedule.col_tile, self._directions[2][at]
+        )
+        operand = _padded(value, [*places.outer, places.col(col.index)], places.key(step, key))
+        copy, body = self._copy(tile, operand, col, (step,), depth), Scope(self._source)
+        slice_ = self._source.variable("slice", schedule.keys // instruction.depth)
+        self._multiply(
+            body, tile, slice_.index * instruction.depth, name := self._source.global_name("sums"), "weight_fragments"
+        )
+        return Multiplication(name, body, slice_.extent.const, [copy])

@@ -1,0 +1,235 @@
+"""Ranked schedules for attention.
+
+Both products are transposed: keys, and then columns, feed the instruction's M, and rows its N. So a lane holds the
+scores of one or two rows, a softmax needs little from other lanes, and the scores are already laid out as an operand.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dnnjit.backends.choice import Choice
+from dnnjit.backends.gpu import access, k_tiles
+from dnnjit.backends.gpu.instructions import PACKET, Instruction, instruction_for
+from dnnjit.backends.gpu.k_tiles import Direction
+from dnnjit.backends.gpu.targets import GpuTarget
+from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Attend, extent
+from dnnjit.ir.index import Index
+from dnnjit.ir.scalar import Expr
+
+_ALTERNATIVES = 8
+_MOST_SPLITS = 128
+_STREAMED_BYTES = 128  # of a row, at a time
+_SPARE_REGISTERS = 44  # for addresses, and for operands on their way from LDS
+# Rough figures in clocks, which only rank schedules.
+_LDS_BYTES, _LOAD_BYTES, _LATENCY, _LAUNCH, _SIMDS = 128, 48, 600, 4000, 4
+
+
+class Home(enum.Enum):
+    """Where the rows' side of a product waits while the keys go by."""
+
+    REGISTERS = enum.auto()
+    LDS = enum.auto()
+    MEMORY = enum.auto()  # both sides go through LDS a stretch at a time, so any depth fits
+
+
+@dataclass(frozen=True)
+class Schedule:
+    anchor: Attend  # with operands of the instruction's type
+    target: GpuTarget
+    instruction: Instruction
+    waves: int
+    fragments: int  # of rows, in a wave
+    keys: int  # in a step
+    cols: int  # in a block. If that is not all, other blocks compute the same weights again
+    homes: tuple[Home, ...]
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.target.wave
+
+    @property
+    def rows(self) -> int:
+        return self.waves * self.row_tile.rows
+
+    @property
+    def row_tile(self) -> RegisterTile:
+        return RegisterTile(self.instruction, False, self.fragments)
+
+    @property
+    def key_tile(self) -> RegisterTile:
+        """Interleaved so that the keys of a lane's scores are those that it must feed to the second product."""
+        instruction = self.instruction
+        return RegisterTile(instruction, True, self.keys // instruction.m, max(1, instruction.depth // instruction.m))
+
+    @property
+    def col_tile(self) -> RegisterTile:
+        count, widest = self.cols // self.instruction.m, PACKET // self.instruction.operand.itemsize
+        return RegisterTile(
+            self.instruction, True, count, math.gcd(count, max(1, widest // self.instruction.lanes.elements))
+        )
+
+    @property
+    def row_blocks(self) -> Index:
+        return extent(self.anchor.rows).ceil_div(self.rows)
+
+    @property
+    def col_blocks(self) -> int:
+        return -(-self.anchor.col.extent.const // self.cols)
+
+    def slices(self, product: int) -> int:
+        """How many reads of LDS cover the depth that is at hand at once."""
+        depth = self.anchor.depths[product].extent.const
+        if self.homes[product] is Home.MEMORY:
+            depth = min(depth, _STREAMED_BYTES // self.instruction.operand.itemsize)
+        return -(-depth // self.instruction.depth)
+
+    def depth(self, product: int) -> int:
+        """Of its tiles in LDS, whose swizzle needs a power of two."""
+        return access.round_up_to_power(self.slices(product)) * self.instruction.depth
+
+    def lds_tile(self, name: str, rows: int, depth: int, reader: RegisterTile, direction: Direction) -> LdsTile:
+        patch = patch_for(direction, rows * depth // self.threads, self.instruction.operand.itemsize)
+        return LdsTile(name, rows, depth, self.threads, patch, bool(direction.contiguous), reader, self.target)
+
+    @property
+    def _copied(self) -> list[tuple[int, Expr]]:
+        """The elements of each tile that a step copies, with its operand."""
+        anchor, cols = self.anchor, access.round_up_to_power(self.cols)
+        tiles = [(cols * self.keys, value) for value in anchor.values]
+        for at, product in enumerate(anchor.products):
+            tiles.append((self.keys * self.depth(at), product.b))
+            tiles += [(self.rows * self.depth(at), product.a)] * (self.homes[at] is Home.MEMORY)
+        return tiles
+
+    @functools.cached_property
+    def lds_bytes(self) -> int:
+        kept = sum(self.rows * self.depth(at) for at, home in enumerate(self.homes) if home is Home.LDS)
+        return (kept + sum(count for count, _ in self._copied)) * self.instruction.operand.itemsize
+
+    @functools.cached_property
+    def registers(self) -> float:
+        """An estimate of what a lane holds at once."""
+        anchor, lanes = self.anchor, self.instruction.lanes
+        lines, packet = self.row_tile.rows / self.target.wave, 4 * (lanes.packets if lanes.is_duplicated else 1)
+        kept = sum(self.slices(at) for at, home in enumerate(self.homes) if home is Home.REGISTERS)
+        fetched = sum(count * _bytes_loaded(operand) for count, operand in self._copied) / self.threads / 4
+        scores = self.keys * lines * (len(self.homes) + len(anchor.weights) / 2)
+        by_key = self.keys * lines * _words_by_key(anchor, self.fragments * lanes.columns)
+        read = 16 * lanes.is_duplicated + 24 * (self.instruction.kind == "fma")
+        sums = self.cols * lines * len(anchor.values)
+        return sums + kept * self.fragments * packet + fetched + scores + by_key + read + _SPARE_REGISTERS
+
+    def clocks(self, splits: int) -> float:
+        anchor, instruction, units = self.anchor, self.instruction, self.target.compute_units
+        itemsize, depths = instruction.operand.itemsize, [depth.extent.const for depth in anchor.depths]
+        depth = sum(depths) + self.cols * len(anchor.values)
+        streamed = sum(own for own, home in zip(depths, self.homes) if home is Home.MEMORY)
+        reread = sum(own for own, home in zip(depths, self.homes) if home is not Home.REGISTERS)
+        read = self.waves * (self.keys * depth + self.row_tile.rows * reread) * (1 + instruction.lanes.is_duplicated)
+        copied = self.keys * depth + self.rows * streamed
+        work = self.rows * self.keys * (depth / instruction.rate + 1 / 8)
+        step = work + (read / _LDS_BYTES + copied / _LOAD_BYTES) * itemsize
+        alone = step + work * (max(1, _SIMDS / self.waves) - 1) + _LATENCY * (1 + streamed * itemsize / _STREAMED_BYTES)
+        blocks = extent(anchor.batch).hint * self.row_blocks.hint * self.col_blocks * splits
+        resident = max(
+            1,
+            min(
+                self.target.lds_bytes * (1 + (self.target.wave == 32)) // self.lds_bytes, self._most_waves // self.waves
+            ),
+        )
+        steps = (
+            math.ceil(math.ceil(anchor.over[-1].extent.hint / self.keys) / splits) * extent(anchor.over[:-1]).hint + 1
+        )
+        main = steps * max(math.ceil(blocks / units) * step, math.ceil(blocks / units / resident) * alone)
+        return main + (splits > 1) * (_LAUNCH + splits * extent(anchor.axes).hint * 2 / units)
+
+    @property
+    def _most_waves(self) -> int:
+        """In a compute unit, as far as registers go."""
+        return _SIMDS * int((1536 if self.instruction.kind == "wmma" else 512) // self.registers)
+
+    def __str__(self) -> str:
+        cols = f" by {self.cols} columns" if self.col_blocks > 1 else ""
+        homes = "".join(
+            f", rows in {home.name.lower()}" for home in dict.fromkeys(self.homes) if home is not Home.REGISTERS
+        )
+        split = f", split keys {self.splits}" if self.splits > 1 else ""
+        return f"attention {self.rows} rows by {self.keys} keys{cols}, {self.instruction.name}{homes}{split}"
+
+
+@functools.lru_cache(64)
+def _bytes_loaded(operand: Expr) -> int:
+    """For one element, counting a whole register for each load that stands alone."""
+    return sum(load.dtype.itemsize if _run(load) >= 4 else 4 for load in scalar.loads([operand]))
+
+
+def _run(load: scalar.Load) -> int:
+    """The bytes that lie together, and aligned, at most."""
+    strides = [stride for dim, stride in zip(load.value.dims, load.value.strides) if dim != 1]
+    elements = math.gcd(16, *(stride.multiple_of for stride in strides if stride != 1))
+    return min(elements * load.dtype.itemsize, load.value.alignment)
+
+
+@functools.lru_cache(64)
+def _words_by_key(anchor: Attend, lines: int) -> float:
+    """What is loaded for each score, in registers. What all rows share counts once for a lane's `lines`."""
+    loads = scalar.loads(anchor.operands[: 1 + anchor.is_softmax + len(anchor.weights)])
+    by_key = [load for load in loads if anchor.over[-1] in load.offset.vars]
+    return sum(1 if anchor.rows[-1] in load.offset.vars else 1 / lines for load in by_key)
+
+
+def directions(anchor: Attend) -> tuple[list[Direction], list[Direction], list[Direction]]:
+    """How each product's a and b, and each value, lie in memory."""
+    row, key = anchor.rows[-1:], anchor.over[-1:]
+    return (
+        [k_tiles.direction(product.a, row, (product.depth,)) for product in anchor.products],
+        [k_tiles.direction(product.b, key, (product.depth,)) for product in anchor.products],
+        [k_tiles.direction(value, (anchor.col,), key) for value in anchor.values],
+    )
+
+
+def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> Iterator[Schedule]:
+    rows, keys, size = extent(anchor.rows).hi, anchor.over[-1].extent.hi, anchor.col.extent.const
+    whole = -(-size // instruction.m) * instruction.m
+    widths = [whole, *(width for width in (256, 128, 64, 32, 16) if width < whole)]
+    # A lane that multiplies by itself needs all of each of its rows, which no registers hold.
+    allowed = list(Home)[instruction.kind == "fma" :]
+    least = max(instruction.m, instruction.depth)
+    for waves, fragments, step in itertools.product((4, 8, 2, 1), (2, 1), (64, 32, 128, 16)):
+        is_idle = waves * fragments > 1 and waves * fragments * instruction.n >= 2 * rows
+        if is_idle or step < least or (step > least and step >= 2 * keys) or (waves == 8 and target.wave == 64):
+            continue
+        for cols, homes in itertools.product(
+            widths, itertools.combinations_with_replacement(allowed, len(anchor.depths))
+        ):
+            yield Schedule(anchor, target, instruction, waves, fragments, step, cols, homes)
+
+
+def schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
+    """The best first."""
+    instruction = instruction_for(target, anchor.values[0].dtype, anchor.accumulator, choice.avoid)
+    count = 1 + anchor.is_softmax + len(anchor.weights)
+    sides = (scalar.cast(side, instruction.operand) for side in anchor.operands[count:])
+    anchor = replace(anchor, operands=(*anchor.operands[:count], *sides))
+    fitting = [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
+    most = max(256, min(each.registers for each in fitting))
+
+    def with_splits(schedule: Schedule) -> tuple[float, Schedule]:
+        steps = math.ceil(anchor.over[-1].extent.hint / schedule.keys)
+        counts = [count for count in access.powers_of_two(_MOST_SPLITS) if count == 1 or count * 4 <= steps]
+        # Rows that fill the tiles of a wave are left whole: their partial results would outweigh their keys.
+        is_thin = extent(anchor.rows).hi <= 128 and anchor.is_softmax
+        splits = min(choice.split_k, _MOST_SPLITS) or min(counts if is_thin else [1], key=schedule.clocks)
+        return schedule.clocks(splits), replace(schedule, splits=splits)
+
+    ranked = sorted((with_splits(each) for each in fitting if each.registers <= most), key=lambda pair: pair[0])
+    return [schedule for _, schedule in ranked[:_ALTERNATIVES]]

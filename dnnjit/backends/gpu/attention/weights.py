@@ -1,0 +1,110 @@
+"""The code that turns products into weights: for a step's tile, and for one pair of a row and a key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dnnjit.backends.gpu.attention.operands import Places
+from dnnjit.backends.gpu.scope import Scope
+from dnnjit.backends.gpu.tiles import Accumulators
+from dnnjit.ir import scalar
+from dnnjit.ir.binding import Binding, bind, flat, in_range
+from dnnjit.ir.index import Index, Var
+from dnnjit.ir.masks import FALSE, TRUE, Mask, without_scale
+from dnnjit.ir.scalar import Expr
+
+
+class TileWeights:
+    """The parts of a step, in their order. A step at an edge tests the mask's bounds, and any other does not."""
+
+    def __init__(self, places: Places, setup: Scope, products: Sequence[str], is_edge: bool) -> None:
+        anchor, schedule, mask = places.anchor, places.schedule, Mask(places.anchor)
+        tile = Accumulators(schedule.key_tile, schedule.row_tile, places.lane)
+        self._scope = scope = setup.inner(places.step)
+        self._lines, self._keys = tile.lines, (tile.run, *tile.elements)
+        key = places.key(places.step, tile.m_row)
+        key = replace(key, exact=key.exact or not is_edge)
+        bindings = [*places.outer, places.row(places.first_row + tile.n_row), key]
+        scope.title(bindings[-2], "row")
+        for result, name in zip(anchor.product_results, products):
+            scope.hold(result, name, tile.place)
+
+        keep = scalar.where(mask.bounds * is_edge, mask.rest or TRUE, FALSE)
+        scores = [without_scale(anchor.score)[0]] if anchor.is_softmax else []
+        keep, *terms = bind([keep, *scores, *anchor.weights], bindings)
+        keep = scalar.where(in_range([key]), keep, FALSE)
+        keep, *terms = scope.load([keep, *terms], self._lines + self._keys)
+        self.loads = self._taken()
+
+        self.kept = self.scores = ""
+        if mask.rest:  # as bits, which take one register and tell whether the wave has anything to do
+            with scope.unrolled(*self._lines, *self._keys) as body:
+                (text,), line = body.values([keep]), body.index(flat(self._lines))
+                body.lines.append(f"kept[{line}] |= u32({text}) << {body.named(flat(self._keys), 'bit')};")
+            self.kept, keep = self._taken(), scalar.register("kept", scalar.BOOLEAN)
+            scope.hold_as(
+                keep, self._place, lambda at: f"(kept[{at.index(self._place[0])}] >> ({at.index(self._place[1])}) & 1)"
+            )
+        if anchor.is_softmax:
+            self.scores = self._fill(["scores"], [scalar.select(keep, terms.pop(0), -math.inf)])
+            scope.hold(anchor.exponential, "scores", self._place)
+        else:
+            terms = [scalar.select(keep, weight, 0) for weight in terms]
+        self.weights = self._fill([f"weights[{at}]" for at in range(len(terms))], terms)
+
+    @property
+    def _place(self) -> list[Index]:
+        return [flat(self._lines), flat(self._keys)]
+
+    def _fill(self, arrays: Sequence[str], exprs: Sequence[Expr]) -> str:
+        with self._scope.unrolled(*self._lines, *self._keys) as body:
+            texts, place = body.values(exprs), body.subscripts(self._place)
+            body.lines += [f"{array}{place} = {text};" for array, text in zip(arrays, texts)]
+        return self._taken()
+
+    def _taken(self) -> str:
+        text, self._scope.lines = str(self._scope), []
+        return text
+
+
+def one_by_one(places: Places, outer: Scope, sums: Accumulators, names: Sequence[str], scale: float) -> Scope:
+    """The body of a loop over `key`, which adds to a lane's sums only the values that have a weight."""
+    anchor, source = places.anchor, outer.source
+    key = source.variable("key", anchor.over[-1].extent)
+    scope = outer.inner(key, places.repeat)
+    row = places.row(places.first_row + sums.n_row)
+    bindings = [*places.outer, row, Binding(anchor.over[-1:], key.index, exact=True)]
+    with scope.unrolled(*sums.lines) as line:
+        (keep,) = line.values(bind([anchor.mask], bindings))
+        pair = line.inner()
+        for result, product in zip(anchor.product_results, anchor.products):
+            k = Var(pair.fresh("k"), product.depth.extent)
+            term = scalar.cast(product.a, result.dtype) * scalar.cast(product.b, result.dtype)
+            body, name = pair.inner(k), pair.fresh("product")
+            (text,) = body.values(bind([term], [*bindings, Binding((product.depth,), k.index, exact=True)]))
+            pair.lines += [f"float {name} = 0;", "#pragma unroll 1"]
+            pair.nest(
+                f"for (int {k.name} = 0; {k.name} < {k.extent.const}; ++{k.name})", [*body.lines, f"{name} += {text};"]
+            )
+            pair.hold(result, name)
+        weights = list(anchor.weights)
+        if anchor.is_softmax:
+            pair.hold(shift := scalar.register("shift", scalar.FLOAT), "shift", [flat(sums.lines)])
+            # Summed in another order, a large score may come out above its row's greatest.
+            gap = (without_scale(anchor.score)[0] - shift) * scale
+            exponential = scalar.apply("fast_exp", scalar.select(gap > 0, 0, gap))
+            weights = scalar.rewrite(weights, lambda expr: exponential if expr is anchor.exponential else expr)
+        texts = pair.values(bind(weights, bindings))
+        for name, text, value in zip(names, texts, anchor.values):
+            weight, added = pair.declare("float", "weight", text), pair.inner()
+            (value,) = bind([scalar.cast(value, scalar.FLOAT)], [*bindings, places.col(sums.m_row)])
+            with added.unrolled(sums.run) as run:
+                (value,) = run.load([value], sums.elements)
+                with run.unrolled(*sums.elements) as element:
+                    (number,) = element.values([value])
+                    element.lines.append(f"{name}{element.subscripts(sums.place)} += {weight} * ({number});")
+            pair.nest(f"if ({weight} != 0)", added.lines)
+        line.nest(f"if ({keep})", pair.lines)
+    return scope
