@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce
+from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows
 
 if TYPE_CHECKING:
     from dnnjit.backends.choice import Choice
@@ -25,6 +25,10 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
             return cpu_attention.emit_attend(kernel, target, choice)
         from dnnjit.backends.cpu import maps, products, reductions
 
+        if isinstance(kernel.anchor, Rows):
+            from dnnjit.backends.cpu.rows import blocks
+
+            return blocks.emit_rows(kernel, target)
         if isinstance(kernel.anchor, Contract):
             return products.emit_contract(kernel, target, choice)
         is_reduction = isinstance(kernel.anchor, Reduce)
@@ -35,6 +39,10 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
         return gpu_attention.emit_attend(kernel, target, choice)
     from dnnjit.backends.gpu import contract, sweep
 
+    if isinstance(kernel.anchor, Rows):
+        from dnnjit.backends.gpu.rows import writer
+
+        return writer.emit_rows(kernel, target, choice)
     if isinstance(kernel.anchor, Contract):
         return contract.emit_contract(kernel, target, choice)
     is_reduction = isinstance(kernel.anchor, Reduce)

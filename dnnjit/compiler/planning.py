@@ -15,7 +15,7 @@ from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Kernel, Reduce
+from dnnjit.ir.anchors import Kernel, Map, Reduce, Reduction, Rows
 from dnnjit.ir.value import Supplied, Value
 
 
@@ -67,9 +67,19 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
         steps,
         [FusedNodes(list(nodes), reason) for nodes, reason in groups],
         [formula(value.nbytes) for value in temporaries],
-        list(_in_place_pairs([kernel for work in fused for kernel in work.kernel.in_turn])),
+        list(_in_place_pairs([kernel for work in fused for kernel in _in_order(work.kernel)])),
         alternatives,
     )
+
+
+def _in_order(kernel: Kernel) -> list[Kernel]:
+    """Its reads and writes, launch by launch. A row kernel reads for its statistics, and leaves only their stores."""
+    if not (isinstance(kernel.anchor, Rows) and (statistics := kernel.statistics)):
+        return kernel.in_turn
+    assert isinstance(statistics.anchor, Reduce)
+    columns = Reduction(statistics.anchor.combiner, statistics.anchor.operands, ())
+    anchor = replace(kernel.anchor, reductions=(*kernel.anchor.reductions, columns))
+    return [Kernel(anchor, kernel.stores, kernel.input_stores), Kernel(Map(statistics.anchor.axes), statistics.stores)]
 
 
 def _in_place_pairs(kernels: Sequence[Kernel]) -> Iterator[list[int]]:
@@ -96,6 +106,8 @@ def _is_read_in_step(kernel: Kernel, value: Value, output: Value) -> bool:
     def offsets(exprs: Sequence[scalar.Expr]) -> set[object]:
         return {x.offset for x in scalar.walk(exprs) if isinstance(x, scalar.Load) and x.value is value}
 
+    if isinstance(kernel.anchor, Rows) and (last := [x for x in kernel.input_stores if x.value is output]):
+        return offsets(kernel.exprs) == {last[0].offset}  # only the last pass stores
     return (
         len(stores) == 1 and not offsets(elsewhere) and offsets([s.expr for s in kernel.stores]) == {stores[0].offset}
     )

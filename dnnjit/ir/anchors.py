@@ -157,6 +157,38 @@ class Attend:
 Anchor: TypeAlias = Map | Reduce | Contract | Attend
 
 
+class Reduction(NamedTuple):
+    """The registers `results` are the operands, merged along a row."""
+
+    combiner: Combiner
+    operands: tuple[Expr, ...]
+    results: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Reductions of each `row` along `column`, of which each may use the results of those before it.
+
+    Only fusion makes it, from maps and reductions. All of its kernel's stores and statistics may use its results.
+    """
+
+    row: Var
+    column: Var
+    reductions: tuple[Reduction, ...]
+
+    @property
+    def axes(self) -> Axes:
+        return (self.row,)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return tuple(operand for each in self.reductions for operand in each.operands)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return tuple(result for each in self.reductions for result in each.results)
+
+
 class Define(NamedTuple):
     """A value, given by an expression over its own axes."""
 
@@ -209,10 +241,11 @@ def with_results(stores: Sequence[Store], results: Mapping[Expr, Expr]) -> list[
 class Kernel:
     """One anchor with its prologues and epilogue, all in terms of loads and stores."""
 
-    anchor: Anchor
+    anchor: Anchor | Rows
     stores: tuple[Store, ...]  # at each point of the anchor's axes, in terms of its results
     input_stores: tuple[Store, ...] = ()  # at each point that a reduction visits
     # A reduction of a product's stores along its rows. It runs next, or better, on each tile as that is stored.
+    # In a row kernel, a reduction down the columns, which is always part of the last pass.
     statistics: Kernel | None = None
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Store, with_results
+from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Rows, Store, with_results
 from dnnjit.ir.binding import flat, points
 from dnnjit.ir.index import Var, guard
 from dnnjit.ir.scalar import Expr
@@ -37,7 +37,7 @@ def split_reduction(kernel: Kernel, axes: Axes, split: Var) -> tuple[tuple[Store
     It serves reductions, a product's K and a product's statistics. `axes` are the anchor's, in the order to store them.
     """
     anchor = kernel.anchor
-    assert not isinstance(anchor, Map)
+    assert not isinstance(anchor, Map | Rows)
     pairs = [_stored(result, (split, *axes), Partials) for result in anchor.results]
     if isinstance(anchor, Attend) and anchor.is_softmax:  # a row has one greatest score and one total
         for at, result in list(enumerate(anchor.results))[1:]:

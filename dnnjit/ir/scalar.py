@@ -370,4 +370,8 @@ def indices(roots: Iterable[Expr]) -> list[Index]:
 
 
 def is_costly(roots: Iterable[Expr]) -> bool:
-    return any(isinstance(expr, Op) and expr.name in _COSTLY for expr in walk(roots))
+    return any(map(is_costly_itself, walk(roots)))
+
+
+def is_costly_itself(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name in _COSTLY

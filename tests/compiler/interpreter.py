@@ -15,7 +15,7 @@ from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Contract, Reduce
+from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows
 from dnnjit.ir.index import Lookup, Size
 from dnnjit.ir.value import Ragged
 from tests.support import judge
@@ -176,6 +176,21 @@ class _Machine:
             results = self._attended(anchor)
         _Points(self, anchor.axes, zip(anchor.results, results)).store(kernel.stores)
 
+    def run_rows(self, kernel):
+        assert not set(kernel.reads) & set(kernel.writes)
+        anchor, held = kernel.anchor, {}
+        for each in anchor.reductions:
+            terms = _Points(self, (anchor.row, anchor.column), held).evaluate(each.operands)
+            held |= {result: x[:, None] for result, x in zip(each.results, self._merged(each, terms))}
+        points = _Points(self, (anchor.row, anchor.column), held)
+        terms = points.evaluate(kernel.statistics.anchor.operands) if kernel.statistics else ()
+        points.store(kernel.input_stores)
+        _Points(self, anchor.axes, {result: x[:, 0] for result, x in held.items()}).store(kernel.stores)
+        if kernel.statistics:
+            columns = kernel.statistics.anchor
+            results = zip(columns.results, self._merged(columns, [x.T for x in terms]))
+            _Points(self, columns.axes, results).store(kernel.statistics.stores)
+
     def _attended(self, anchor):
         pairs, summed = (*anchor.batch, *anchor.rows, *anchor.over), tuple(range(-len(anchor.over), 0))
         held = {}
@@ -249,6 +264,9 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, may_be_inconclusive=False, **
     machine = _Machine(arrays, family.sizes(variant))
     with np.errstate(all="ignore"):
         for fused in fused_kernels(resolved.spec, family.values(variant), is_gpu=is_gpu):
+            if isinstance(fused.kernel.anchor, Rows):
+                machine.run_rows(fused.kernel)
+                continue
             for kernel in fused.kernel.in_turn:
                 machine.run(kernel)
     machine.check_coverage()

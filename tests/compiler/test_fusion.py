@@ -52,7 +52,8 @@ KERNELS = {
     "a prologue of two tensors": (2, lambda g: conv(g, g.add(g.tensor(X), g.tensor(X)))),
     "a result and its convolution": (2, lambda g: g.add(a := conv(g), conv(g, a))),
     "a result and its transpose": (2, lambda g: g.add(a := conv(g), g.transpose(a, [0, 1, 3, 2]))),
-    "a pooled value on its input": (2, lambda g: g.mul(x := g.tensor(X), g.resample(x, "maxpool", 6))),
+    "a pooled value on its input": (1, lambda g: g.mul(x := g.tensor(X), g.resample(x, "maxpool", 6))),
+    "the same channels last": (2, lambda g: g.mul(x := g.tensor(X, [288, 1, 48, 8]), g.resample(x, "maxpool", 6))),
 }
 
 

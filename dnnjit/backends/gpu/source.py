@@ -16,7 +16,7 @@ from dnnjit.ir.index import ONE, Index, Lookup, Size, Var, lookups
 from dnnjit.ir.rewrites import Partials
 from dnnjit.ir.value import FLAG, Value
 
-_MOST_BLOCKS = 2**22  # along x, so that blocks times threads stay under 2^32
+MOST_BLOCKS = 2**22  # along x, so that blocks times threads stay under 2^32
 
 
 def _roles(exprs: Sequence[scalar.Expr], written: Iterable[Value]) -> dict[Value, str]:
@@ -109,8 +109,8 @@ class Source:
     ) -> Launch:
         """Render a template, whose texts must all be written by now."""
         grid, block = (blocks, ONE, ONE), "blockIdx.x"
-        if blocks.hi > _MOST_BLOCKS:
-            layers = blocks // _MOST_BLOCKS + 1
+        if blocks.hi > MOST_BLOCKS:
+            layers = blocks // MOST_BLOCKS + 1
             grid = ((blocks + layers - 1) // layers, layers, ONE)
             block = f"{self.type_of(blocks)}(blockIdx.y) * gridDim.x + blockIdx.x"
         ranked = sorted(self._parameters.items(), key=lambda pair: (not isinstance(pair[0], Pointer), pair[1]))

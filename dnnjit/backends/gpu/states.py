@@ -19,10 +19,12 @@ from dnnjit.ir.scalar import Expr
 
 
 class States:
-    """The array `states`, with a combiner's state for each point of `axes`."""
+    """An array with a combiner's state for each point of `axes`."""
 
-    def __init__(self, source: Source, combiner: Combiner, axes: Axes) -> None:
-        self.axes, self.count, self._combiner = axes, extent(axes).const, combiner
+    def __init__(self, source: Source, combiner: Combiner, axes: Axes, array: str = "states") -> None:
+        self.axes, self.count, self.combiner = axes, extent(axes).const, combiner
+        self.array, self.kind = array, array.replace("states", "state").title().replace("_", "")
+        self.merges_in_pairs = False
         self.fields: list[str] = []
         for _ in combiner.identity:
             self.fields.append(fresh("value", self.fields))
@@ -34,10 +36,14 @@ class States:
         self.merged = self.merge.values(combiner.merge(self._left, self._right))
 
     def _held(self, scope: Scope, name: str, indices: Sequence[Index]) -> tuple[Expr, ...]:
-        state = tuple(scalar.register(f"{name}.{f}", x.dtype) for f, x in zip(self.fields, self._combiner.identity))
+        state = tuple(scalar.register(f"{name}.{f}", x.dtype) for f, x in zip(self.fields, self.combiner.identity))
         for register, field in zip(state, self.fields):
             scope.hold(register, name, indices, f".{field}")
         return state
+
+    def at(self, scope: Scope) -> str:
+        """The state of the point of `axes` that the scope is at."""
+        return f"{self.array}[{scope.index(flat(self.axes))}]"
 
     def take_in(self, scope: Scope, operands: Sequence[Expr], over: Axes, how: str = "tree") -> None:
         """Merge the operands at every point of `over`, whose loads are at hand.
@@ -50,17 +56,17 @@ class States:
             if count == 1:
                 new = f"{{{', '.join(body.values(operands))}}}"
             else:
-                body.lines.append(f"State {(terms := body.fresh('terms'))}[{count}];")
+                body.lines.append(f"{self.kind} {(terms := body.fresh('terms'))}[{count}];")
                 with body.unrolled(*over) as point:
                     term = ", ".join(point.values(operands))
                     point.lines.append(f"{terms}[{point.index(flat(over))}] = {{{term}}};")
-                new = f"merge_all<{count}>({terms})"
-            state = f"states[{body.index(flat(self.axes))}]"
+                new, self.merges_in_pairs = f"merge_all<{count}>({terms})", True
+            state = self.at(body)
             body.lines.append(f"{state} = {new if how == 'first' else f'merge({state}, {new})'};")
 
     def store(self, scope: Scope, stores: Sequence[Store], results: Sequence[Expr], axes: Axes) -> None:
         """Stores in terms of `results`, for which the first states stand, one at each point of `axes`."""
-        state = self._held(scope, "states", [flat(axes)])
+        state = self._held(scope, self.array, [flat(axes)])
         scope.store(with_results(stores, dict(zip(results, state))), axes)
 
     def reduce_tile(self, scope: Scope, tile: Accumulators, operands: Sequence[Expr]) -> tuple[int, Index, Guard]:
@@ -72,7 +78,7 @@ class States:
         scope.lines.append(f"State states[{self.count}];")
         self.take_in(scope, scope.load(operands, tile.lines + self.axes), tile.lines, "first")
         # A count of elements that are all there is the same in every lane, and so stays a constant.
-        merged = self._combiner.merge(self._left, self._right)
+        merged = self.combiner.merge(self._left, self._right)
         self.shuffled = [
             field
             for field, operand, result, *own in zip(self.fields, operands, merged, self._left, self._right)

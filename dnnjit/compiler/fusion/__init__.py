@@ -7,6 +7,7 @@ from dnnjit.compiler.fusion.costs import Costs
 from dnnjit.compiler.fusion.grouping import Grouper
 from dnnjit.compiler.fusion.kernels import Fused, to_kernels
 from dnnjit.compiler.fusion.liveness import without_dead_work
+from dnnjit.compiler.fusion.rows import with_row_kernels
 from dnnjit.ir.anchors import Define, Stage
 
 __all__ = ["Fused", "fuse"]
@@ -21,4 +22,4 @@ def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list
             grouper.add_definition(step)
         else:
             grouper.add_stage(step)
-    return to_kernels(sorted(grouper.groups, key=lambda group: group.position))
+    return with_row_kernels(to_kernels(sorted(grouper.groups, key=lambda group: group.position)))
