@@ -25,12 +25,22 @@ INLINE Floats sqrt(Floats x) {
 {% endif %}
 }
 INLINE Floats exp(Floats x) {
+{% if "avx2" in target.features %}
+    asm("vmaxps %0, %1, %0\n\tvminps %0, %2, %0" : "+&v"(x) : "v"(splat(-104.f)), "v"(splat(89.f)));  // NaN passes
+{% else %}
     x = at_most(x < -104 ? splat(-104.f) : x, 89);
+{% endif %}
     const Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    const Floats near = polynomial(r, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+    // A minimax fit, to a tenth of a unit in the last place.
+    Floats near = polynomial(r, 1, 1, 0.499999934f, 0.166665205f, 0.0416683899f, 0.0083687357f, 0.00138145598f);
+{% if "avx512f" in target.features %}
+    asm("vscalefps %1, %0, %0" : "+v"(near) : "v"(n));
+    return near;
+{% else %}
     const Ints power = Ints(shifted) - 0x4b400000, half = power >> 1;  // in two steps, to reach the subnormals
     return near * Floats((half + 127) << 23) * Floats((power - half + 127) << 23);
+{% endif %}
 }
 INLINE Floats exp2(Floats x) {
     x = at_most(x < -151 ? splat(-151.f) : x, 128);
