@@ -183,6 +183,21 @@ def softmax(g, new):
 
 
 @graph
+def attention(g, new):
+    q, k, v, bias, sink = new(2, 4, 9, 7), new(2, 2, 11, 7), new(2, 2, 11, 5), new(1, 4, 9, 11), new(1, 4, 1, 1)
+    common = {"attn_scale": 0.8, "bias": bias, "sink_token": sink, "use_causal_mask_bottom_right": True}
+    o, do, stats = new(2, 4, 9, 5), new(2, 4, 9, 5), new(2, 4, 9, 1)
+    dbias, dsink = g.tensor(bias.get_dim()), g.tensor(sink.get_dim())
+    yield from g.sdpa(q, k, v, generate_stats=True, **common)
+    yield from (*g.sdpa_backward(q, k, v, o, do, stats, dBias=dbias, dSink_token=dsink, **common), dbias, dsink)
+
+
+@graph
+def attention_with_a_score_function(g, new):
+    yield g.sdpa(new(2, 3, 7, 5), new(2, 3, 13, 5), new(2, 1, 13, 5), score_mod=lambda g, score: g.tanh(score))[0]
+
+
+@graph
 def prelu(g, new):
     x, weight = new(3, 4, 1, 1, 131), new(4)
     return [g.prelu(x, weight), *g.prelu_backward(new(3, 4, 1, 1, 131), x, weight)]

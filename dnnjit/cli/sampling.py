@@ -172,7 +172,8 @@ class SampledTrial(Trial):
 
     @functools.cached_property
     def _expected_sample(self) -> dict[Tensor, reference.Estimate]:
-        return self._estimated(self._sample, {tensor: self._taken(tensor, x) for tensor, x in self.inputs.items()})
+        inputs = {at: self._taken(self._tensors[at], x) for at, x in self._padded_inputs().items()}
+        return self._estimated(self._sample, inputs)
 
     def _compared(self, tensor: Tensor, actual: NDArray[Any]) -> reference.Comparison:
         if not (self._cuts or self._is_exact):

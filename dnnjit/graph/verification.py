@@ -10,16 +10,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, NDArray
 
 from dnnjit import reference
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role, TensorSpec
+from dnnjit.graph import attention_data
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.graph.tensor import Tensor
@@ -38,6 +40,7 @@ _LEAST_SCALE = 2.0**-8  # with the least magnitude, float16's least normal numbe
 # Inputs that make no sense with a sign: by the name of their port, or the first of a pointwise mode.
 _RANGES = {
     **dict.fromkeys(("variance", "inv_variance", "prev_running_variance"), (0.5, 1.5)),
+    "dropout_scale": (1.0, 2.0),
     "epsilon": (1e-4, 1e-3),
     "momentum": (0.05, 0.2),
     **dict.fromkeys(("LOG", "SQRT", "RSQRT", "POW"), (0.125, 4.0)),
@@ -45,10 +48,13 @@ _RANGES = {
 
 
 class _Storage:
-    """A tensor's elements among poison, which is NaN for floats, and no better aligned than was declared."""
+    """A tensor's elements among poison, which is NaN for floats, and no better aligned than was declared.
 
-    def __init__(self, spec: TensorSpec) -> None:
-        self._spec, self._poison = spec, 0xFF if spec.dtype.is_float else 0xA5
+    A ragged one has `samples`: where each starts, and its length.
+    """
+
+    def __init__(self, spec: TensorSpec, samples: Sequence[tuple[int, int]] = ()) -> None:
+        self._spec, self._poison, self._samples = spec, 0xFF if spec.dtype.is_float else 0xA5, samples
         self._bytes = np.full(spec.nbytes + 4 * _MARGIN, self._poison, np.uint8)
         self._start = _MARGIN + -self._bytes.ctypes.data % _MARGIN + (spec.alignment if spec.alignment < 16 else 0)
         self.array = self._view(self._bytes, spec.dtype.numpy)
@@ -56,13 +62,36 @@ class _Storage:
     def _view(self, raw: Array, dtype: np.dtype[Any]) -> Array:
         return np.ndarray(self._spec.dims, dtype, raw, self._start, [s * dtype.itemsize for s in self._spec.strides])
 
+    def _pieces(self, array: Array) -> Iterator[tuple[Any, Array]]:
+        """The elements of an array like this one, each piece with its index in a padded tensor."""
+        if not self._samples:
+            yield ..., array
+        flat = as_strided(array, [self._spec.nbytes // array.itemsize], [array.itemsize])
+        for sample, (start, length) in enumerate(self._samples):
+            _, heads, _, features = array.shape
+            piece = np.ndarray((heads, length, features), flat.dtype, flat, start * flat.itemsize, array.strides[1:])
+            yield np.s_[sample, :, :length], piece
+
+    def write(self, padded: ArrayLike) -> None:
+        for index, piece in self._pieces(self.array):
+            piece[...] = np.broadcast_to(padded, self._spec.dims)[index] if self._samples else padded
+
+    def read(self, padding: ArrayLike = 0) -> Array:
+        if not self._samples:
+            return self.array
+        padded = np.full(self._spec.dims, padding, np.float64)
+        for index, piece in self._pieces(self.array):
+            padded[index] = piece
+        return padded
+
     def poison(self) -> None:
         self._bytes[:] = self._poison
 
     def strays(self) -> int:
         """How many bytes have been written that belong to no element."""
         changed = (self._bytes != self._poison).view(np.uint8)
-        self._view(changed, np.dtype(f"u{self._spec.dtype.itemsize}"))[...] = 0
+        for _, piece in self._pieces(self._view(changed, np.dtype(f"u{self._spec.dtype.itemsize}"))):
+            piece[...] = 0
         return int(np.count_nonzero(changed))
 
 
@@ -105,7 +134,7 @@ class Trial:
     """Host arrays for every input and output of a graph, laid out with the declared strides.
 
     Inputs are signed, unless an operation needs otherwise. With `integers` they are small whole numbers, whose sums
-    are exact in any order. `given` sets the values of some inputs.
+    are exact in any order. `given` sets the values of some inputs, those of a ragged one as if it were padded.
     """
 
     def __init__(
@@ -113,22 +142,33 @@ class Trial:
     ) -> None:
         resolved = graph._resolved()
         self._spec, self._tensors = resolved.spec, resolved.tensors
+        values = {at: given[tensor] for at, tensor in enumerate(self._tensors) if given and tensor in given}
+        drawn = attention_data.drawn(self._spec, values, np.random.default_rng(seed))
+        is_open, values = set(range(len(self._tensors))) - values.keys(), drawn | values
+        samples = attention_data.samples(self._spec, values)
+        self._sources: dict[Tensor, _Storage] = {}
         self._storage: dict[Tensor, _Storage] = {}
-        self.inputs: dict[Tensor, Array] = {}
         ranges, scales = _ranges(self._spec), _scales(self._spec)
         for at, tensor in enumerate(self._tensors):
             spec = resolved[tensor]
             if spec.role is Role.OUTPUT:
-                self._storage[tensor] = _Storage(spec)
+                self._storage[tensor] = _Storage(spec, samples.get(at, ()))
             elif spec.role in (Role.INPUT, Role.BY_VALUE):
-                array = self.inputs[tensor] = _Storage(spec).array
-                if given and tensor in given:
-                    array[...] = given[tensor]
-                else:
-                    array[...] = _draw(
-                        np.random.default_rng([seed, at]), spec, integers, ranges.get(at), scales.get(at)
-                    )
+                source = self._sources[tensor] = _Storage(spec, samples.get(at, ()))
+                rng = np.random.default_rng([seed, at])
+                source.write(values[at] if at in values else _draw(rng, spec, integers, ranges.get(at), scales.get(at)))
+        self.inputs = {tensor: source.array for tensor, source in self._sources.items()}
         self.outputs = {tensor: storage.array for tensor, storage in self._storage.items()}
+        self._run_forward(is_open)
+
+    def _padded_inputs(self) -> dict[int, Array]:
+        return {at: self._sources[x].read() for at, x in enumerate(self._tensors) if x in self._sources}
+
+    def _run_forward(self, is_open: Collection[int]) -> None:
+        """Give a lone backward pass of attention what its forward pass would have left."""
+        for forward in attention_data.forward_passes(self._spec, is_open):
+            for at, y in reference.evaluate(forward, self._padded_inputs()).items():
+                self._sources[self._tensors[at]].write(y.value)
 
     @property
     def pack(self) -> dict[Any, Any]:
@@ -138,10 +178,9 @@ class Trial:
     @functools.cached_property
     def expected(self) -> dict[Tensor, reference.Estimate]:
         """The reference's results, worked out on first use."""
-        return self._estimated(self._spec, self.inputs)
+        return self._estimated(self._spec, self._padded_inputs())
 
-    def _estimated(self, spec: GraphSpec, arrays: Mapping[Tensor, Array]) -> dict[Tensor, reference.Estimate]:
-        inputs = {at: arrays[tensor] for at, tensor in enumerate(self._tensors) if tensor in arrays}
+    def _estimated(self, spec: GraphSpec, inputs: Mapping[int, Array]) -> dict[Tensor, reference.Estimate]:
         return {self._tensors[at]: y for at, y in estimates(spec, inputs).items()}
 
     def reset(self) -> None:
@@ -149,12 +188,14 @@ class Trial:
         for storage in self._storage.values():
             storage.poison()
 
+    def result(self, tensor: Tensor) -> Array:
+        """What an output now holds. A ragged one is padded as attention would pad it."""
+        array = self._storage[tensor].read(attention_data.padding(self._spec, self._tensors.index(tensor)))
+        return array.view(np.uint8) if array.dtype == bool else array
+
     def check(self) -> Verdict:
         """Judge what the outputs now hold."""
-        comparisons = {
-            tensor: self._compared(tensor, array.view(np.uint8) if array.dtype == bool else array)
-            for tensor, array in self.outputs.items()
-        }
+        comparisons = {tensor: self._compared(tensor, self.result(tensor)) for tensor in self.outputs}
         return Verdict(comparisons, {t: count for t, storage in self._storage.items() if (count := storage.strays())})
 
     def _compared(self, tensor: Tensor, actual: Array) -> reference.Comparison:

@@ -17,20 +17,20 @@ from dnnjit.reference._windows import taps
 Bilinear = Callable[[Array, Array], Array]
 
 
-def _finite(x: Array) -> Array:
+def finite(x: Array) -> Array:
     finite = np.isfinite(x)
     return x if finite.all() else np.where(finite, x, 0.0)
 
 
 def _propagate(product: Bilinear, a: Interval, b: Interval) -> tuple[Array, Array]:
     """The sum of the terms' magnitudes, and how far the operands' uncertainty can move the result."""
-    size_a, size_b = (_finite(np.abs(x.value, dtype=np.float64)) for x in (a, b))
+    size_a, size_b = (finite(np.abs(x.value, dtype=np.float64)) for x in (a, b))
     absolute, moved = product(size_a, size_b), 0.0
     if not b.is_exact:
-        radius = _finite(b.radius)
+        radius = finite(b.radius)
         moved, size_b = product(size_a, radius), size_b + radius
     if not a.is_exact:
-        moved = moved + product(_finite(a.radius), size_b)
+        moved = moved + product(finite(a.radius), size_b)
     return absolute + moved, moved
 
 
@@ -59,7 +59,7 @@ def _contract_integers(product: Bilinear, count: int, a: Interval, b: Interval) 
     return Interval(value, value - radius, value + radius).forget((moved > 0) & (absolute >= 2.0**53))
 
 
-def _contract(call: Call, product: Bilinear, count: int, a: Interval, b: Interval) -> Interval:
+def contract(call: Call, product: Bilinear, count: int, a: Interval, b: Interval) -> Interval:
     """The range of a bilinear function whose every result has up to `count` terms."""
     if not call.compute.is_float:
         return _contract_integers(product, count, a, b)
@@ -75,7 +75,7 @@ def _contract(call: Call, product: Bilinear, count: int, a: Interval, b: Interva
 
 @defines("matmul")
 def matmul(call: Call, a: Interval, b: Interval) -> Interval:
-    return _contract(call, np.matmul, a.value.shape[-1], a, b)
+    return contract(call, np.matmul, a.value.shape[-1], a, b)
 
 
 def _grouped(x: Array, groups: int) -> Array:
@@ -113,7 +113,7 @@ def _filter(call: Call, data: Array, w: Array, *, backward: bool) -> Array:
 
 def _convolve(call: Call, product: Bilinear, count: int, image: Interval, factors: Interval) -> Interval:
     """Padding may be skipped or multiplied, so NaN is allowed where a factor that is not finite may meet it."""
-    y = _contract(call, product, count, image, factors)
+    y = contract(call, product, count, image, factors)
     wild = ~(np.isfinite(factors.lo) & np.isfinite(factors.hi))
     if not wild.any():
         return y

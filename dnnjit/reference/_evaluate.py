@@ -10,14 +10,18 @@ from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.reference import _contraction, _movement, _normalization, _pooling, _softmax  # noqa: F401  (they fill OPERATIONS)
+from dnnjit.reference import _attention, _contraction, _movement, _normalization, _pooling, _softmax  # noqa: F401
 from dnnjit.reference._call import OPERATIONS, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval
 from dnnjit.reference._rounding import convert, round_to, settle
+from dnnjit.reference._scores import INTEGER_PORTS
+from dnnjit.reference._written_out import with_attention
 
-# Among the inputs and then the outputs, the port that holds positions, which no compute type may round.
-_INDEX_PORTS = {"resample": 2, "resample_bwd": 1}
+# Among the inputs and then the outputs, the ports that hold integers which no compute type may round.
+_INDEX_PORTS: dict[str, tuple[int, ...]] = {"resample": (2,), "resample_bwd": (1,)} | dict.fromkeys(
+    ("sdpa_scores", "sdpa", "sdpa_backward"), INTEGER_PORTS
+)
 
 
 def _fit(x: Interval, dims: tuple[int, ...]) -> Interval:
@@ -50,9 +54,8 @@ def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Int
         tuple(tensors[i].dtype for i in node.inputs if i is not None),
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
     )
-    held = [
-        DataType.INT64 if at == _INDEX_PORTS.get(node.op) else compute for at in range(len(node.inputs + node.outputs))
-    ]
+    whole = _INDEX_PORTS.get(node.op, ())
+    held = [DataType.INT64 if at in whole else compute for at in range(len(node.inputs + node.outputs))]
     operands = (None if i is None else _cast(values[i], tensors[i].dtype, dtype) for i, dtype in zip(node.inputs, held))
     results = OPERATIONS[node.op](call, *operands)
     return {
@@ -75,6 +78,7 @@ def walk(
     revise: Callable[[NodeSpec, DataType, list[Interval]], list[Interval]],
 ) -> dict[int, Estimate]:
     """The outputs of the first of `count` runs side by side. `revise` may change a tensor's values in all of them."""
+    spec = with_attention(spec)
     last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
     values: dict[int, list[Interval]] = {}
     estimates = {}
@@ -95,6 +99,8 @@ def walk(
 
 def evaluate(spec: GraphSpec, inputs: Mapping[int, ArrayLike]) -> dict[int, Estimate]:
     """Compute every output of a graph. Inputs, by-value numbers and results are keyed by tensor position.
+
+    A ragged tensor is given, and comes back, as if it were padded.
 
     Uncertainty passes from node to node at its worst, so bounds loosen with each convolution or matmul in a row.
     """

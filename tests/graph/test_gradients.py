@@ -33,6 +33,27 @@ def with_zeros(g, x):
     return g.mul(x, g.cmp_ge(g.gen_index(x, 1), g.gen_index(x, 0)))
 
 
+def tokens(new):
+    """Two heads of the queries share one of the keys."""
+    return new(2, 2, 3, 2), new(2, 1, 4, 2), new(2, 2, 4, 3)
+
+
+def attention_with_extras(g, new):
+    extras = {"attn_scale": new(1, 1, 1, 1), "bias": new(2, 1, 4), "sink_token": new(1, 2, 1, 1)}
+    return g.add(*g.sdpa(*tokens(new), use_causal_mask=True, use_alibi_mask=True, generate_stats=True, **extras))
+
+
+def attention_with_captures(g, new):
+    cap, shift = positive(g, new(1, 2, 1, 1)), new(3, 4)
+    return g.sdpa(
+        *tokens(new),
+        attn_scale=new(1, 1, 1, 1),
+        bias=new(4),
+        sliding_window_length=2,
+        score_mod=lambda g, score: g.mul(g.tanh(g.div(g.add(score, shift), cap)), cap),
+    )[0]
+
+
 CASES = {
     **{mode: pointwise(mode) for mode in FORMULAS if not mode.endswith("_BWD")},
     **{
@@ -74,6 +95,15 @@ CASES = {
     "matmul": lambda g, new: g.matmul(new(2, 1, 2, 3), new(2, 3, 2)),
     "softmax": lambda g, new: g.softmax(new(*IMAGE)),
     "log_softmax": lambda g, new: g.log_softmax(new(*IMAGE), 1),
+    "attention": lambda g, new: g.attention(*tokens(new), causal=True),
+    "attention with a mask": lambda g, new: g.attention(
+        *tokens(new), mask=g.cmp_gt(new(3, 4), 0).set_data_type("bool")
+    ),
+    "attention with dropout": lambda g, new: g.attention(*tokens(new), dropout=0.4, seed=5),
+    "attention with a dropout mask": lambda g, new: g.sdpa(*tokens(new), dropout=(g.cmp_gt(new(3, 4), 0), 1.5))[0],
+    "attention's stats alone": lambda g, new: g.sdpa(*tokens(new), generate_stats=True)[1],
+    "attention with a scale, a bias and a sink": attention_with_extras,
+    "attention with captured tensors": attention_with_captures,
     "prelu": lambda g, new: g.prelu(new(*IMAGE), new(3)),
     "reshape": lambda g, new: g.reshape(new(*IMAGE)).set_dim([4, 6]),
     "view": lambda g, new: g.view(new(*IMAGE).set_stride([1, 8, 2])).set_dim([4, 6]).set_stride([1, 4]),

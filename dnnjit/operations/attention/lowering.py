@@ -168,8 +168,10 @@ def lower_forward(node: Lowering) -> None:
         state = tuple(node.read(result, at) for result in results)
         if not ports.sink_token:
             return state
-        # A sink is one more score, whose value is zero.
-        sink = (scalar.zero(node.compute), node.read(ports.sink_token, at), scalar.const(1, node.compute))
+        # A sink is one more score, whose value is zero. A row past its sample's end has none.
+        nothing = scalar.const(-math.inf, node.compute)
+        score = scalar.where(attention.inside(0, at), node.read(ports.sink_token, at), nothing)
+        sink = (scalar.zero(node.compute), score, scalar.const(1, node.compute))
         return combiners.running_softmax(node.compute).merge(state, sink)
 
     def unless_empty(at: Coords, of_state: Callable[[Expr, Expr], Expr], otherwise: float) -> Expr:
