@@ -118,6 +118,8 @@ class Inference:
                 is_array = declared.value is None and not declared.is_by_value
                 if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
                     return declared.dtype
+            if any(port.name == "raw_score" for port in OPERATIONS[node.op].inputs):
+                break  # attention takes floats, whatever integers its score function has
             self._searched += 1
         return DataType.FLOAT
 

@@ -26,6 +26,15 @@ class Reading(NamedTuple):
         return port + SUFFIX in self.fields.present
 
 
+class Inlined(NamedTuple):
+    """A port for which hipDNN also takes a plain number, under `key` in the node's `group`."""
+
+    port: str
+    group: str
+    key: str
+    default: float
+
+
 class JsonForm(NamedTuple):
     hipdnn_type: str = ""  # empty if hipDNN lacks the operation
     write: Callable[[NodeSpec, Tensors], Json] = lambda node, tensors: {}
@@ -35,6 +44,9 @@ class JsonForm(NamedTuple):
     other_keys: Sequence[str] = ()  # that end as a port's does, and are no port
     is_flat: bool = False  # its ports are on the node itself
     writes_absent_ports: bool = True  # as null
+    inlined: Inlined | None = None
+    # Adds the node to a graph and gives a result for each port, where `read` and the method could not say every node.
+    add: Callable[[Any, Reading, Json], tuple[Any, ...]] | None = None
 
     def key(self, port: str) -> str:
         return self.port_names.get(port, port) + SUFFIX

@@ -229,7 +229,6 @@ def test_every_public_line_verifies_at_a_small_batch(cli, test_data):
 
 
 @pytest.mark.slow
-def test_every_public_graph_but_attention_verifies(cli, test_data):
-    done = cli("bench --json --seconds 0", test_data / "hipdnn_graphs", status=2)
-    assert [result["verified"] for result in done.json()["problems"]] == [True] * 13
-    assert "sample_sdpa.json: error: node 'sdpa_node': dnnjit has no attention" in done.err
+def test_every_public_graph_verifies(cli, test_data):
+    done = cli("bench --json --seconds 0", test_data / "hipdnn_graphs")
+    assert [result["verified"] for result in done.json()["problems"]] == [True] * 14

@@ -29,6 +29,7 @@ PUBLIC = [
     "sample_relu",
     "sample_resample_fwd",
     "sample_rmsnorm",
+    "sample_sdpa",
 ]
 LARGE = ("sample_add", "sample_relu")
 
@@ -82,11 +83,6 @@ def test_public_graph_verifies(test_data, name, device):
     if name in LARGE and device.startswith("sim"):
         pytest.skip("millions of elements are too many for the simulator")
     check(Graph.from_json((test_data / f"hipdnn_graphs/{name}.json").read_bytes(), handle(device)))
-
-
-def test_attention_is_refused_by_name(test_data):
-    with pytest.raises(NotSupportedError, match=r"'sdpa_node'.*attention.*SdpaAttributes"):
-        Graph.from_json((test_data / "hipdnn_graphs/sample_sdpa.json").read_text())
 
 
 def test_ports_mean_what_hipdnn_means():

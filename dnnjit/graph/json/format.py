@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
 from dnnjit._json import TYPE_NAMES, Fields, json_number
 from dnnjit._spec import NodeSpec, TensorSpec
 from dnnjit.graph.builder import MAX_NODES, Builder
-from dnnjit.graph.json.reader import VALUE_TYPES, Reader
+from dnnjit.graph.inference import Resolved
+from dnnjit.graph.json.reader import RAGGED_KEY, VALUE_TYPES, Reader
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.entry import PortName
@@ -41,6 +44,8 @@ def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
         "alignment": spec.alignment,
         "is_runtime_pass_by_value": tensor.get_is_pass_by_value() and spec.value is None,
     }
+    if (offsets := tensor.get_ragged_offset()) and not offsets.get_is_virtual():
+        written[RAGGED_KEY] = offsets.get_uid()
     if spec.value is None:
         return written
     if math.isfinite(spec.value):
@@ -48,7 +53,28 @@ def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
     return written | {PREFIX + "value": json_number(spec.value)}
 
 
-def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequence[int]) -> Json:
+def _inlined_port(node: NodeSpec) -> int | None:
+    operation = OPERATIONS[node.op]
+    return operation.by_name(node.inputs)[operation.json.inlined.port] if operation.json.inlined else None
+
+
+def _plain_numbers(resolved: Resolved) -> set[int]:
+    """The constants that are written as a number in their node: reading that makes the very same tensor."""
+    spec = resolved.spec
+    uses = Counter(at for node in spec.nodes for at in node.inputs)
+
+    def is_plain(at: int) -> bool:
+        x, tensor = spec.tensors[at], resolved.tensors[at]
+        is_anonymous = not tensor.get_name() and tensor.get_uid() in tensor._graph._automatic_uids
+        is_number = x.value is not None and math.isfinite(x.value) and (x.dtype, x.dims) == (DataType.DOUBLE, (1,))
+        return is_anonymous and is_number and uses[at] == 1
+
+    return {at for at in map(_inlined_port, spec.nodes) if at is not None and is_plain(at)}
+
+
+def _node(
+    name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequence[int], numbers: Collection[int]
+) -> Json:
     operation = OPERATIONS[node.op]
     form = operation.json
 
@@ -61,7 +87,10 @@ def _node(name: str, node: NodeSpec, tensors: Sequence[TensorSpec], uids: Sequen
     kind = form.hipdnn_type if is_native else PREFIX + node.op
     parameters = form.write(node, tensors)
     inputs = ports(operation.inputs, node.inputs) | parameters.pop("inputs", {})
-    outputs = ports(operation.outputs, node.outputs)
+    outputs = ports(operation.outputs, node.outputs) | parameters.pop("outputs", {})
+    if form.inlined and (at := _inlined_port(node)) is not None and at in numbers:
+        inputs[form.key(form.inlined.port)] = None
+        parameters[form.inlined.group][form.inlined.key] = tensors[at].value
     connections = inputs | outputs if form.is_flat else {"inputs": inputs, "outputs": outputs}
     return {"name": name, "type": kind, "compute_data_type": TYPE_NAMES[node.compute], **connections, **parameters}
 
@@ -76,10 +105,12 @@ def _described(graph: Builder) -> list[Json]:
 
 def to_json(graph: Builder, flags: Flags) -> str:
     """Every type, dimension and stride is written out, so that no reader has to infer them as dnnjit does."""
-    resolved, tensors = graph._resolved(), _described(graph)
-    uids = [tensor.get_uid() for tensor in resolved.tensors]
+    resolved = graph._resolved()
+    uids, numbers = [tensor.get_uid() for tensor in resolved.tensors], _plain_numbers(resolved)
+    tensors = [tensor for at, tensor in enumerate(_described(graph)) if at not in numbers]
     nodes = [
-        _node(node.name, spec, resolved.spec.tensors, uids) for node, spec in zip(graph._nodes, resolved.spec.nodes)
+        _node(node.name, spec, resolved.spec.tensors, uids, numbers)
+        for node, spec in zip(graph._nodes, resolved.spec.nodes)
     ]
     document: Json = {"name": graph.get_name()}
     document |= {f"{key}_data_type": TYPE_NAMES[dtype] for key, dtype in vars(graph._types).items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from dnnjit._errors import Error
 from dnnjit._json import Fields
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.json.ranks import fit_parameters
-from dnnjit.graph.tensor import Tensor
+from dnnjit.graph.tensor import Declared, Tensor
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.entry import PortName
-from dnnjit.operations.json_form import AXIS, PREFIX, SUFFIX, Reading
+from dnnjit.operations.json_form import AXIS, PREFIX, SUFFIX, Inlined, Reading
 
 VALUE_TYPES = {
     DataType.FLOAT: "Float32Value",
@@ -27,6 +28,7 @@ VALUE_TYPES = {
     DataType.INT64: "Int64Value",
     DataType.BOOLEAN: "BoolValue",
 }
+RAGGED_KEY = "ragged_offset" + SUFFIX
 _OPERATION_OF_TYPE = {
     kind: op for op, operation in OPERATIONS.items() for kind in (operation.json.hipdnn_type, PREFIX + op) if kind
 }
@@ -46,7 +48,7 @@ def _parse_node(number: int, given: object) -> _Node:
         fields.place = f"node {name!r}"
     kind = fields.get("type", str)
     if kind not in _OPERATION_OF_TYPE:
-        fields.refuse(f"dnnjit has no {'attention' if kind.startswith('Sdpa') else 'operation'} of the type {kind!r}")
+        fields.refuse(f"dnnjit has no operation of the type {kind!r}")
     op = _OPERATION_OF_TYPE[kind]
     # hipDNN's releases disagree on which of these a key belongs in.
     fields.flatten("inputs", "outputs", "parameters", "attributes")
@@ -61,7 +63,8 @@ def _parse_node(number: int, given: object) -> _Node:
             if port.is_list:
                 yield from fields.integers(form.key(port.name))
             else:
-                is_absent = port.is_optional and form.key(port.name) not in fields.present
+                is_optional = port.is_optional or (form.inlined and form.inlined.port == port.name)
+                is_absent = is_optional and form.key(port.name) not in fields.present
                 yield None if is_absent else fields.get(form.key(port.name), int)
 
     return _Node(op, fields, [*uids(inputs)], [*uids(outputs)])
@@ -100,6 +103,7 @@ class Reader:
         self._nodes = [_parse_node(number, node) for number, node in enumerate(nodes)]
         self._described: dict[int, Fields] = {}
         self._tensors: dict[int, Tensor] = {}
+        self._free_uids = (uid for uid in itertools.count(1) if uid not in self._described)
         for number, given in enumerate(tensors):
             fields = Fields(f"entry {number} of the tensors", given)
             uid = fields.get("uid", int)
@@ -120,7 +124,17 @@ class Reader:
         for node in _in_order(self._nodes):
             self._add(node)
             counts.append(node.fields.get("normalized_dim_count", int, 0))
+        for uid, fields in self._described.items():
+            if RAGGED_KEY in fields.present:
+                self._make_ragged(self._tensors[uid], fields)
         fit_parameters(self._graph._nodes, counts)
+
+    def _make_ragged(self, tensor: Tensor, fields: Fields) -> None:
+        if (offsets := fields.get(RAGGED_KEY, int)) not in self._tensors:
+            fields.fail(f"no tensor has the uid {offsets}, which its {RAGGED_KEY} gives")
+        if fields.get("ragged_offset_multiplier", int, 1) != 1:
+            fields.refuse("dnnjit's ragged offsets count elements, so 'ragged_offset_multiplier' must be 1")
+        tensor.set_ragged_offset(self._tensors[offsets])
 
     def _dims(self, uid: int | None) -> list[int]:
         return [] if uid is None else self._described[uid].integers("dims", [])
@@ -128,7 +142,7 @@ class Reader:
     def _describe(self, uid: int, tensor: Tensor) -> None:
         fields = self._described[uid]
         for key in fields.present:
-            if key.endswith(SUFFIX):
+            if key.endswith(SUFFIX) and key != RAGGED_KEY:
                 fields.refuse(f"dnnjit's tensors have no {key!r}")
         self._tensors[uid] = tensor.set_uid(uid).set_name(fields.get("name", str, ""))
         if fields.integers("dims", [] if tensor.get_is_virtual() else None):
@@ -144,17 +158,31 @@ class Reader:
                 tensor.set_data_type(fields.choice("value_type", types, "Float64Value"))
             tensor._declare(value=value)
 
+    def _number(self, fields: Fields, inlined: Inlined) -> Tensor:
+        """It takes the first uid that the file leaves free, which is the one it had unless uids were chosen."""
+        value = fields.number(inlined.key)
+        declared = Declared((1,), dtype=DataType.DOUBLE, value=inlined.default if value is None else float(value))
+        tensor = self._graph._new_tensor("", declared).set_uid(next(self._free_uids))
+        self._graph._automatic_uids.add(tensor.get_uid())
+        return tensor
+
     def _add(self, node: _Node) -> None:
         fields, operation = node.fields, OPERATIONS[node.op]
         operands: list[Any] = [None if uid is None else self._tensors[uid] for uid in node.inputs]
+        if inlined := operation.json.inlined:
+            at = [port.name for port in operation.inputs].index(inlined.port)
+            operands[at] = operands[at] or self._number(fields, inlined)
         operands = [operands] if operation.inputs[0].is_list else operands
         dims = self._dims(node.outputs[0]) or self._dims(next(iter(node.inputs), None))
-        keywords = operation.json.read(Reading(fields, dims, operands))
+        keywords = operation.json.read(reading := Reading(fields, dims, operands))
         keywords |= {"name": fields.get("name", str, ""), "compute_data_type": fields.data_type("compute_data_type")}
         while operands[-1] is None:  # the method has a default for it
             operands.pop()
         try:
-            made = getattr(Builder, node.op)(self._graph, *operands, **keywords)  # a subclass may have other defaults
+            if operation.json.add:
+                made = operation.json.add(self._graph, reading, keywords)
+            else:  # by Builder's method, since a subclass may have other defaults
+                made = getattr(Builder, node.op)(self._graph, *operands, **keywords)
         except Error as error:
             raise type(error)(f"{fields.place}: {str(error).removeprefix(fields.place + ': ')}") from None
         results = made if isinstance(made, tuple) else (made,)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Unpack
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.operations.arguments import choice
-from dnnjit.operations.attention import arguments, lowering, ports, shapes
+from dnnjit.operations.attention import arguments, json_form, lowering, ports, shapes
 from dnnjit.operations.attention.arguments import AttentionImplementation, DiagonalAlignment
 from dnnjit.operations.entry import OPERATIONS, Attrs, Backward, Entries, Operation, Options, T, never
 from dnnjit.operations.shapes import aligned
@@ -39,6 +39,7 @@ def _enter(op: str, names: str, shape: Any, lower: Any, gradient: Any = None) ->
         shape,
         lower,
         gradient,
+        json_form.form(op),
         is_exact_on_integers=never,
         is_matrix_product=True,
         settle=partial(shapes.check_types, op),
