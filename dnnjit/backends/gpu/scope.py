@@ -222,7 +222,7 @@ class Scope:
     def guard(self, conditions: Guard) -> str:
         # Masks on run-time sizes are tested at every step. With counters beside the limit, they share a lane's sum.
         is_dynamic = any(isinstance(atom, Size) for condition in conditions for atom in condition.atoms())
-        counters = {scope._counter for scope in self._chain if is_dynamic}
+        counters = {scope._counter for scope in self._chain if is_dynamic or self.source.masks_each_step}
         return " && ".join(sorted(self._condition(condition, counters) for condition in conditions))
 
     def inside(self, conditions: Guard) -> str:
@@ -284,6 +284,8 @@ class Scope:
             )
         elif isinstance(expr, scalar.Where):
             text, is_infix, stem = f"{self.guard(expr.guard)} ? {args[0]} : {args[1]}", True, "masked"
+            if expr.dtype is scalar.BOOLEAN and args[1].bare == "false":
+                text, stem = f"{self.guard(expr.guard)} && {args[0]}".removesuffix(" && true"), "is_kept"
             depth = max(depth, len(self.home(*expr.guard)._chain) - 1)
         else:
             assert isinstance(expr, scalar.Op), expr

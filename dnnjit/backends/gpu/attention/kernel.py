@@ -61,6 +61,7 @@ class _Writer:
         self.kernel, self.schedule, self.anchor, self.split = kernel, schedule, schedule.anchor, split
         self.source = source = Source(schedule.target, choice, kernel.exprs, kernel.writes)
         source.global_names.update(_TEMPLATE_NAMES.split())
+        source.masks_each_step = True
         self.places, self.mask = Places(source, schedule), Mask(self.anchor)
         self.head = Scope(source)
         self.head.keep_lookups(self.places.product)

@@ -29,7 +29,7 @@ _MOST_SPLITS = 128
 _STREAMED_BYTES = 128  # of a row, at a time
 _SPARE_REGISTERS = 44  # for addresses, and for operands on their way from LDS
 # Rough figures in clocks, which only rank schedules.
-_LDS_BYTES, _LOAD_BYTES, _LATENCY, _LAUNCH, _SIMDS = 128, 48, 600, 4000, 4
+_LDS_BYTES, _LOAD_BYTES, _BARRIERS, _LATENCY, _LAUNCH, _SIMDS = 128, 48, 150, 600, 4000, 4
 
 
 class Home(enum.Enum):
@@ -137,7 +137,7 @@ class Schedule:
         read = self.waves * (self.keys * depth + self.row_tile.rows * reread) * (1 + instruction.lanes.is_duplicated)
         copied = self.keys * depth + self.rows * streamed
         work = self.rows * self.keys * (depth / instruction.rate + 1 / 8)
-        step = work + (read / _LDS_BYTES + copied / _LOAD_BYTES) * itemsize
+        step = work + _BARRIERS + (read / _LDS_BYTES + copied / _LOAD_BYTES) * itemsize
         alone = step + work * (max(1, _SIMDS / self.waves) - 1) + _LATENCY * (1 + streamed * itemsize / _STREAMED_BYTES)
         blocks = extent(anchor.batch).hint * self.row_blocks.hint * self.col_blocks * splits
         resident = max(

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dnnjit.backends.gpu import spelling
 from dnnjit.backends.gpu.attention.operands import Places
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.tiles import Accumulators
@@ -48,19 +49,22 @@ class TileWeights:
                 keep, self._place, lambda at: f"(kept[{at.index(self._place[0])}] >> ({at.index(self._place[1])}) & 1)"
             )
         if anchor.is_softmax:
-            self.scores = self._fill(["scores"], [scalar.select(keep, terms.pop(0), -math.inf)])
+            self.scores = self._fill(["scores"], [terms.pop(0)], keep, -math.inf)
             scope.hold(anchor.exponential, "scores", self._place)
-        else:
-            terms = [scalar.select(keep, weight, 0) for weight in terms]
-        self.weights = self._fill([f"weights[{at}]" for at in range(len(terms))], terms)
+            keep = TRUE
+        self.weights = self._fill([f"weights[{at}]" for at in range(len(terms))], terms, keep, 0)
 
     @property
     def _place(self) -> list[Index]:
         return [flat(self._lines), flat(self._keys)]
 
-    def _fill(self, arrays: Sequence[str], exprs: Sequence[Expr]) -> str:
+    def _fill(self, arrays: Sequence[str], exprs: Sequence[Expr], keep: Expr, otherwise: float) -> str:
         with self._scope.unrolled(*self._lines, *self._keys) as body:
-            texts, place = body.values(exprs), body.subscripts(self._place)
+            (kept, *texts), place = body.values([keep, *exprs]), body.subscripts(self._place)
+            if keep is not TRUE:  # computed first, or the compiler would branch around each
+                instead = spelling.constant(scalar.Const(scalar.FLOAT, (), str(float(otherwise))))
+                kept = body.declare("bool", "is_kept", kept)
+                texts = [f"{kept} ? {body.declare('float', 'unmasked', text)} : {instead}" for text in texts]
             body.lines += [f"{array}{place} = {text};" for array, text in zip(arrays, texts)]
         return self._taken()
 
