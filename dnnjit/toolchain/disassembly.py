@@ -70,8 +70,9 @@ def find_hot_code(code: Sequence[Instruction], wave: int, *, is_matrix_kernel: b
     """Where the work is done, and whether that is a loop.
 
     This is the innermost loop with the most multiply-adds, widened to any loop around it that has no more of them:
-    a step's loads may lie on such a longer way round. An unrolled kernel is taken from its first matrix instruction
-    to its last. A kernel with no multiply-adds gives its longest loop, if it has one.
+    a step's loads may lie on such a longer way round. Of two such loops the shorter is the main one, since the other
+    tests a mask's edges. An unrolled kernel is taken from its first matrix instruction to its last. A kernel with no
+    multiply-adds gives its longest loop, if it has one.
     """
     work = [_multiply_adds(instruction.text, wave, is_matrix_kernel) for instruction in code]
     loops = _loops(code)
@@ -83,7 +84,10 @@ def find_hot_code(code: Sequence[Instruction], wave: int, *, is_matrix_kernel: b
         if not any(less < done and loop.start <= inner.start and inner.stop <= loop.stop for less, _, inner in spans)
     ]
     if innermost:
-        return max(innermost, key=lambda span: span[:2])[2], True
+        most = max(done for done, _, _ in innermost)
+        equals = [loop for done, _, loop in innermost if done == most]
+        widest = [a for a in equals if not any(b != a and b.start <= a.start and a.stop <= b.stop for b in equals)]
+        return (min if most else max)(widest, key=lambda loop: loop.stop - loop.start), True
     positions = [position for position, done in enumerate(work) if done]
     return (slice(positions[0], positions[-1] + 1), False) if positions else None
 

@@ -100,6 +100,10 @@ SIM_BUFFER(128, Word4)
 
 inline int __builtin_amdgcn_readfirstlane(int value) { return read_lane(value, FIRST_LANE); }
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return read_lane(value, byte >> 2 & 63); }
+inline int __builtin_amdgcn_mov_dpp(int value, int order, int rows, int banks, bool) {  // within each four lanes
+  expect_plain(order < 256 && rows == 15 && banks == 15);
+  return read_lane(value, (lane() & ~3) + (order >> lane() % 4 * 2 & 3));
+}
 inline u32 __builtin_amdgcn_ballot_w32(bool holds) { return ballot(holds); }
 inline u64 __builtin_amdgcn_ballot_w64(bool holds) { return ballot(holds); }
 inline void __builtin_amdgcn_wave_barrier() { wave_barrier(); }

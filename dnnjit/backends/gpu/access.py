@@ -72,6 +72,15 @@ def chunks_over(accesses: Sequence[Load], axes: Axes, may_skip: bool = True) -> 
     return coalesce(scalar.loads(itertools.chain(*unroll(accesses, axes))), may_skip)
 
 
+def as_one_chunk(expr: Expr, axes: Axes) -> Chunk | None:
+    """The one access that holds an expression's values at the points of `axes`, in their order, if there is one."""
+    if not isinstance(expr, Load):
+        return None
+    wanted, chunks = [element for (element,) in unroll([expr], axes)], chunks_over([expr], axes)
+    is_whole = len(chunks) == 1 and chunks[0].width == len(wanted) and [x for _, x in chunks[0].members] == wanted
+    return chunks[0] if is_whole else None
+
+
 def spanned(accesses: Sequence[Load], axes: Axes, may_skip: bool = True) -> Axes:
     """The axes along which accesses merge or repeat. A loop over any other costs no further access."""
     inner = used = moving(scalar.indices(accesses), axes)

@@ -32,6 +32,7 @@ class Steps:
     phase: Var  # tiles within a step, which share their loads
     depth: Axes  # of a tile's K
     keeps_masks: bool = True  # as bits, where the digits that a mask depends on have few values
+    may_be_whole: bool = False  # `fetch` can be told that every condition on the step holds
 
 
 class TileCopy:
@@ -42,6 +43,7 @@ class TileCopy:
     ) -> None:
         """`rows` binds the tile's first row. With `may_copy`, the pipeline waits for asynchronous copies."""
         self.tile, self.steps, self._setup, self._source = tile, steps, setup, setup.source
+        self._unless_whole = "(is_whole || (%s))" if steps.may_be_whole else "%s"
         self._masks: dict[Guard, str] = {}
         patch, patch_row = Var("patch", max(1, tile.patches // tile.threads)), Var("patch_row", tile.patch[0])
         self._writes, self._k = (patch, patch_row), Var("patch_k", tile.patch[1])
@@ -100,12 +102,7 @@ class TileCopy:
             self.write.hold_as(inside, conditions, lambda home: f"({self._inside(home, conditions)})")
             return scalar.select(inside, *expr.args)
 
-        values, count = scope.fresh("values"), self._k.extent.const
-        scope.lines.append(f"{operand.dtype.gpu} {values}[{count}];")
-        with scope.unrolled(self._k) as body:
-            (text,) = body.values(scalar.rewrite([operand], with_mask))
-            body.lines.append(f"{values}[{body.index(self._k.index)}] = {text};")
-        return spelling.packed(operand.dtype, [f"{values}[{at}]" for at in range(count)])
+        return scope.vector(scalar.rewrite([operand], with_mask)[0], (self._k,))
 
     def _fetch(self, gather: Gather) -> Registers:
         """Each chunk loads for the first phase that needs it. It waits as whole words, which nothing need repack."""
@@ -158,11 +155,10 @@ class TileCopy:
                 body.lines.append(f"{name}{body.subscripts(element)} |= u32(!{inside}) << {body.named(bit, 'bit')};")
         return f"{self._masks[conditions]}{scope.subscripts(element)} >> {scope.named(bit, 'bit')}"
 
-    def _inside(self, scope: Scope, conditions: Guard) -> str:
+    def _inside(self, scope: Scope, conditions: Guard, of_step: str = "%s") -> str:
         fixed, mask, rest = self._sort_out(scope, conditions)
-        return " && ".join(
-            filter(None, [mask and f"!({mask} & 1)", f"({scope.guard(fixed)})" * bool(fixed), scope.guard(rest)])
-        )
+        tests = [mask and f"!({mask} & 1)", fixed and f"({scope.guard(fixed)})", rest and of_step % scope.guard(rest)]
+        return " && ".join(str(test) for test in tests if test)
 
     # Buffer loads
 
@@ -182,7 +178,8 @@ class TileCopy:
 
         uniform, start = uniform_of(chunk), min(0, *(uniform_of(other).lo for other in gather.chunks))
         own = chunk.offset - uniform
-        if own.lo >= 0 and (own.hi + uniform.hi - start) * itemsize < _REACH:
+        # Two terms that are not negative are each in reach if their sum is.
+        if own.lo >= 0 and (start == 0 or (own.hi + uniform.hi - start) * itemsize < _REACH):
             return int(start), uniform
         # Otherwise a lane takes the whole offset of a load that has the same guard, and so is in range with this one.
         at_start = dict.fromkeys(access.without(shared, access.moving(chunk.guard, shared)), ZERO)
@@ -198,7 +195,7 @@ class TileCopy:
         """It gives zero where its guard fails."""
         kind, itemsize, pointer = self._kind(chunk), chunk.value.dtype.itemsize, self._source.pointer(chunk.value)
         if not (terms := self._for_buffer(chunk, gather)):
-            inside = self._inside(scope, chunk.guard)
+            inside = self._inside(scope, chunk.guard, self._unless_whole)
             return f"load<{kind}>({scope.address(chunk)}{', ' + inside if inside else ''})"
         start, uniform = terms
         buffer = self._setup.shared(
@@ -212,6 +209,6 @@ class TileCopy:
         if mask:
             offset = home.declare("u32", "padded", f"{offset} | {mask} << 31")
         if rest:
-            offset = home.declare("u32", "masked", f"{scope.inside(rest)} ? {offset} : nowhere")
+            offset = home.declare("u32", "masked", f"{self._unless_whole % scope.inside(rest)} ? {offset} : nowhere")
         step_offset = scope.offset((uniform - start) * itemsize, "step_offset")
         return f"buffer_load<{kind}>({buffer}, {offset}, {step_offset})"

@@ -222,7 +222,7 @@ class Scope:
     def guard(self, conditions: Guard) -> str:
         # Masks on run-time sizes are tested at every step. With counters beside the limit, they share a lane's sum.
         is_dynamic = any(isinstance(atom, Size) for condition in conditions for atom in condition.atoms())
-        counters = {scope._counter for scope in self._chain if is_dynamic or self.source.masks_each_step}
+        counters = {scope._counter for scope in self._chain if is_dynamic}
         return " && ".join(sorted(self._condition(condition, counters) for condition in conditions))
 
     def inside(self, conditions: Guard) -> str:
@@ -269,6 +269,15 @@ class Scope:
         for expr in needed:
             self._compute(expr, uses[expr] == 1)
         return [known.bare for known in map(self._known, roots) if known]
+
+    def vector(self, expr: Expr, axes: Axes) -> str:
+        """Its values at the points of `axes`, whose loads are at hand."""
+        values, count = self.fresh("values"), extent(axes).const
+        self.lines.append(f"{expr.dtype.gpu} {values}[{count}];")
+        with self.unrolled(*axes) as body:
+            (text,) = body.values([expr])
+            body.lines.append(f"{values}[{body.index(flat(axes))}] = {text};")
+        return spelling.packed(expr.dtype, [f"{values}[{at}]" for at in range(count)])
 
     def _compute(self, expr: Expr, may_inline: bool) -> None:
         args = [found for found in map(self._known, expr.args) if found]

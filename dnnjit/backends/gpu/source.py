@@ -45,7 +45,6 @@ class Source:
         self.counters: set[Var] = set()  # variables that the compiler can see are not negative
         self.global_names = {"block", "wave", "split", "step", "phase", "first", "end", "stage"}  # of the templates
         self.looked_up: Callable[[Lookup], str | None] = lambda atom: None  # a name that every scope can use
-        self.masks_each_step = False  # with static sizes too
         self.local_names: set[str] = set()
         self._parameters: dict[Argument, str] = {}
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.attention.operands import Operands, Places
 from dnnjit.backends.gpu.attention.schedules import Schedule, schedules
-from dnnjit.backends.gpu.attention.weights import TileWeights, one_by_one
+from dnnjit.backends.gpu.attention.weights import TileWeights, key_range, one_by_one
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.sweep import emit_finish
@@ -21,13 +20,14 @@ from dnnjit.backends.launch import Launch
 from dnnjit.ir import rewrites
 from dnnjit.ir.anchors import Attend, Kernel, extent
 from dnnjit.ir.binding import bind_stores, flat, unflat
-from dnnjit.ir.index import ZERO, Index, Var, guard
-from dnnjit.ir.masks import Keys, Mask, without_scale
+from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.masks import Mask, without_scale
 
 # How far, in powers of two, a score may rise above the one that its row's sums are relative to. float16 holds that.
 _SLACK = 8
-_TEMPLATE_NAMES = """bit count greatest has_risen highest kept lds line packets rescale row_fragments scores
-    shared shift stretch taken totals weight_fragments weights whole whole_end whole_first step_of"""
+_TEMPLATE_NAMES = """begins count ends factor greatest has_risen highest is_whole kept key_begin key_end lds next
+    probe rescale row_fragments scores share shared shares shift step_of stretch taken totals weight_fragments weights
+    packets whole whole_end whole_first"""
 
 
 def emit_attend(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
@@ -42,26 +42,11 @@ def emit_attend(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launc
     return [replace(main, notes=schedule.instruction.notes, alternatives=len(ranked)), *after]
 
 
-class _Range(NamedTuple):
-    """Keys, as C++."""
-
-    begin: str
-    end: str
-
-
-def _extreme(function: str, scope: Scope, indices: Sequence[Index]) -> str:
-    first, *others = (scope.index(index) for index in dict.fromkeys(indices))
-    for other in others:
-        first = f"{function}({first}, {other})"
-    return first
-
-
 class _Writer:
     def __init__(self, kernel: Kernel, schedule: Schedule, split: Var, choice: Choice) -> None:
         self.kernel, self.schedule, self.anchor, self.split = kernel, schedule, schedule.anchor, split
         self.source = source = Source(schedule.target, choice, kernel.exprs, kernel.writes)
         source.global_names.update(_TEMPLATE_NAMES.split())
-        source.masks_each_step = True
         self.places, self.mask = Places(source, schedule), Mask(self.anchor)
         self.head = Scope(source)
         self.head.keep_lookups(self.places.product)
@@ -79,12 +64,6 @@ class _Writer:
             if digit.extent != 1:
                 lines.append(f"const {self.source.type_of(digit.index)} {digit.name} = {scope.uncast(index)};")
         return extent(digits), [*scope.lines, *lines]
-
-    def _range(self, keys: Keys) -> _Range:
-        begin, end = _extreme("greater", self.head, keys.begins), _extreme("lesser", self.head, keys.ends)
-        if conditions := guard(keys.conditions):
-            end = f"{self.head.guard(conditions)} ? {end} : 0"
-        return _Range(begin, end)
 
     def _epilogue(self, names: Sequence[str]) -> Scope:
         places, sums, scope, col = self.places, self.sums, Scope(self.source), self.anchor.col
@@ -111,9 +90,6 @@ class _Writer:
         operands = Operands(places, start, setup)
         products, sums = ([each.name for each in group] for group in (operands.products, operands.sums))
 
-        def bound(keys: Keys) -> Keys:
-            return Keys(*(tuple(map(places.batch.apply, each)) for each in (keys.begins, keys.ends, keys.conditions)))
-
         ends = places.position(0), places.position(schedule.rows - 1)
         has_edges = bool(mask.bounds) or anchor.over[-1].extent.multiple_of % schedule.keys != 0
         # A short loop is not worth a second copy.
@@ -137,8 +113,8 @@ class _Writer:
             setup=setup,
             operands=operands,
             repeats=self.head.index(places.repeat.extent),
-            reached=self._range(bound(mask.reached(*ends))),
-            whole=self._range(bound(mask.whole(*ends))) if len(kinds) > 1 else None,
+            reached=key_range(self.head, mask.reached(*ends), [places.batch]),
+            whole=key_range(self.head, mask.whole(*ends), [places.batch]) if len(kinds) > 1 else None,
             steps=[TileWeights(places, setup, products, is_edge) for is_edge in kinds],
             line_count=extent(self.sums.lines).const,
             neighbours=[

@@ -17,6 +17,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, extent
 from dnnjit.ir.binding import Binding, bind, flat, in_range, tiled
 from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.masks import Mask
 from dnnjit.ir.scalar import Expr
 
 
@@ -88,9 +89,18 @@ class Operands:
             self._source.roles[main.value] = stem
         return name
 
-    def _copy(self, tile: LdsTile, operand: Expr, row: Var, digits: Axes, depth: Axes) -> TileCopy:
-        steps = Steps(Var("step", extent(digits)), digits, Var("phase", 1), depth, keeps_masks=False)
+    def _copy(
+        self, tile: LdsTile, operand: Expr, row: Var, digits: Axes, depth: Axes, may_be_whole: bool = False
+    ) -> TileCopy:
+        steps = Steps(Var("step", extent(digits)), digits, Var("phase", 1), depth, False, may_be_whole)
         return TileCopy(tile, operand, Binding((row,), ZERO, True), steps, self._places.thread, self._setup, False)
+
+    def _may_be_whole(self, operand: Expr) -> bool:
+        """Whether its loads need a test of their keys, but not in a step that the mask leaves whole."""
+        anchor = self._places.anchor
+        own = {c for load in scalar.loads([operand]) for c in load.guard if anchor.over[-1] in c.vars}
+        has_tail = anchor.over[-1].extent.multiple_of % self._schedule.keys != 0
+        return (has_tail or bool(own)) and own <= set(Mask(anchor).bounds)
 
     def _multiply(self, scope: Scope, tile: LdsTile, k: Index, sums: str, other: str) -> None:
         """One fragment at a time, which is all that registers have room for."""
@@ -125,7 +135,16 @@ class Operands:
             self._name("keys", product.b), schedule.keys, depth, schedule.key_tile, self._directions[1][at]
         )
         operand = _padded(product.b, [*places.outer, places.key(step, key.index)], summed)
-        copies.append(self._copy(tile, operand, key, (step, stretch), (within,)))
+        copies.append(
+            self._copy(
+                tile,
+                operand,
+                key,
+                (step, stretch),
+                (within,),
+                home is not Home.MEMORY and self._may_be_whole(product.b),
+            )
+        )
         self._multiply(body, tile, k, sums := self._source.global_name("products"), other)
         return Multiplication(sums, body, slice_.extent.const, copies, stretch.extent.const * (home is Home.MEMORY))
 
@@ -146,14 +165,12 @@ class Operands:
         summed = tiled([product.depth], outer[0].index * instruction.depth + k, instruction.depth)
         name, scope = self._source.global_name(f"{stem}_fragments"), self._start
         self.held.append(name + "".join(f"[{axis.extent.const}]" for axis in outer))
-        (operand,) = scope.load([_padded(product.a, [places.batch, rows], summed)], outer + inner)
+        operand = _padded(product.a, [places.batch, rows], summed)
+        whole = access.as_one_chunk(operand, inner)
+        (operand,) = [operand] if whole else scope.load([operand], outer + inner)
         with scope.unrolled(*outer) as body:
-            body.lines.append(f"{operand.dtype.gpu} {(elements := body.fresh('elements'))}[{count}];")
-            with body.unrolled(*inner) as element:
-                (text,) = element.values([operand])
-                element.lines.append(f"{elements}[{element.index(flat(inner))}] = {text};")
-            target = name + body.subscripts(axis.index for axis in outer)
-            body.lines.append(f"{target} = bit_cast<Packet>(pack<{count}>({elements}));")
+            packet = body.masked_load("Packet", whole) if whole else f"bit_cast<Packet>({body.vector(operand, inner)})"
+            body.lines.append(f"{name}{body.subscripts(axis.index for axis in outer)} = {packet};")
         return name
 
     def _sum(self, at: int) -> Multiplication:
@@ -174,7 +191,7 @@ class Operands:
             self._name("values", value), col.extent.const, schedule.keys, schedule.col_tile, self._directions[2][at]
         )
         operand = _padded(value, [*places.outer, places.col(col.index)], places.key(step, key))
-        copy, body = self._copy(tile, operand, col, (step,), depth), Scope(self._source)
+        copy, body = self._copy(tile, operand, col, (step,), depth, self._may_be_whole(value)), Scope(self._source)
         slice_ = self._source.variable("slice", schedule.keys // instruction.depth)
         self._multiply(
             body, tile, slice_.index * instruction.depth, name := self._source.global_name("sums"), "weight_fragments"

@@ -27,6 +27,7 @@ from dnnjit.ir.scalar import Expr
 _ALTERNATIVES = 8
 _MOST_SPLITS = 128
 _STREAMED_BYTES = 128  # of a row, at a time
+_MOST_REGISTERS = 246  # of 256, since the estimate may be short by a few
 _SPARE_REGISTERS = 44  # for addresses, and for operands on their way from LDS
 # Rough figures in clocks, which only rank schedules.
 _LDS_BYTES, _LOAD_BYTES, _BARRIERS, _LATENCY, _LAUNCH, _SIMDS = 128, 48, 150, 600, 4000, 4
@@ -221,7 +222,7 @@ def schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedul
     sides = (scalar.cast(side, instruction.operand) for side in anchor.operands[count:])
     anchor = replace(anchor, operands=(*anchor.operands[:count], *sides))
     fitting = [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
-    most = max(256, min(each.registers for each in fitting))
+    most = max(_MOST_REGISTERS, min(each.registers for each in fitting))
 
     def with_splits(schedule: Schedule) -> tuple[float, Schedule]:
         steps = math.ceil(anchor.over[-1].extent.hint / schedule.keys)

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dnnjit.backends.gpu import spelling
 from dnnjit.backends.gpu.attention.operands import Places
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.tiles import Accumulators
 from dnnjit.ir import scalar
-from dnnjit.ir.binding import Binding, bind, flat, in_range
-from dnnjit.ir.index import Index, Var
-from dnnjit.ir.masks import FALSE, TRUE, Mask, without_scale
+from dnnjit.ir.anchors import extent
+from dnnjit.ir.binding import Binding, bind, flat
+from dnnjit.ir.index import ZERO, Index, Var, guard
+from dnnjit.ir.masks import TRUE, Keys, Mask, without_scale
 from dnnjit.ir.scalar import Expr
+
+
+class KeyRange(NamedTuple):
+    """As C++."""
+
+    begin: str
+    end: str
+
+
+def key_range(scope: Scope, keys: Keys, bindings: Sequence[Binding]) -> KeyRange:
+    def bound(indices: Sequence[Index]) -> list[Index]:
+        return [functools.reduce(lambda index, each: each.apply(index), bindings, index) for index in indices]
+
+    def extreme(function: str, indices: Sequence[Index]) -> str:
+        return functools.reduce(lambda a, b: f"{function}({a}, {b})", map(scope.index, dict.fromkeys(bound(indices))))
+
+    end, conditions = extreme("lesser", keys.ends), guard(bound(keys.conditions))
+    return KeyRange(extreme("greater", keys.begins), f"({scope.guard(conditions)} ? {end} : 0)" if conditions else end)
 
 
 class TileWeights:
@@ -32,11 +53,13 @@ class TileWeights:
         for result, name in zip(anchor.product_results, products):
             scope.hold(result, name, tile.place)
 
-        keep = scalar.where(mask.bounds * is_edge, mask.rest or TRUE, FALSE)
         scores = [without_scale(anchor.score)[0]] if anchor.is_softmax else []
-        keep, *terms = bind([keep, *scores, *anchor.weights], bindings)
-        keep = scalar.where(in_range([key]), keep, FALSE)
-        keep, *terms = scope.load([keep, *terms], self._lines + self._keys)
+        keep, *terms = scope.load(
+            bind([mask.rest or TRUE, *scores, *anchor.weights], bindings), self._lines + self._keys
+        )
+        if is_edge:
+            inside = self._inside(mask.reached(anchor.rows[-1].index, anchor.rows[-1].index), bindings, key.position)
+            keep = inside & keep if mask.rest else inside
         self.loads = self._taken()
 
         self.kept = self.scores = ""
@@ -53,6 +76,22 @@ class TileWeights:
             scope.hold(anchor.exponential, "scores", self._place)
             keep = TRUE
         self.weights = self._fill([f"weights[{at}]" for at in range(len(terms))], terms, keep, 0)
+
+    def _inside(self, keys: Keys, bindings: Sequence[Binding], key: Index) -> Expr:
+        """Each line's range of keys is counted from the lane's first, so that a score's test is against a constant."""
+        scope, first = self._scope, key.substitute(dict.fromkeys(self._keys, ZERO))
+        sides = {"begins": ">=", "ends": "<"} if len(keys.begins) > 1 else {"ends": "<"}
+        scope.lines.append(f"int {', '.join(f'{name}[{extent(self._lines).const}]' for name in sides)};")
+        with scope.unrolled(*self._lines) as body:
+            texts, own = dict(zip(("begins", "ends"), key_range(body, keys, bindings))), body.named(first, "first_key")
+            body.lines += [f"{name}[{body.index(self._place[0])}] = {texts[name]} - {own};" for name in sides]
+
+        def spelled(at: Scope) -> str:
+            offset, line = at.index(key - first), at.index(self._place[0])
+            return f"({' && '.join(f'{offset} {sign} {name}[{line}]' for name, sign in sides.items())})"
+
+        scope.hold_as(inside := scalar.register("inside", scalar.BOOLEAN), self._place, spelled)
+        return inside
 
     @property
     def _place(self) -> list[Index]:
