@@ -142,7 +142,7 @@ class Problem:
         return np.broadcast_to(is_live, case.scores)
 
     def _strides(self, dims):
-        batch, heads, length, size = dims
+        _, heads, length, size = dims
         if self.case.layout == "packed":  # as in the result of one projection to q, k and v
             return (3 * length * heads * size, size, 3 * heads * size, 1)
         if self.case.layout == "misaligned":

@@ -100,6 +100,8 @@ class _Attention:
         if self.attrs["right"] is not None:
             bounds.append(diagonal + self.attrs["right"] - key)
         conditions = [scalar.where(bounds, TRUE, FALSE), apply("ne", self.score(at), -math.inf)]
+        # A term of minus infinity masks even where another is NaN.
+        conditions += [apply("ne", node.read(x, at), -math.inf) for x in (ports.score, ports.bias) if x]
         if ports.mask:
             conditions.append(node.read(ports.mask, at, DataType.BOOLEAN))
         if ports.block_mask:
