@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 import tempfile
 import warnings
 
@@ -12,7 +11,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-THREADS = len(os.sched_getaffinity(0))
+from benchmarks.timing import THREADS
 
 
 def as_torch(array):
