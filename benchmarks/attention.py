@@ -90,9 +90,10 @@ class Variant(NamedTuple):
     def __str__(self):
         return f"{self.name}, {self.shape}"
 
-    def keeps(self, batch, head, i, j):
+    @property
+    def keeps(self):
         before, after = self.window or (self.shape.keys, 0 if self.shape.causal else self.shape.keys)
-        return (j >= i - before) & (j <= i + after)
+        return lambda batch, head, i, j: (j >= i - before) & (j <= i + after)
 
 
 VARIANTS = [
