@@ -17,4 +17,7 @@
 {% endif %}
 {% endfor %}
     }
+{% if streams %}
+    end_streams();
+{% endif %}
 {% endblock %}

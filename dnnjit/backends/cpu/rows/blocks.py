@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.reductions import emit_reduce
-from dnnjit.backends.cpu.rows.passes import Pass, Prefetch, add_lane_merge, add_pass, prefetches
+from dnnjit.backends.cpu.rows.passes import ROWS_TOGETHER, Pass, add_lane_merge, add_pass, prefetches, streamed
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_sweep
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -21,7 +21,7 @@ from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
-_BLOCK_POINTS = 1024
+_BLOCK_POINTS = 2048
 _TASK_POINTS = 2**15
 _CACHED_LENGTH = 2**18  # a longer row would not stay near the core
 
@@ -31,7 +31,8 @@ def emit_rows(kernel: Kernel, target: CpuTarget) -> list[Launch]:
     assert isinstance(anchor, Rows)
     source, count, length = Source(target, kernel.writes), anchor.row.extent, anchor.column.extent
     source.headers.add("lanes.h")
-    block = max(1, min(_BLOCK_POINTS // length.hint, source.lanes))
+    fewest = ROWS_TOGETHER if kernel.statistics else 1
+    block = max(fewest, min(_BLOCK_POINTS // length.hint, source.lanes))
     # Tasks are the same for any number of threads, and so is the order in which columns are summed.
     least = max(1, min(64, count.hint // 32)) if kernel.statistics else 1
     if length.value:
@@ -52,8 +53,9 @@ def emit_rows(kernel: Kernel, target: CpuTarget) -> list[Launch]:
         count=count,
         length=length,
         share=share,
-        block=block if length.value else f"min(max({_BLOCK_POINTS} / {source.index(length)}, 1), L)",
+        block=block if length.value else f"min(max({_BLOCK_POINTS} / {source.index(length)}, {fewest}), L)",
         cached_length=_CACHED_LENGTH,
+        streams=bool(streamed(anchor, work)),
         has_columns=bool(partials),
         forms=[_Steps(source, kernel, form, block, pitch, partials) for form in forms],
     )
@@ -83,26 +85,23 @@ class _Steps:
         self.calls: list[str] = []
         self._pointers: dict[Value, str] = {}  # to tiles, moved back by the block's first position
         self._results: dict[Expr, Expr] = {}  # the load that gives each
+        capacity = block * pitch.const if pitch.value else (ROWS_TOGETHER if partials else 1) * _CACHED_LENGTH
         for store in (store for stores in work.carried for store in stores):
-            name = self._scratch(store.value.dtype, block * pitch.const if pitch.value else _CACHED_LENGTH)
+            name = self._scratch(store.value.dtype, capacity)
             self._pointers[store.value] = f"{name} - begin * {source.index(pitch)}"
-        ahead = prefetches(self._anchor, work, block)
+        ahead, bypassing = prefetches(self._anchor, work, block), streamed(self._anchor, work)
         for each, kept, wanted in zip(work.passes, work.carried, ahead):
-            self._reduce(each, kept, wanted)
-        last = [*work.point_stores, *self._column_stores(kernel.statistics, work, partials)]
-        if last := with_exprs(last, lambda exprs: self._with_rows_done(exprs, work.row_stores)):
-            self._pass(Pass(last, None, ahead[-1]))
-
-    def _column_stores(self, statistics: Kernel | None, work: rows.Work, partials: Sequence[Value]) -> list[Store]:
-        if not statistics:
-            return []
-        assert isinstance(statistics.anchor, Reduce)
-        states, column = [tile(value.dtype) for value in partials], self._anchor.column
-        for state, value in zip(states, partials):
-            self._pointers[state] = f"{self._source.name(value)} + task * {self._source.index(column.extent)}"
-        running = tuple(scalar.load(state, column.index) for state in states)
-        merged = statistics.anchor.combiner.merge(running, work.column_operands)
-        return [Store(state, column.index, expr) for state, expr in zip(states, merged)]
+            self._reduce(Pass(kept, wanted, bypassing, along_row=each), each)
+        last = Pass(work.point_stores, ahead[-1], bypassing)
+        if kernel.statistics:
+            assert isinstance(kernel.statistics.anchor, Reduce)
+            states = [tile(value.dtype) for value in partials]
+            for state, value in zip(states, partials):
+                self._pointers[state] = f"{source.name(value)} + task * {source.index(self._anchor.column.extent)}"
+            columns = Reduction(kernel.statistics.anchor.combiner, work.column_operands, ())
+            last = last._replace(along_column=columns, column_states=states)
+        if exprs := self._with_rows_done(last.exprs, work.row_stores):
+            self._pass(last.with_exprs(exprs))
 
     def _scratch(self, dtype: DataType, count: int) -> str:
         name = f"kept{len(self.declarations)}"
@@ -126,7 +125,7 @@ class _Steps:
         add_sweep(self._source, name, Domain((), (), (self._anchor.row,)), stores, list(tiles))
 
     def _pass(self, work: Pass, states: Sequence[str] = ()) -> None:
-        tiles = self._tiles(work.stores, work.reduction.operands if work.reduction else ())
+        tiles = self._tiles(work.stores, work.exprs) | {state: self._pointers[state] for state in work.column_states}
         name = self._call("pass", "arguments, begin, end", *tiles.values(), *states)
         add_pass(self._source, name, self._anchor, work, list(tiles))
 
@@ -147,11 +146,9 @@ class _Steps:
             self._per_row(with_results(stores, self._results))
         return scalar.rewrite(exprs, lambda expr: self._results.get(expr, expr))
 
-    def _reduce(self, reduction: Reduction, kept: Sequence[Store], ahead: Sequence[Prefetch]) -> None:
-        exprs, count = self._with_rows_done([*reduction.operands, *(x.expr for x in kept)]), len(reduction.operands)
+    def _reduce(self, work: Pass, reduction: Reduction) -> None:
         states = [self._scratch(result.dtype, self._source.lanes**2) for result in reduction.results]
-        reduction = reduction._replace(operands=tuple(exprs[:count]))
-        self._pass(Pass(with_exprs(kept, lambda _: exprs[count:]), reduction, ahead), states)
+        self._pass(work.with_exprs(self._with_rows_done(work.exprs)), states)
         add_lane_merge(self._source, self._call("merge_lanes", "end - begin", *states), reduction.combiner)
         for result, name in zip(reduction.results, states):
             self._pointers[value := tile(result.dtype)] = f"{name} - begin"
