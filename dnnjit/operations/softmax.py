@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
 from dnnjit.ir import combiners, scalar
+from dnnjit.ir.index import Index
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.operations.arguments import integers
@@ -28,17 +29,20 @@ def _sum(node: Lowering, like: Value, term: Expr) -> Value:
     return node.reduce(like, [node.attrs["axis"]], combiners.sums(node.compute), [term])[0]
 
 
+def _weight(node: Lowering, x: Value, peak: Value, at: Sequence[Index]) -> Expr:
+    return scalar.apply("fast_exp", node.read(x, at) - node.read(peak, at))
+
+
 def _peak_and_sum(node: Lowering, x: Value) -> tuple[Value, Value]:
-    element = node.read(x, x.coords)
-    (peak,) = node.reduce(x, [node.attrs["axis"]], combiners.greatest(node.compute), [element])
-    return peak, _sum(node, x, scalar.apply("exp", element - node.read(peak, x.coords)))
+    (peak,) = node.reduce(x, [node.attrs["axis"]], combiners.greatest(node.compute), [node.read(x, x.coords)])
+    return peak, _sum(node, x, _weight(node, x, peak, x.coords))
 
 
 def _lower(node: Lowering) -> None:
     (x,), (y,) = node.inputs, node.outputs
     peak, total = _peak_and_sum(node, x)
     inverse = node.temporary(total, lambda at: 1 / node.read(total, at))
-    node.define(y, lambda at: scalar.apply("exp", node.read(x, at) - node.read(peak, at)) * node.read(inverse, at))
+    node.define(y, lambda at: _weight(node, x, peak, at) * node.read(inverse, at))
 
 
 def _lower_log(node: Lowering) -> None:

@@ -21,16 +21,22 @@ def _shifted(call: Call, x: Interval) -> Interval:
     return allow_ulps(apply(call, "SUB", x, peak), 1, call.compute)
 
 
+def _weights(call: Call, shifted: Interval) -> Interval:
+    """Those that are subnormal may be zero."""
+    y = apply(call, "EXP", shifted)
+    return Interval(y.value, np.where((y.lo > 0) & (y.lo < np.finfo(call.compute.numpy).tiny), 0.0, y.lo), y.hi)
+
+
 @defines("softmax")
 def softmax(call: Call, x: Interval) -> Interval:
-    weights = apply(call, "EXP", _shifted(call, x))
+    weights = _weights(call, _shifted(call, x))
     return apply(call, "MUL", weights, apply(call, "RECIPROCAL", _sum(call, weights)))
 
 
 @defines("log_softmax")
 def log_softmax(call: Call, x: Interval) -> Interval:
     shifted = _shifted(call, x)
-    return apply(call, "SUB", shifted, apply(call, "LOG", _sum(call, apply(call, "EXP", shifted))))
+    return apply(call, "SUB", shifted, apply(call, "LOG", _sum(call, _weights(call, shifted))))
 
 
 @defines("softmax_backward")

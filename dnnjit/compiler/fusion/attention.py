@@ -45,8 +45,8 @@ def _variables(exprs: Iterable[Expr]) -> set[Var]:
     return {var for index in scalar.indices(exprs) for var in index.vars}
 
 
-def _is(expr: Expr, name: str) -> bool:
-    return isinstance(expr, Op) and expr.name == name
+def _is(expr: Expr, *names: str) -> bool:
+    return isinstance(expr, Op) and expr.name in names
 
 
 def _unrounded(expr: Expr) -> Expr:
@@ -182,7 +182,7 @@ class _Former:
             for term, factor in (ratio.args, ratio.args[::-1]):
                 if _is(inverse := self._followed(factor), "div") and inverse.args[0] is scalar.const(1, inverse.dtype):
                     ratio = term / scalar.cast(inverse.args[1], term.dtype)
-        if not _is(ratio, "div") or not _is(power := self._followed(ratio.args[0]), "exp"):
+        if not _is(ratio, "div") or not _is(power := self._followed(ratio.args[0]), "exp", "fast_exp"):
             return None
         summed = self._along(ratio.args[1], key, combiners.sums(ratio.dtype))
         if summed is None:
