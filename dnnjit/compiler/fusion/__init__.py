@@ -16,10 +16,10 @@ __all__ = ["Fused", "fuse"]
 def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
     """The kernels of a program, in an order in which they can run."""
     program = without_dead_work(with_attention(without_dead_work(program)))
-    grouper = Grouper(Costs(program, launches_are_cheap))
+    grouper = Grouper(costs := Costs(program, launches_are_cheap))
     for step in program:
         if isinstance(step, Define):
             grouper.add_definition(step)
         else:
             grouper.add_stage(step)
-    return with_row_kernels(to_kernels(sorted(grouper.groups, key=lambda group: group.position)))
+    return with_row_kernels(to_kernels(sorted(grouper.groups, key=lambda group: group.position)), costs)

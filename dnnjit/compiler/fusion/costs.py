@@ -18,7 +18,7 @@ _MAX_TERMS = 600
 _MAX_DIVISIONS = 12
 # A prologue runs once for every tap and tile, so only this much arithmetic is worth repeating.
 _MAX_PROLOGUE_OPS = 14
-_LONG_ROW = 2**15
+_SHORT_ROW, _LONG_ROW = 8, 2**15
 
 FULL = "the kernel before it is full"
 
@@ -33,6 +33,14 @@ class Costs:
             return FULL
         if self._launches_are_cheap and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
             return "it is costly, and a larger tensor would repeat it"
+        return ""
+
+    def of_rows(self, count: int, length: int) -> str:
+        """Why several kernels would be faster than a row kernel, whose tasks and vectors each keep to one row."""
+        if length > _LONG_ROW and count < min(256, length // 2**11):
+            return "its rows are few and long, so they are faster split between tasks"
+        if self._launches_are_cheap and length < _SHORT_ROW and count * length > 2**10:
+            return "its rows are too short to fill a vector"
         return ""
 
     def of_prologue(self, anchor: Anchor, operand: int, source: Waiting) -> str:
@@ -59,12 +67,6 @@ class Costs:
         if uses > count and sum(value.count.hint >= count for value in operands) > 1:
             return "it would fetch several tensors for every tap"
         return ""
-
-
-def of_rows(count: int, length: int) -> str:
-    """A row kernel cannot split a row, so a long one needs enough others to keep a device busy."""
-    is_idle = length > _LONG_ROW and count < min(256, length // 2**11)
-    return "its rows are few and long, so they are faster split between several tasks" if is_idle else ""
 
 
 def _is_full(source: Waiting) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dnnjit._spec import Role
-from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, of_rows
+from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
 from dnnjit.compiler.fusion.kernels import Fused
 from dnnjit.ir import rows, scalar
 from dnnjit.ir.anchors import Axes, Kernel, Map, Reduce, Reduction, Rows, Store, extent, with_exprs, with_results
@@ -57,7 +57,7 @@ class _Member(NamedTuple):
         return _places(self.exprs, self.stores)
 
 
-def with_row_kernels(fused: Sequence[Fused]) -> list[Fused]:
+def with_row_kernels(fused: Sequence[Fused], costs: Costs) -> list[Fused]:
     work, tried, at = list(fused), set[int](), 0
     readers = Counter(value for each in work for value in _reads(each))
     writers = Counter(value for each in work for value in _writes(each))
@@ -66,7 +66,7 @@ def with_row_kernels(fused: Sequence[Fused]) -> list[Fused]:
             tried.add(id(work[at].kernel))
             start = max(at - _REACH, 0)
             window = work[start : at + _REACH]
-            work[start : at + _REACH] = _Merger(window, at - start, readers, writers).merged()
+            work[start : at + _REACH] = _Merger(window, at - start, readers, writers).merged(costs)
             at = start
         else:
             at += 1
@@ -100,13 +100,13 @@ class _Merger:
         self._row, self._column = Var("row", extent(anchor.axes)), Var("column", extent(anchor.over))
         self._members: dict[int, _Member] = {}
 
-    def merged(self) -> list[Fused]:
+    def merged(self, costs: Costs) -> list[Fused]:
         window, seed = self._window, self._seed
         followers = [at for at in range(seed + 1, len(window)) if self._is_whole(at) and self._follows(at, seed)]
         if not followers or self._column.extent == 1:
             return window
         first = next(filter(self._is_contiguous, self._forms(seed)), None)
-        if refused := of_rows(self._row.extent.hint, self._column.extent.hint) if first else _STRIDED:
+        if refused := costs.of_rows(self._row.extent.hint, self._column.extent.hint) if first else _STRIDED:
             return self._explained(dict.fromkeys(followers, refused))
         assert first
         self._members[seed] = first
