@@ -14,7 +14,7 @@ from dnnjit.ir.scalar import Load
 
 _LARGEST_TEAM = 512  # which leaves each thread 128 registers on every card
 _MOST_WORDS = 96  # of those, for the row
-_USUAL_WORDS = 64
+_USUAL_WORDS = 80
 _USUAL_ELEMENTS = 32
 _MOST_OPERATIONS = 6144  # in the unrolled passes, which bounds compile time
 _RESIDENT_THREADS = 512  # in a compute unit, each with several loads under way
@@ -44,7 +44,8 @@ class RowPlan:
 def streams(anchor: Rows, work: rows.Work) -> list[Load]:
     """The accesses that move along the row, the largest first."""
     found = [*scalar.loads(work.after(0)), *map(access.place, work.point_stores)]
-    return sorted((x for x in found if anchor.column in x.offset.vars), key=lambda x: -x.value.nbytes.hint)
+    found = [x for x in found if x.value.dims and anchor.column in x.offset.vars]
+    return sorted(found, key=lambda x: -x.value.nbytes.hint)
 
 
 def _widest(accesses: list[Load]) -> int:
@@ -65,9 +66,8 @@ def held(anchor: Rows, work: rows.Work, target: GpuTarget) -> RowPlan | None:
         return None
     accesses, exprs = streams(anchor, work), work.after(0)
     width = next(x for x in reversed(access.powers_of_two(_widest(accesses))) if length % x == 0)
-    loaded = [load for load in scalar.loads(exprs) if anchor.column in load.offset.vars]
+    loaded = [load for load in scalar.loads(exprs) if anchor.column in load.offset.vars]  # or carried
     words = max(1, sum(-(-x.dtype.itemsize // 4) for x in (*loaded, *work.column_operands)))
-    words += sum(-(-store.expr.dtype.itemsize // 4) for stores in work.carried for store in stores)
     most = min(_MOST_WORDS // words, _MOST_OPERATIONS // len(scalar.walk(exprs)))
     while width > max(most, 1):
         width //= 2
