@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared import layers
-from dnnjit.frontends.shared.composer import Ints
+from dnnjit.frontends.shared.composer import Composer, Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
@@ -71,7 +72,9 @@ _pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, g.scaled(b, 
 _pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, g.scaled(a, alpha)), integers=True)
 _pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(g.scaled(a, factor), b)))
 _pointwise("where.self", lambda g, mask, a, b: g.binary_select(a, b, mask), integers=True)
-_pointwise("masked_fill.Scalar", lambda g, x, mask, value: g.binary_select(value, x, mask), integers=True)
+_pointwise(
+    "masked_fill.Scalar masked_fill.Tensor", lambda g, x, mask, value: g.binary_select(value, x, mask), integers=True
+)
 _pointwise("hardtanh", Translation.clamped)
 _pointwise("clamp", Translation.clamped, integers=True)
 _pointwise("clamp_min", lambda g, x, least: g.max(x, least), integers=True)
@@ -145,6 +148,38 @@ _constant("full full_like fill.Scalar", lambda _, value, *__: value)
 _constant("new_full", lambda _, __, value, *___: value)
 
 
+def _counting(t: Translation) -> Composer:
+    """Positions are integers, whatever the operator computes in."""
+    g = Composer(t.graph)
+    g.compute = DataType.INT64
+    return g
+
+
+def _range(t: Translation, start: Any, step: Any) -> Any:
+    if not all(isinstance(x, int) for x in (start, step)):
+        refuse("it does not count in whole numbers")
+    g = _counting(t)
+    return g.add(g.mul(g.gen_index(0, 0).set_dim(t.result.dims), t.operand(step)), t.operand(start))
+
+
+rule("arange", integers=True, promotes=False)(lambda t, *_: _range(t, 0, 1))
+rule("arange.start", integers=True, promotes=False)(lambda t, start, *_: _range(t, start, 1))
+rule("arange.start_step", integers=True, promotes=False)(lambda t, start, _, step, *__: _range(t, start, step))
+
+
+def _triangle(name: str, comparison: str) -> None:
+    @rule(name, integers=True)
+    def translate(t: Translation, x: Tensor, diagonal: int) -> Any:
+        g = _counting(t)
+        rows, columns = (g.gen_index(0, axis).set_dim(t.result.dims[-2:]) for axis in (0, 1))
+        is_kept = g.apply(comparison, g.sub(columns, rows), t.operand(diagonal))
+        return t.where(is_kept.set_data_type(DataType.BOOLEAN), x, 0)
+
+
+_triangle("tril", "cmp_le")
+_triangle("triu", "cmp_ge")
+
+
 @rule("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "alias", "detach", integers=True)
 def _reshape(t: Translation, x: Tensor, *_: Any) -> Tensor:
     return t.reshaped(x, t.result.dims)
@@ -180,6 +215,11 @@ def _select(t: Translation, x: Tensor, axis: int, index: int) -> Tensor:
 def _split(t: Translation, x: Tensor, _: Any, axis: int) -> list[Tensor]:
     ends = itertools.accumulate((part.dims[axis] for part in t.result), initial=0)
     return [t.sliced(x, axis, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+@rule("unbind.int", integers=True)
+def _unbind(t: Translation, x: Tensor, axis: int) -> list[Tensor]:
+    return [t.sliced(x, axis, at, at + 1) for at in range(len(t.result))]
 
 
 @rule("cat", integers=True)

@@ -1,4 +1,4 @@
-"""Rules for ATen's convolutions, matrix products, normalisations and pooling."""
+"""Rules for ATen's convolutions, matrix products, normalisations, softmax and pooling."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import dnnjit.frontends.torch.rewrites  # noqa: F401  (defines the dnnjit:: operators)
+from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
@@ -80,6 +81,24 @@ rule("addmm", "baddbmm")(layers.addmm)
 rule("_native_batch_norm_legit.no_stats")(lambda t, x, w, b, *rest: _batchnorm(t, x, w, b, None, None, *rest))
 rule("native_layer_norm")(layers.layernorm)
 rule("native_layer_norm_backward")(lambda t, *arguments: layers.layernorm_backward(t, *arguments[:-2]))
+
+
+def _softmax_rules(name: str) -> None:
+    rule(f"_{name}")(lambda t, x, axis, _: t.laid_out(t.apply(name, x, axis), t.result.dims, x))
+    rule(f"_{name}_backward_data")(
+        lambda t, dy, y, axis, _: t.laid_out(t.apply(f"{name}_backward", dy, y, axis), t.result.dims, y)
+    )
+
+
+_softmax_rules("softmax")
+_softmax_rules("log_softmax")
+
+
+@rule("_safe_softmax")
+def _safe_softmax(t: Translation, x: Tensor, axis: int, _: Any) -> Any:
+    """A row that is all minus infinity gives zeros."""
+    is_empty = t.cmp_eq(t.reduced(x, [axis % len(x.get_dim())], "MAX"), -math.inf).set_data_type(DataType.BOOLEAN)
+    return t.where(is_empty, 0, t.softmax(x, axis))
 
 
 def _pool(t: Translation, x: Tensor, dy: Any, mode: str, window: Ints, stride: Ints, *rest: Any) -> Tensor:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
+import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
 import dnnjit.frontends.torch.layers
-import dnnjit.frontends.torch.resizing  # noqa: F401  (these three fill RULES)
+import dnnjit.frontends.torch.resizing  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.torch.sizes import Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
@@ -44,6 +45,11 @@ def producer(node: Node) -> Node:
 def is_view(node: Node) -> bool:
     target = producer(node).target
     return getattr(target, "is_view", False) or target is aten._unsafe_view.default
+
+
+def _is_seed(node: Node) -> bool:
+    users = (user for user in node.users if user.target is torch.ops.dnnjit.attention.default)
+    return node.target is aten.randint.default and any(user.args[4] is node for user in users)
 
 
 def _written(node: Node) -> list[Node]:
@@ -202,7 +208,7 @@ class Partition:
     def left_to_torch(self) -> list[tuple[Node, str]]:
         """The computation that dnnjit cannot take.
 
-        Views, allocations, checks of sizes, write-backs to inputs and the host's own scalars give a kernel no work.
+        Views, allocations, seeds, checks of sizes, write-backs to inputs and the host's scalars give a kernel no work.
         """
         sizes = self._formulas.example
         return [
@@ -210,6 +216,7 @@ class Partition:
             for node, reason in self._refusals.items()
             if node.target not in (operator.getitem, aten.copy_.default, aten.empty_strided.default)
             and not is_view(node)
+            and not _is_seed(node)
             and not all(map(sizes.is_host_scalar, [node, *self._operands(node)]))
             and any(isinstance(x.meta.get("val"), torch.Tensor | tuple | list) for x in [node, *node.all_input_nodes])
         ]

@@ -24,13 +24,13 @@ _NORMALISATIONS = {
     aten.native_group_norm.default: 1,
     aten.native_layer_norm.default: 2,
 }
-_library = torch.library.Library("dnnjit", "DEF")
+LIBRARY = torch.library.Library("dnnjit", "DEF")
 
 
-def _operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"dnnjit::{name}", fake, lib=_library)
+def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"dnnjit::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.dnnjit, name).default
 
 
@@ -39,7 +39,7 @@ def _max_pool_backward(dy: Any, x: Any, window: Sequence[int], stride: Any, padd
     return getattr(aten, f"{name}_backward")(dy, x, *geometry, getattr(aten, name)(x, *geometry)[1])
 
 
-_max_pool_backward_from_input = _operator(
+_max_pool_backward_from_input = define_operator(
     "max_pool_backward(Tensor dy, Tensor x, int[] window, int[] stride, int[] padding, bool ceil_mode) -> Tensor",
     _max_pool_backward,
     lambda dy, x, *_: torch.empty_like(x),
@@ -129,24 +129,23 @@ def _dropout(x: Any, probability: float, is_training: bool | None) -> Any:
 
 def _widening_first(softmax: Callable[..., Any]) -> Callable[..., Any]:
     """GPUs fold a conversion from float16 into softmax. Apart, it gives the graph that the CPU traces."""
-    return lambda x, axis, widens: softmax(x.float() if widens else x, axis, False)
+    return lambda x, axis, widens: softmax(x.float(), axis, False) if widens else NotImplemented
 
 
 def _narrowing_last(backward: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda dy, y, axis, dtype: backward(dy, y, axis, dy.dtype).to(dtype)
+    return lambda dy, y, axis, dtype: NotImplemented if dtype is dy.dtype else backward(dy, y, axis, dy.dtype).to(dtype)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    composed = [aten._softmax, aten._softmax_backward_data, aten._log_softmax, aten._log_softmax_backward_data]
-    composed += [aten._prelu_kernel, aten._prelu_kernel_backward, aten.mse_loss, aten.mse_loss_backward]
+    composed = [aten._prelu_kernel, aten._prelu_kernel_backward, aten.mse_loss, aten.mse_loss_backward]
     composed += [aten.native_dropout_backward, aten.stack]
     composed += [aten.miopen_batch_norm_backward, aten.cudnn_batch_norm_backward]
     composed += [getattr(aten, name) for name in ("_fused_rms_norm", "_fused_rms_norm_backward") if hasattr(aten, name)]
     table: dict[Any, Callable[..., Any]] = get_decompositions(composed)
     for softmax in (aten._softmax.default, aten._log_softmax.default):
-        table[softmax] = _widening_first(table[softmax])
+        table[softmax] = _widening_first(softmax)
     for backward in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
-        table[backward] = _narrowing_last(table[backward])
+        table[backward] = _narrowing_last(backward)
     table[aten._native_batch_norm_legit_no_training.default] = _inference_batchnorm
     table[aten.native_dropout.default] = _dropout
     return table

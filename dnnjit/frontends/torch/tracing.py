@@ -16,6 +16,8 @@ import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch.utils._pytree import tree_leaves, tree_map
 
+from dnnjit.frontends.torch.attention import forms
+
 aten, Key = torch.ops.aten, torch.DispatchKey
 
 # Of the operators that autocast converts on GPUs alone, these go to 16 bits, and these to their widest operand's
@@ -125,6 +127,9 @@ def tracing(*, as_on_gpu: bool) -> Iterator[None]:
         _keep_interpolation(stack)
         # MIOpen's operator updates the running statistics without declaring it. torch itself replaces cuDNN's so.
         stack.enter_context(_replaced(aten.miopen_batch_norm.default, {Key.Autograd: aten.native_batch_norm}))
+        attention = functools.partial(forms.scaled_dot_product_attention, as_on_gpu)
+        keys = (Key.Autograd, Key.CompositeImplicitAutograd)
+        stack.enter_context(_replaced(aten.scaled_dot_product_attention.default, dict.fromkeys(keys, attention)))
         if as_on_gpu:
             _imitate_gpu(stack)
         yield

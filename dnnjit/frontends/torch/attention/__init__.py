@@ -1,0 +1,1 @@
+"""torch's attention operators, as dnnjit's."""
