@@ -11,9 +11,8 @@ import statistics
 import torch
 
 import dnnjit
-from benchmarks.cpu import keep_freed_memory, race
-from benchmarks.cpu_peers import THREADS
 from benchmarks.row_cases import OPERATIONS
+from benchmarks.timing import THREADS, keep_freed_memory, race
 
 LENGTHS = (64, 256, 1024, 4096)
 CHECKED_TOGETHER = 2**20  # elements, so that float64 takes little memory
