@@ -31,6 +31,7 @@ class Composer:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.compute = graph, DataType.NOT_SET
+        self.numbers: dict[Tensor, int] = {}  # passed by value, and the same at every run of this graph
         self._images: set[Tensor] = set()
 
     def __getattr__(self, name: str) -> Any:

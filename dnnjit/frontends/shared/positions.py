@@ -54,7 +54,7 @@ def _producer(g: Composer, x: Tensor | None) -> Node | None:
 
 
 def _affine(g: Composer, x: Tensor | int | None) -> _Affine | None:
-    number = x._declared.value if isinstance(x, Tensor) else x
+    number = g.numbers.get(x, x._declared.value) if isinstance(x, Tensor) else x
     if isinstance(number, int):
         return _Affine(number, {})
     if not isinstance(x, Tensor) or x.get_data_type().is_float or x.get_data_type().bits < 32:

@@ -11,7 +11,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from dnnjit.frontends.torch import rewrites, tracing
-from dnnjit.frontends.torch.attention import forms
+from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.options import BackendOptions
 
@@ -26,11 +26,13 @@ def backend(
     def partition(joint: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> Any:
         nonlocal visible
         visible = num_fwd_outputs
+        flex.drop_block_tables(joint)
         rewrites.save_less(joint)
         rewrites.settle_types(joint, as_on_gpu=as_on_gpu)
         return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
 
     def inference(graph: GraphModule, _: Any) -> CompiledModule:
+        flex.drop_block_tables(graph)
         rewrites.settle_types(graph, as_on_gpu=as_on_gpu)
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
         return CompiledModule(graph, settings, "inference", weights if settings.prepare_weights else ())

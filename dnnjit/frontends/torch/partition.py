@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
+import dnnjit.frontends.torch.attention.flex
 import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
 import dnnjit.frontends.torch.layers
@@ -39,7 +40,7 @@ class Piece:
 
 
 def producer(node: Node) -> Node:
-    return node.args[0] if node.target is operator.getitem else node
+    return producer(node.args[0]) if node.target is operator.getitem else node
 
 
 def is_view(node: Node) -> bool:

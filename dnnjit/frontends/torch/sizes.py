@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 AS_ON_GPU = "dnnjit_as_on_gpu"  # in a node's meta: its CPU tensors stand for a GPU's
@@ -47,6 +48,11 @@ class Formulas:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._described = {node: _described(node.meta.get("val")) for node in nodes}
         self._numbers = {node for node in nodes if isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))}
+        for node in (node for node in nodes if node.op == "get_attr"):
+            # The function that an operator is given is a constant, like a number.
+            if isinstance(function := operator.attrgetter(node.target)(node.graph.owning_module), GraphModule):
+                self._described[node] = function
+                self._numbers.add(node)
         devices = [x.device for x in self._described.values() if isinstance(x, Shaped)]
         self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self._readers: dict[Any, tuple[Node, Callable[[Any], Any]]] = {}
@@ -94,6 +100,10 @@ class ConcreteSizes:
 
     def __getitem__(self, node: Node) -> Any:
         return self._concrete(self._described[node])
+
+    def of(self, traced: Any) -> Any:
+        """For a value of an inner graph."""
+        return self._concrete(_described(traced))
 
     def is_host_scalar(self, node: Node) -> bool:
         """Whether it is a 0-d CPU tensor in a GPU's graph. torch passes those to kernels by value."""

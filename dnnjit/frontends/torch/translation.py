@@ -1,4 +1,4 @@
-"""Building a dnnjit graph from ATen nodes. The rules are in elementwise, layers and resizing."""
+"""Building a dnnjit graph from ATen nodes. The rules are in elementwise, layers, resizing and attention/."""
 
 from __future__ import annotations
 
@@ -68,22 +68,21 @@ class Translation(Composer):
 
     def __init__(self, graph: Graph, sizes: ConcreteSizes) -> None:
         super().__init__(graph)
-        self._sizes = sizes
+        self.sizes = sizes
         self.values: dict[Node, Any] = {}
-        self.numbers: dict[Tensor, int] = {}  # passed by value
 
     def add_input(self, node: Node, strides: Sequence[int]) -> Tensor:
-        shaped = self._sizes[node]
+        shaped = self.sizes[node]
         if not isinstance(shaped, Shaped):
             refuse("its operand is not a dense tensor")
         tensor = self.graph.tensor(shaped.dims, strides or None, shaped.dtype, name=node.name)
-        tensor.set_is_pass_by_value(self._sizes.is_host_scalar(node))
+        tensor.set_is_pass_by_value(self.sizes.is_host_scalar(node))
         self.values[node] = self.image(tensor) if len(strides) > 3 and strides[1] == 1 else tensor
         return tensor
 
     def add_output(self, node: Node, *, any_layout: bool) -> Tensor:
         tensor: Tensor = self.values[node]
-        strides = (shaped := self._sizes[node]).strides
+        strides = (shaped := self.sizes[node]).strides
         if any_layout and self.is_image(tensor):
             strides = packed_strides(shaped.dims, channels_last=True)
         elif not layouts.is_packed(shaped.dims, strides):
@@ -96,9 +95,13 @@ class Translation(Composer):
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        self._node, self.result, rule = node, self._sizes[node], RULES[node.target]
+        self._node, self.result, rule = node, self.sizes[node], RULES[node.target]
+        if isinstance(node.target, torch._ops.HigherOrderOperator):  # its rule judges the types that it meets
+            self.is_gpu = self.result[0].device.type != "cpu" or AS_ON_GPU in node.meta
+            self.values[node] = self._typed(rule.translate(self, *map_arg(node.args, self._argument)), self.result)
+            return
         results = self.result if isinstance(self.result, tuple) else (self.result,)
-        operands = [self._sizes[given] for given in node.all_input_nodes]
+        operands = [self.sizes[given] for given in node.all_input_nodes]
         types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
         gives_floats = isinstance(self.result, Shaped) and self.result.dtype in FLOATS
         allowed = FLOATS + (_EXACT if gives_floats or rule.takes_integers else ())
@@ -107,23 +110,28 @@ class Translation(Composer):
             refuse(f"it works on {min(map(str, others))}")
         on_gpu = any(isinstance(x, Shaped) and x.device.type != "cpu" for x in results)
         self.is_gpu = on_gpu or AS_ON_GPU in node.meta
-        given = _positional(node)
+        given = positional(node)
         arguments = map_arg(given, self._argument)
         if isinstance(self.result, tuple):  # a split, or a layer whose statistics and parameters have their own types
             self.compute = arithmetic_type(promoted(map(to_data_type, types - unused)))
-            made = zip(rule.translate(self, *arguments), results)
-            self.values[node] = [x and to and self.reshaped(x, to.dims).set_data_type(to.dtype) for x, to in made]
+            self.values[node] = self._typed(rule.translate(self, *arguments), results)
         else:
-            traced = map_arg(given, self._sizes.__getitem__)
+            traced = map_arg(given, self.sizes.__getitem__)
             self.compute = arithmetic_type(common := common_type(node.target, traced, self.result))
             dtypes = argument_types(node.target, traced, common, self.result.device, is_gpu=self.is_gpu)
             tensor = rule.translate(self, *map(self._promoted, arguments, dtypes))
             self.values[node] = tensor.set_dim(self.result.dims).set_data_type(self.result.dtype)
 
+    def _typed(self, made: Any, wanted: Any) -> Any:
+        if isinstance(wanted, tuple):
+            return list(map(self._typed, made, wanted))
+        return made and wanted and self.reshaped(made, wanted.dims).set_data_type(wanted.dtype)
+
     def _argument(self, node: Node) -> Any:
-        if node in self.values:
-            return self.values[node]
-        number = self._sizes[node]
+        return self.values[node] if node in self.values else self.varying(self.sizes[node])
+
+    @staticmethod
+    def varying(number: Any) -> Any:
         return _Varying(number) if type(number) is int else number
 
     def _promoted(self, given: Any, dtype: DataType | None) -> Any:
@@ -141,7 +149,7 @@ class Translation(Composer):
         return self.laid_out(self.converted(x, dtype, arithmetic_type(dtype)), x.get_dim(), x)
 
     def varies(self, argument: int, axis: int) -> bool:
-        return self._sizes.varies(self._node.args[argument], axis)
+        return self.sizes.varies(self._node.args[argument], axis)
 
     def broadcast(self, given: Tensor | float, dims: Sequence[int]) -> Tensor:
         return super().broadcast(self.operand(given), dims)
@@ -154,7 +162,7 @@ class Translation(Composer):
         return tensor
 
 
-def _positional(node: Node) -> list[Any]:
+def positional(node: Node) -> list[Any]:
     """Every argument in the order of the operator's schema, with defaults filled in."""
     rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
