@@ -11,12 +11,14 @@ import dnnjit
 from dnnjit import NotSupportedError as cudnnGraphNotSupportedError
 from dnnjit import Tensor as tensor
 from dnnjit import (
+    attention_implementation,
     behavior_note,
     build_plan_policy,
     convolution_mode,
     create_handle,
     data_type,
     destroy_handle,
+    diagonal_alignment,
     get_stream,
     heur_mode,
     norm_forward_phase,
@@ -38,6 +40,7 @@ __version__ = "1.23.0"  # the release of cuDNN frontend whose interface this fol
 
 __all__ = [
     "Graph",
+    "attention_implementation",
     "backend_version",
     "backend_version_string",
     "behavior_note",
@@ -49,6 +52,7 @@ __all__ = [
     "cudnnGraphNotSupportedError",
     "data_type",
     "destroy_handle",
+    "diagonal_alignment",
     "get_stream",
     "graph",
     "graph_cache",

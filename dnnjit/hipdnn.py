@@ -1,10 +1,12 @@
 """hipDNN's Python interface: `import dnnjit.hipdnn as hipdnn`. docs/migration.md lists what differs."""
 
+from dnnjit import attention_implementation as AttentionImplementation
 from dnnjit import behavior_note as BehaviorNote
 from dnnjit import build_plan_policy as BuildPlanPolicy
 from dnnjit import convolution_mode as ConvolutionMode
 from dnnjit import data_type as DataType
 from dnnjit import destroy_handle, get_stream, set_stream
+from dnnjit import diagonal_alignment as DiagonalAlignment
 from dnnjit import heur_mode as HeuristicMode
 from dnnjit import norm_forward_phase as NormFwdPhase
 from dnnjit import padding_mode as PaddingMode
@@ -28,6 +30,8 @@ from dnnjit.frontends.hipdnn.attributes import (
     ResampleFwdAttributes,
     RMSNormAttributes,
     RMSNormBackwardAttributes,
+    SdpaAttributes,
+    SdpaBackwardAttributes,
 )
 from dnnjit.frontends.hipdnn.graph import HipdnnGraph as Graph
 from dnnjit.frontends.hipdnn.objects import (
@@ -46,6 +50,7 @@ ConvolutionDgradAttributes = ConvDgradAttributes
 ConvolutionWgradAttributes = ConvWgradAttributes
 
 __all__ = [
+    "AttentionImplementation",
     "BatchnormAttributes",
     "BatchnormBackwardAttributes",
     "BatchnormInferenceAttributes",
@@ -61,6 +66,7 @@ __all__ = [
     "ConvolutionWgradAttributes",
     "DataType",
     "DeviceBuffer",
+    "DiagonalAlignment",
     "Error",
     "ErrorCode",
     "Graph",
@@ -82,6 +88,8 @@ __all__ = [
     "ResampleBwdAttributes",
     "ResampleFwdAttributes",
     "ResampleMode",
+    "SdpaAttributes",
+    "SdpaBackwardAttributes",
     "Tensor",
     "create_handle",
     "destroy_handle",

@@ -173,8 +173,8 @@ def test_what_cannot_be_honoured_is_refused():
         graph.neg(x, FLOAT, "a", name="b")
     with pytest.raises(TypeError, match="too many positional"):
         graph.neg(x, FLOAT, "a", 1)
-    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="ragged"):
-        graph.tensor([1], [1], ragged_offset=x)
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="reordered"):
+        graph.tensor([1], [1], reordering_type=cudnn.tensor_reordering.F16x16)
     with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="overridden"):
         graph.execute({}, 0, override_uids=[1], override_shapes=[[2]], override_strides=[[1]])
     with pytest.raises(dnnjit.GraphError, match="create_kernel_cache"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -36,6 +37,8 @@ _WITHOUT_EFFECT = {"matmul": "padding", "concatenate": "in_place_index"}
 _RESULT_NAMES = {
     "rmsnorm_backward": {"::DSCALE": "::Dscale", "::DBIAS": "::Dbias"},
     "genstats": {"::SUM": "_sum_output", "::SQ_SUM": "_sq_sum_output"},
+    "sdpa": {"::STATS": "::Stats"},
+    "sdpa_backward": {"::DQ": "::dQ", "::DK": "::dK", "::DV": "::dV"},
 }
 
 
@@ -57,13 +60,26 @@ def _geometry(operation: str, values: Sequence[Any], keywords: Keywords) -> Keyw
     return _named(operation, (*names, "convolution_mode"), values, keywords)
 
 
+def _attention(operation: str, values: Sequence[Any], keywords: Keywords) -> Keywords:
+    """Its parameters are cuDNN's already."""
+    keywords = _named(operation, list(inspect.signature(getattr(Graph, operation)).parameters)[1:], values, keywords)
+    if operation == "sdpa" and (keywords.get("generate_stats") is None) == (keywords.get("is_inference") is None):
+        raise GraphError("sdpa takes exactly one of generate_stats and its opposite, is_inference")
+    dropout = keywords.get("dropout")
+    if not (isinstance(dropout, Sequence) and dropout and isinstance(dropout[0], numbers.Real)):
+        keywords.pop("rng_dump", None)  # there are no random numbers, and scripts then bind no array to it
+    return keywords
+
+
 def _in_cudnns_order(operation: str) -> Callable[..., Any]:
     """The arguments' types tell cuDNN's positional order from dnnjit's, so both are taken."""
     method = getattr(Graph, operation)
 
     @functools.wraps(method)
     def add(self: PyGraph, *arguments: Any, **keywords: Any) -> Any:
-        if at := next((at for at, given in enumerate(arguments) if isinstance(given, DataType)), 0):
+        if operation in ("sdpa", "sdpa_backward"):
+            arguments, keywords = (), _attention(operation, arguments, keywords)
+        elif at := next((at for at, given in enumerate(arguments) if isinstance(given, DataType)), 0):
             names = ("compute_data_type", *_AFTER_THE_TYPE.get(operation, ["name"]))
             arguments, keywords = arguments[:at], _named(operation, names, arguments[at:], keywords)
         if operation.startswith("conv_"):
@@ -140,10 +156,15 @@ class PyGraph(Graph):
         *,
         alignment: int = 16,
     ) -> Tensor:
-        if ragged_offset is not None or choice(TensorReordering, reordering_type) is not TensorReordering.NONE:
-            raise NotSupportedError("dnnjit has neither ragged nor reordered tensors")
+        if choice(TensorReordering, reordering_type) is not TensorReordering.NONE:
+            raise NotSupportedError("dnnjit has no reordered tensors")
+        offsets = None if ragged_offset is None else self._own(ragged_offset, "ragged_offset")
         flags = is_virtual, is_pass_by_value
-        return super().tensor(dim, stride, data_type, *flags, name=name, uid=uid, alignment=alignment)
+        tensor = super().tensor(dim, stride, data_type, *flags, name=name, uid=uid, alignment=alignment)
+        return tensor.set_ragged_offset(offsets)
+
+    def _own(self, given: object, what: str) -> Tensor:
+        return self._tensor(self._operand(given, what) if isinstance(given, Tensor) else given, what)
 
     def tensor_like(self, template: object = None, name: str = "", *, input: object = None) -> Tensor:
         """On a GPU, a host array of one element declares a number that is passed by value."""
@@ -174,6 +195,8 @@ class PyGraph(Graph):
             elif uid in self._automatic_uids or uid not in self._tensors:
                 self._automatic_uids.add(copy.set_uid(uid).get_uid())
             self._adopted[given] = copy
+            if declared.ragged_offset:
+                copy.set_ragged_offset(self._own(declared.ragged_offset, label))
         return self._adopted[given]
 
     def find_tensor(self, name_or_uid: str | int) -> Tensor:
@@ -251,3 +274,5 @@ class PyGraph(Graph):
 
 for _operation in set(OPERATION_NAMES) - vars(PyGraph).keys():
     setattr(PyGraph, _operation, _in_cudnns_order(_operation))
+for _suffix in ("", "_backward"):
+    setattr(PyGraph, f"scaled_dot_product_flash_attention{_suffix}", getattr(PyGraph, f"sdpa{_suffix}"))

@@ -51,6 +51,7 @@ class GraphWrapper:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        name = name.replace("scaled_dot_product_flash_attention", "sdpa")
         return functools.partial(self._add, name) if name in OPERATION_NAMES else getattr(self._graph, name)
 
     def _tensor(self, given: object) -> object:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
 from dnnjit._dtypes import DataType
+from dnnjit.operations.attention.arguments import AttentionImplementation, DiagonalAlignment
 from dnnjit.operations.convolution import ConvolutionMode
 
 # What a getter gives before its setter is called, where that is not None.
@@ -15,6 +17,12 @@ _UNSET: dict[str, Any] = {
     "has_dbias": False,
     "is_deterministic": False,
     "normalized_dim_count": 0,
+    **dict.fromkeys(
+        ("alibi_mask", "padding_mask", "causal_mask", "causal_mask_bottom_right", "unfuse_fma_hint"), False
+    ),
+    "diagonal_alignment": DiagonalAlignment.TOP_LEFT,
+    "implementation": AttentionImplementation.AUTO,
+    "mma_core_mode": DataType.NOT_SET,
 }
 
 
@@ -45,12 +53,16 @@ class Attributes:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {"name": "", "compute_data_type": DataType.NOT_SET}
 
-    def __init_subclass__(cls, ports: str, **fields: str) -> None:
+    def __init_subclass__(cls, ports: str, plain: str = "", **fields: str) -> None:
         """Each keyword is a field, and its value the keywords that it fills; "" stands for its own name.
 
         `ports` fill nothing: as in hipDNN, the tensors that an operation is given and makes take their place.
+        `plain` fields can also be read and assigned as attributes.
         """
         cls._ports = tuple(ports.split())
+        for field in plain.split():
+            setattr(cls, field, property(_getter(field), _setter((field,))))
+        fields = dict.fromkeys(plain.split(), "") | fields
         for field, filled in (dict.fromkeys(("name", "compute_data_type", *cls._ports), "") | fields).items():
             keywords = tuple(filled.split() or [field])
             setattr(cls, f"set_{field}", _setter(keywords))
@@ -141,3 +153,65 @@ class RMSNormBackwardAttributes(Attributes, ports=f"{_GRADIENTS} inv_rms", compu
     def has_dbias(self, value: bool) -> Self:
         self._values["has_dbias"] = value
         return self
+
+
+_MASKS = (
+    "alibi_mask padding_mask causal_mask causal_mask_bottom_right dropout_probability attn_scale_value"
+    " left_bound right_bound diagonal_alignment"
+)
+_TENSORS = ("bias", "seq_len_q", "seq_len_kv", "seed", "offset", "dropout_mask", "dropout_scale", "sink_token")
+_ATTENTION = dict.fromkeys((*_TENSORS, "rng_dump"), "") | {
+    "diagonal_band_left_bound": "left_bound",
+    "diagonal_band_right_bound": "right_bound",
+}
+EIGHT_BIT_PORTS = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o", "amax_s", "amax_o")
+
+
+class _Attention(Attributes, ports=""):
+    """Its keywords are the ports of dnnjit's operation, and the keys of hipDNN's JSON."""
+
+    def set_attn_scale(self, scale: Any) -> Self:
+        """A number or a tensor, whichever was set last."""
+        is_number = isinstance(scale, numbers.Real)
+        self._values |= {"scale": None, "attn_scale_value": float(scale)} if is_number else {"scale": scale}
+        return self
+
+    def get_attn_scale(self) -> Any:
+        return self._values.get("scale")
+
+    def set_dropout(self, *given: Any) -> Self:
+        """(probability, seed, offset), or (mask, scale), to which a backward pass may add the scale's inverse."""
+        if len(given) == 3 and isinstance(given[0], numbers.Real):
+            self._values.update(zip(("dropout_probability", "seed", "offset"), given))
+        elif len(given) in (2, 3) and not isinstance(given[0], numbers.Real):
+            self._values.update(zip(("dropout_mask", "dropout_scale", "dropout_scale_inv"), given))
+        else:
+            raise TypeError("set_dropout takes (probability, seed, offset) or (mask, scale)")
+        return self
+
+
+class SdpaAttributes(
+    _Attention,
+    ports="q k v o stats",
+    plain=f"{_MASKS} generate_stats max_seq_len_kv mma_core_mode implementation unfuse_fma_hint",
+    **_ATTENTION,
+    **dict.fromkeys(("page_table_k", "page_table_v", "block_mask", "max", "sum_exp", *EIGHT_BIT_PORTS), ""),
+    paged_attention_k_table="page_table_k",
+    paged_attention_v_table="page_table_v",
+    paged_attention_max_seq_len_kv="max_seq_len_kv",
+    logit_max="max",
+    score_sum_exp="sum_exp",
+    unfuse_fma="unfuse_fma_hint",
+): ...
+
+
+class SdpaBackwardAttributes(
+    _Attention,
+    ports="q k v o do stats dq dk dv",
+    plain=f"{_MASKS} is_deterministic_algorithm max_total_seq_len_q max_total_seq_len_kv",
+    **_ATTENTION,
+    dropout_scale_inv="",
+    dbias="",
+    dsink_token="",
+    deterministic_algorithm="is_deterministic_algorithm",
+): ...

@@ -11,15 +11,17 @@ from typing import Any, Self
 from dnnjit import _errors
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError, NotSupportedError
-from dnnjit.frontends.hipdnn.attributes import Attributes
+from dnnjit.frontends.hipdnn.attributes import EIGHT_BIT_PORTS, Attributes
 from dnnjit.frontends.hipdnn.objects import DeviceBuffer, Error, ErrorCode, Knob, KnobSetting, Tensor
 from dnnjit.frontends.shared.callers import leaves, mapped
 from dnnjit.graph.enums import BuildPlanPolicy, KnobType
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.json.ranks import fit_parameters
+from dnnjit.graph.tensor import Declared
 from dnnjit.graph.tensor import Tensor as CoreTensor
 from dnnjit.operations import OPERATION_NAMES, OPERATIONS
+from dnnjit.operations.attention import json_form as attention
 from dnnjit.operations.normalization import NormForwardPhase
 from dnnjit.operations.pooling import ResampleMode
 from dnnjit.runtime.arrays import describe
@@ -32,6 +34,8 @@ _ORDER = {
     "rmsnorm": ("input", "scale"),
     "resample_bwd": ("loss", "index"),
     "batchnorm_inference_variance_ext": ("input", "mean", "variance", "scale", "bias", "epsilon"),
+    "sdpa": ("q", "k", "v"),
+    "sdpa_backward": ("q", "k", "v", "o", "do", "stats"),
 }
 _REQUIRED = {
     "pointwise": ("mode",),
@@ -43,6 +47,12 @@ _REQUIRED = {
     "layernorm_backward": ("mean", "inv_variance"),
 }
 _RESULTS = {name: len(operation.outputs) for name, operation in OPERATIONS.items() if len(operation.outputs) > 1}
+_RESULTS |= {"sdpa": 2, "sdpa_backward": 3}
+# Attention's other results are tensors that the caller makes: under the attributes' names, and then dnnjit's.
+_GIVEN_RESULTS = (
+    *("max", "sum_exp", "rng_dump", "dbias", "dsink_token"),
+    *("score_max", "score_sum_exp", "dBias", "dSink_token"),
+)
 _AVERAGES = (ResampleMode.AVGPOOL_EXCLUDE_PADDING, ResampleMode.AVGPOOL_INCLUDE_PADDING)
 _KNOBS = {"dnnjit.tile": KnobType.TILE, "dnnjit.split_k": KnobType.SPLIT_K}
 _BENCHMARKING = Knob("global.benchmarking", "time the plans when building, and keep the fastest", 0, 1)
@@ -94,6 +104,9 @@ class _Call:
             self.operation == "resample" and not self.keywords.get("generate_index")
         ):
             return 1
+        if self.operation == "sdpa":
+            is_inference = self.keywords.get("is_inference", next(iter(self.arguments[3:]), None))
+            return 2 if self.keywords.get("generate_stats") or is_inference is False else 1
         if self.operation == "batchnorm" and not (self.keywords.get("in_running_mean") or any(self.arguments[3:4])):
             return 3
         if self.operation == "rmsnorm_backward" and not (self.keywords.get("has_dbias") or any(self.arguments[4:5])):
@@ -105,6 +118,8 @@ class _Call:
         for key in _REQUIRED.get(self.operation, ()) if self.has_attributes else ():
             if key not in keywords:
                 raise _NotSet(f"the attributes of {keywords['name'] or self.operation} have no {key}")
+        if self.has_attributes and self.operation.startswith("sdpa"):
+            return self._attend(graph, mapped(twin, keywords))
         keywords.pop("is_deterministic", None)  # dnnjit always is
         if self.operation == "layernorm_backward":
             keywords.pop("epsilon", None)  # it is part of inv_variance
@@ -112,13 +127,25 @@ class _Call:
         results = getattr(graph, self.operation)(*mapped(twin, self.arguments), **mapped(twin, keywords))
         return results if isinstance(results, tuple) else [results]
 
+    def _attend(self, graph: Graph, given: dict[str, Any]) -> Sequence[Any]:
+        if port := next((port for port in EIGHT_BIT_PORTS if port in given), None):
+            raise NotSupportedError(f"dnnjit's sdpa has no {port!r} tensor, since it has no 8-bit floats")
+        if port := next((port for port in _ORDER[self.operation] if port not in given), None):
+            raise _NotSet(f"{given['name'] or self.operation} has no {port}")
+        attention.require_seed(given)
+        made = ("o", "stats")[: self.result_count()] if self.operation == "sdpa" else ("dq", "dk", "dv")
+        wanted = {port: given.get(port) for port in _GIVEN_RESULTS} | dict.fromkeys(made, True)
+        options = {key: given[key] for key in ("name", "compute_data_type")}
+        results = attention.add_node(graph, self.operation, given, wanted, options)
+        return [results[port] for port in made]
 
-def _declare(twin: CoreTensor, tensor: Tensor) -> None:
+
+def _declare(twin: CoreTensor, tensor: Tensor, twin_of: Callable[[Any], Any]) -> None:
     for key, value in tensor._given.items():
         if key == "value":
             twin._declare(value=value)
         elif value is not None:
-            getattr(twin, f"set_{key}")(value)
+            getattr(twin, f"set_{key}")(twin_of(value))
 
 
 class HipdnnGraph:
@@ -187,13 +214,17 @@ class HipdnnGraph:
             if isinstance(given, Tensor) and given not in twins:
                 if not given.get_dim():
                     raise _NotSet(f"the tensor {given.get_name()!r} has no dimensions")
-                _declare(twins.setdefault(given, graph.tensor([1])), given)
+                given._graphs.add(self)
+                _declare(twins.setdefault(given, graph.tensor([1])), given, twin)
             return twins[given] if isinstance(given, Tensor) else given
 
         for call in self._calls:
+            for tensor in filter(None, map(call.keywords.get, _GIVEN_RESULTS)):  # which need no dimensions
+                if tensor not in twins:
+                    _declare(twins.setdefault(tensor, graph._new_tensor("", Declared())), tensor, twin)
             for tensor, made in zip(call.results, call.replay(graph, twin)):
                 if tensor:
-                    _declare(twins.setdefault(tensor, made), tensor)
+                    _declare(twins.setdefault(tensor, made), tensor, twin)
         fit_parameters(graph._nodes, [call.keywords.get("normalized_dim_count", 0) for call in self._calls])
         graph.validate()
         for tensor, made in twins.items():

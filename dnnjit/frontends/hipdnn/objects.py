@@ -156,6 +156,15 @@ class Tensor:
     def set_alignment(self, alignment: int) -> Self:
         return self._set("alignment", alignment)
 
+    def set_ragged_offset(self, offsets: Tensor | None) -> Self:
+        return self._set("ragged_offset", offsets)
+
+    def get_ragged_offset(self) -> Tensor | None:
+        return self._given.get("ragged_offset")
+
+    def set_is_pass_by_value(self, is_pass_by_value: bool) -> Self:
+        return self._set("is_pass_by_value", is_pass_by_value)
+
     def set_is_virtual(self, is_virtual: bool) -> Self:
         return self._set("is_virtual", is_virtual)
 
