@@ -8,8 +8,10 @@ from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role
 from dnnjit.compiler.fusion import Fused, fuse
 from dnnjit.ir.anchors import Define, Stage
+from dnnjit.ir.index import Index
 from dnnjit.ir.value import Ragged, Value
 from dnnjit.operations import OPERATIONS
+from dnnjit.operations.attention.ports import ragged_tensors
 from dnnjit.operations.lowering import Lowering
 
 
@@ -23,11 +25,12 @@ def fused_kernels(spec: GraphSpec, values: Sequence[Value], *, is_gpu: bool) -> 
 
 def _ragged(spec: GraphSpec, values: list[Value]) -> list[Value]:
     for node in spec.nodes if spec.ragged else ():
-        ports = OPERATIONS[node.op].by_name(node.inputs, node.outputs)
-        for name, lengths in OPERATIONS[node.op].ragged_ports.items():
-            if (at := ports.get(name)) is not None and (starts := spec.tensors[at].ragged_offset) is not None:
-                own = {field.name: getattr(values[at], field.name) for field in fields(Value)}
-                values[at] = Ragged(**own, starts=values[starts], lengths=values[ports[lengths]])
+        for port, at, starts, lengths, page in ragged_tensors(spec, node):
+            own = {field.name: getattr(values[at], field.name) for field in fields(Value)}
+            longest = Index.of(node.attrs["max_seq_len_kv"]) if port.startswith("page") else values[at].dims[2]
+            values[at] = Ragged(
+                **own, starts=values[starts], lengths=values[lengths], longest=longest, tokens_a_row=page
+            )
     return values
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
 from dnnjit.operations import OPERATIONS
+from dnnjit.operations.attention.ports import RaggedTensor, ragged_tensors
 
 _MOST_PADDING = 8  # tokens: enough to check the mask, and too few to change a timing
 
@@ -24,12 +25,8 @@ def _attentions(spec: GraphSpec) -> Iterator[tuple[NodeSpec, dict[str, int]]]:
             yield node, {name: at for name, at in ports.items() if at is not None}
 
 
-def _ragged(spec: GraphSpec) -> Iterator[tuple[int, int, int]]:
-    """Each ragged tensor, its offsets and its lengths."""
-    for node, ports in _attentions(spec):
-        for name, at in ports.items():
-            if (offsets := spec.tensors[at].ragged_offset) is not None:
-                yield at, offsets, ports[OPERATIONS[node.op].ragged_ports[name]]
+def _ragged(spec: GraphSpec) -> Iterator[RaggedTensor]:
+    return (x for node in spec.nodes for x in ragged_tensors(spec, node))
 
 
 def _room(tensor: TensorSpec, lengths: Any) -> Any:
@@ -62,9 +59,9 @@ def drawn(spec: GraphSpec, given: Mapping[int, ArrayLike], rng: np.random.Genera
                 found[ports[name]] = found.get(ports[name], pages) % dims[side][0]
         found |= {ports[name]: value for name, value in own.items() if name in ports}
     rooms: dict[int, Any] = {}
-    for at, offsets, lengths in _ragged(spec):
-        room = _room(spec.tensors[at], _flat(spec, {**found, **given}, lengths))
-        rooms[offsets] = np.maximum(rooms.get(offsets, 0), room)
+    for x in _ragged(spec):
+        room = _room(spec.tensors[x.tensor], x.rows(_flat(spec, {**found, **given}, x.lengths)))
+        rooms[x.offsets] = np.maximum(rooms.get(x.offsets, 0), room)
     return found | {at: np.cumsum([0, *room]).reshape(spec.tensors[at].dims) for at, room in rooms.items()}
 
 
@@ -75,8 +72,8 @@ def _flat(spec: GraphSpec, values: Mapping[int, ArrayLike], at: int) -> Any:
 def samples(spec: GraphSpec, values: Mapping[int, ArrayLike]) -> dict[int, list[tuple[int, int]]]:
     """For each ragged tensor, where each sample starts and its length."""
     return {
-        at: list(zip(_flat(spec, values, offsets).tolist(), _flat(spec, values, lengths).tolist()))
-        for at, offsets, lengths in _ragged(spec)
+        x.tensor: list(zip(_flat(spec, values, x.offsets).tolist(), x.rows(_flat(spec, values, x.lengths)).tolist()))
+        for x in _ragged(spec)
     }
 
 

@@ -88,6 +88,11 @@ class Ragged(Value):
 
     starts: Value
     lengths: Value
+    longest: Index  # of those
+    tokens_a_row: int = 1
+
+    def _rows(self, sample: Index) -> Index:
+        return (length_of(self.lengths, sample, self.longest) + (self.tokens_a_row - 1)) // self.tokens_a_row
 
     @functools.cached_property
     def _capacity(self) -> Index:
@@ -96,7 +101,7 @@ class Ragged(Value):
         return Lookup("capacity", given, ZERO, self.span + 1).index
 
     def _start(self, sample: Index) -> Lookup:
-        length = length_of(self.lengths, sample, self.dims[2])
+        length = self._rows(sample)
         last = Value.offset(self, [ZERO, self.dims[1] - 1, length - 1, self.dims[3] - 1])
         # A sample starts at a token, and so is as well aligned as one.
         steps = (stride.multiple_of for dim, stride in zip(self.dims[1:3], self.strides[1:3]) if dim != 1)
@@ -108,8 +113,7 @@ class Ragged(Value):
         return start.index * start.unit + super().offset([ZERO, *coords[1:]])
 
     def guard(self, coords: Sequence[Index]) -> Guard:
-        length = length_of(self.lengths, coords[0], self.dims[2])
-        return guard([below(coords[2], length), self._start(coords[0]).is_valid])
+        return guard([below(coords[2], self._rows(coords[0])), self._start(coords[0]).is_valid])
 
     @functools.cached_property
     def span(self) -> Index:

@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -170,9 +171,11 @@ class Executor:
             spec = self._plan.tensors[position]
             if spec.role is not Role.INPUT or position not in self._launcher.tensor_slots:
                 return None
+            if position in capacities:
+                spec = replace(spec, dims=(capacities[position],), strides=(1,))
             return staging.fetched(self._device, spec, addresses[position], stream)
 
-        return next(indices.problems(self._plan.spec, self._names.labels, read, capacities), None)
+        return indices.Inquiry(self._plan.spec, self._names.labels, read, capacities).first_problem()
 
     def _wait_for(self, given: Iterable[Array], stream: int) -> set[int]:
         """Gives the other streams that the arrays' libraries work on, which in their turn must wait for this one."""

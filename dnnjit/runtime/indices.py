@@ -4,82 +4,98 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from dnnjit._spec import GraphSpec, NodeSpec, Role
+from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.operations import OPERATIONS
+from dnnjit.operations.attention.ports import ragged_tensors
 
-_SIDES = {"seq_len_q": "queries", "seq_len_kv": "keys"}
-_TABLES = {"page_table_k": "k", "page_table_v": "v"}
+_INDEX_PORTS = ("seq_len_q", "seq_len_kv", "page_table_k", "page_table_v")
 
 
 def _ports(node: NodeSpec) -> dict[str, int]:
     return {name: at for name, at in OPERATIONS[node.op].by_name(node.inputs, node.outputs).items() if at is not None}
 
 
-def looked_up(spec: GraphSpec) -> set[int]:
+def _looked_up(spec: GraphSpec) -> set[int]:
     """The positions of lengths, page tables and ragged offsets."""
-    found = {at for node in spec.nodes for name, at in _ports(node).items() if name in _SIDES or name in _TABLES}
+    found = {at for node in spec.nodes for name, at in _ports(node).items() if name in _INDEX_PORTS}
     return found | {offsets for _, offsets in spec.ragged}
 
 
 def only_looked_up(spec: GraphSpec) -> set[int]:
-    """Those of them that are read an element at a time, and so need no more alignment than an element has."""
-    ports = (port for node in spec.nodes for port in _ports(node).items())
-    return looked_up(spec) - {at for name, at in ports if name not in _SIDES and name not in _TABLES}
+    """The tensors that are read an element at a time, and so need no more alignment than an element has."""
+    return _looked_up(spec) - {at for x in spec.nodes for name, at in _ports(x).items() if name not in _INDEX_PORTS}
 
 
 def suspicion(spec: GraphSpec, labels: Sequence[str]) -> str:
     """What can be said without the tensors' contents."""
-    names = " or ".join(labels[at] for at in sorted(looked_up(spec)))
+    names = " or ".join(labels[at] for at in sorted(_looked_up(spec)))
     return f"a length, page number or ragged offset in {names} was out of range, so attention's results are wrong"
 
 
-def problems(
-    spec: GraphSpec, labels: Sequence[str], read: Callable[[int], NDArray[Any] | None], capacities: Mapping[int, int]
-) -> Iterator[str]:
-    """The bad elements. `read` gives an input's contents, if they can be had."""
-    misaligned = []
-    for node in spec.nodes:
-        ports, lengths = _ports(node), {}
-        for name, side in _SIDES.items():
-            if name not in ports or spec.tensors[ports[name]].role is not Role.INPUT:
-                continue
-            if (found := read(ports[name])) is None:
-                continue
-            longest = spec.tensors[ports["q" if side == "queries" else "k"]].dims[2]
-            longest = (side == "keys" and node.attrs["max_seq_len_kv"]) or longest
-            lengths[name] = found.ravel().tolist()
-            for sample, length in enumerate(lengths[name]):
+class Inquiry(NamedTuple):
+    """A call's indices, checked on the host by the kernels' rules."""
+
+    spec: GraphSpec
+    labels: Sequence[str]
+    read: Callable[[int], NDArray[Any] | None]  # an input's contents if they can be had, and flat if it is ragged
+    capacities: Mapping[int, int]
+
+    def first_problem(self) -> str | None:
+        """Each check trusts those before it. Alignment is last, since kernels with run-time sizes may ask for less."""
+        checks = (self._lengths, self._starts, self._pages, self._alignments)
+        return next((problem for check in checks for node in self.spec.nodes for problem in check(node)), None)
+
+    def _numbers(self, position: int | None) -> list[int]:
+        found = None if position is None else self.read(position)
+        return [] if found is None else found.ravel().tolist()
+
+    def _lengths(self, node: NodeSpec) -> Iterator[str]:
+        ports = _ports(node)
+        for name, port, what in (("seq_len_q", "q", "queries"), ("seq_len_kv", "k", "keys")):
+            for sample, length in enumerate(self._numbers(ports.get(name))):
+                longest = (port == "k" and node.attrs["max_seq_len_kv"]) or self.spec.tensors[ports[port]].dims[2]
                 if not 0 <= length <= longest:
-                    yield f"{labels[ports[name]]} gives sample {sample} {length} {side}, where 0 to {longest} fit"
+                    label = self.labels[ports[name]]
+                    yield f"{label} has {length} for sample {sample}, which may have 0 to {longest} {what}"
 
-        for name, paged in _TABLES.items():
-            if name in ports and "seq_len_kv" in lengths and (table := read(ports[name])) is not None:
-                count, _, size, _ = spec.tensors[ports[paged]].dims
-                for sample, length in enumerate(lengths["seq_len_kv"]):
-                    for place, page in enumerate(table[sample].ravel()[: -(-length // size)].tolist()):
-                        if not 0 <= page < count:
-                            yield (
-                                f"{labels[ports[name]]} has the page number {page} at place {place} of sample "
-                                f"{sample}, but {labels[ports[paged]]} has the pages 0 to {count - 1}"
-                            )
+    def _samples(self, node: NodeSpec) -> Iterator[tuple[int, int, int, str]]:
+        """For each sample that is not empty: its ragged tensor, its start, its rows, and how to speak of it."""
+        for x in ragged_tensors(self.spec, node):
+            for sample, (start, length) in enumerate(zip(self._numbers(x.offsets), self._numbers(x.lengths))):
+                if length and x.tensor in self.capacities:
+                    said = f"{self.labels[x.offsets]} starts sample {sample} of {self.labels[x.tensor]}"
+                    yield x.tensor, start, x.rows(length), f"{said} at element {start}"
 
-        for name, own in OPERATIONS[node.op].ragged_ports.items():
-            if (at := ports.get(name)) not in capacities or at is None or own not in lengths:
-                continue
-            x = spec.tensors[at]
-            if x.ragged_offset is None or (starts := read(x.ragged_offset)) is None:
-                continue
+    def _starts(self, node: NodeSpec) -> Iterator[str]:
+        for at, start, rows, said in self._samples(node):
+            x, capacity = self.spec.tensors[at], self.capacities[at]
+            span = 1 + sum((dim - 1) * step for dim, step in zip((x.dims[1], rows, x.dims[3]), x.strides[1:]))
+            if not 0 <= start <= capacity - span:
+                yield f"{said}, but the sample spans {span} elements and the tensor has {capacity}"
+
+    def _alignments(self, node: NodeSpec) -> Iterator[str]:
+        for at, start, _, said in self._samples(node):
+            x = self.spec.tensors[at]
             steps = (stride for dim, stride in zip(x.dims[1:3], x.strides[1:3]) if dim > 1)
-            unit = math.gcd(max(1, x.alignment // x.dtype.itemsize), x.dims[3], *steps)
-            for sample, (start, length) in enumerate(zip(starts.ravel().tolist(), lengths[own])):
-                span = 1 + sum((dim - 1) * step for dim, step in zip((x.dims[1], length, x.dims[3]), x.strides[1:]))
-                said = f"{labels[x.ragged_offset]} starts sample {sample} of {labels[at]} at element {start}"
-                if length and not 0 <= start <= capacities[at] - span:
-                    yield f"{said}, but its {length} tokens span {span} elements, and there are {capacities[at]}"
-                elif length and start % unit:
-                    misaligned.append(f"{said}, which is no multiple of {unit}: offsets count elements, not tokens")
-    yield from misaligned  # last, since a kernel with run-time sizes may ask for less
+            if start % (unit := math.gcd(max(1, x.alignment // x.dtype.itemsize), x.dims[3], *steps)):
+                yield f"{said}, which is no multiple of {unit}: offsets count elements, not tokens"
+
+    def _pages(self, node: NodeSpec) -> Iterator[str]:
+        ports = _ports(node)
+        for paged in "kv":
+            if (at := ports.get(f"page_table_{paged}")) is None or (table := self.read(at)) is None:
+                continue
+            own, (count, _, size, _) = self.spec.tensors[at], self.spec.tensors[ports[paged]].dims
+            starts = self._numbers(own.ragged_offset)
+            for sample, length in enumerate(self._numbers(ports["seq_len_kv"])):
+                row = table[starts[sample] :: own.strides[2] or 1] if starts else table[sample].ravel()
+                for place, page in enumerate(row[: -(-length // size)].tolist()):
+                    if not 0 <= page < count:
+                        yield (
+                            f"{self.labels[at]} has {page} for page {place} of sample {sample}, "
+                            f"but {self.labels[ports[paged]]} has the pages 0 to {count - 1}"
+                        )

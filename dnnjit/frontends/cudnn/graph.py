@@ -19,6 +19,7 @@ from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache, Reshap
 from dnnjit.frontends.cudnn.packs import CudnnExecutor
 from dnnjit.graph.engines import Candidate
 from dnnjit.graph.graph import Graph
+from dnnjit.graph.inference import Resolved
 from dnnjit.graph.tensor import Declared, Tensor
 from dnnjit.operations import OPERATION_NAMES
 from dnnjit.operations.arguments import choice
@@ -60,7 +61,7 @@ def _geometry(operation: str, values: Sequence[Any], keywords: Keywords) -> Keyw
     return _named(operation, (*names, "convolution_mode"), values, keywords)
 
 
-def _attention(operation: str, values: Sequence[Any], keywords: Keywords) -> Keywords:
+def _attention(graph: PyGraph, operation: str, values: Sequence[Any], keywords: Keywords) -> Keywords:
     """Its parameters are cuDNN's already."""
     keywords = _named(operation, list(inspect.signature(getattr(Graph, operation)).parameters)[1:], values, keywords)
     if operation == "sdpa" and (keywords.get("generate_stats") is None) == (keywords.get("is_inference") is None):
@@ -68,6 +69,10 @@ def _attention(operation: str, values: Sequence[Any], keywords: Keywords) -> Key
     dropout = keywords.get("dropout")
     if not (isinstance(dropout, Sequence) and dropout and isinstance(dropout[0], numbers.Real)):
         keywords.pop("rng_dump", None)  # there are no random numbers, and scripts then bind no array to it
+    is_causal = keywords.get("use_causal_mask") or keywords.get("use_causal_mask_bottom_right")
+    if keywords.get("use_alibi_mask") and not is_causal and keywords.get("diagonal_band_right_bound") != 0:
+        del keywords["use_alibi_mask"]
+        graph._refusal = "use_alibi_mask needs a causal mask, or a diagonal_band_right_bound of 0"
     return keywords
 
 
@@ -78,7 +83,7 @@ def _in_cudnns_order(operation: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def add(self: PyGraph, *arguments: Any, **keywords: Any) -> Any:
         if operation in ("sdpa", "sdpa_backward"):
-            arguments, keywords = (), _attention(operation, arguments, keywords)
+            arguments, keywords = (), _attention(self, operation, arguments, keywords)
         elif at := next((at for at, given in enumerate(arguments) if isinstance(given, DataType)), 0):
             names = ("compute_data_type", *_AFTER_THE_TYPE.get(operation, ["name"]))
             arguments, keywords = arguments[:at], _named(operation, names, arguments[at:], keywords)
@@ -111,6 +116,7 @@ class PyGraph(Graph):
     """docs/migration.md lists how it differs from dnnjit.Graph."""
 
     _new_inference = CudnnInference
+    _refusal = ""  # which waits for validation, where scripts that have a fallback look for it
 
     def __init__(
         self,
@@ -211,6 +217,11 @@ class PyGraph(Graph):
         """VIEW_ONLY reads the input's memory with the result's strides; LOGICAL keeps the row-major order."""
         method = Graph.view if choice(ReshapeMode, reshape_mode) is ReshapeMode.VIEW_ONLY else Graph.reshape
         return method(self, input, name=name or f"reshape_{len(self._nodes)}", **options)
+
+    def _resolved(self) -> Resolved:
+        if self._refusal:
+            raise NotSupportedError(self._refusal)
+        return super()._resolved()
 
     def _names(self) -> Names:
         positions, labels = super()._names()

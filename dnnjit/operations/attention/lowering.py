@@ -57,9 +57,9 @@ class _Attention:
         x, side = getattr(self.ports, port), int(port in "kv")
         sample, place, conditions = at[0], at[2 + side], self.inside(side, at)
         if table := self.tables.get(port):
-            offset = table.offset([sample, ZERO, place // x.dims[2]])
+            entry = [sample, ZERO, place // x.dims[2], ZERO]
             is_used = below(place // x.dims[2] * x.dims[2], self.length(1, sample))
-            page = Lookup("page", table, offset, x.dims[0], guard([is_used]))
+            page = Lookup("page", table, table.offset(entry), x.dims[0], guard([is_used, *table.guard(entry)]))
             sample, place, conditions = page.index, place % x.dims[2], [*conditions, page.is_valid]
         coords = [sample, at[1] // (self.heads // x.dims[1].const), place, feature]
         return scalar.where(conditions, self.node.read(x, coords, self.dtype), scalar.zero(self.dtype))

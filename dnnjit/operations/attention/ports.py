@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.operations.entry import OPERATIONS
 
 # A score function is ordinary nodes: from sdpa_scores' result, which is raw_score, to the tensor that is score.
@@ -22,7 +23,28 @@ BACKWARD = (
 )
 PACKED = ("scores", "stats", "max", "sum_exp", "rng_dump", "dbias", "dsink_token", "dscore")
 RAGGED = dict.fromkeys(("q", "o", "do", "dq", "stats", "dstats", "max", "sum_exp"), "seq_len_q")
-RAGGED |= dict.fromkeys(("k", "v", "dk", "dv"), "seq_len_kv")
+RAGGED |= dict.fromkeys(("k", "v", "dk", "dv", "page_table_k", "page_table_v"), "seq_len_kv")
+
+
+class RaggedTensor(NamedTuple):
+    """The tensors are positions."""
+
+    port: str
+    tensor: int
+    offsets: int
+    lengths: int
+    tokens_a_row: int  # 1, but for a page table
+
+    def rows(self, lengths: Any) -> Any:
+        return -(-lengths // self.tokens_a_row)
+
+
+def ragged_tensors(spec: GraphSpec, node: NodeSpec) -> Iterator[RaggedTensor]:
+    ports = OPERATIONS[node.op].by_name(node.inputs, node.outputs)
+    for name, lengths in OPERATIONS[node.op].ragged_ports.items():
+        if (at := ports.get(name)) is not None and (offsets := spec.tensors[at].ragged_offset) is not None:
+            page = spec.tensors[ports[name[-1]]].dims[2] if name.startswith("page_table") else 1
+            yield RaggedTensor(name, at, offsets, ports[lengths], page)
 
 
 class Ports:
