@@ -30,7 +30,7 @@ from dnnjit.operations.pooling import PaddingMode as padding_mode
 from dnnjit.operations.pooling import ResampleMode as resample_mode
 from dnnjit.operations.reduction import ReductionMode as reduction_mode
 from dnnjit.runtime.buffer import Buffer
-from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream
+from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream, synchronize
 
 if TYPE_CHECKING:
     from dnnjit.frontends.jit.function import jit
@@ -71,6 +71,7 @@ __all__ = [
     "reduction_mode",
     "resample_mode",
     "set_stream",
+    "synchronize",
 ]
 
 

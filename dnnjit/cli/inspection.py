@@ -114,6 +114,7 @@ def _dump(job: Job, device: Device, codes: list[CodeObject | None], folder: Path
     tensors = [
         {"uid": tensor.get_uid(), "name": tensor.get_name(), "role": spec.role.value, "dtype": spec.dtype.value}
         | {"dims": spec.dims, "strides": spec.strides, "nbytes": spec.nbytes, "alignment": spec.alignment}
+        | ({} if spec.ragged_offset is None else {"ragged_offset_uid": resolved.tensors[spec.ragged_offset].get_uid()})
         for tensor, spec in zip(resolved.tensors, resolved.spec.tensors)
         if spec.role not in (Role.VIRTUAL, Role.CONSTANT)
     ]

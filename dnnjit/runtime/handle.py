@@ -123,3 +123,8 @@ def get_stream(handle: Handle) -> int:
     """0, the default stream, until one is set."""
     _ = checked(handle).device
     return handle._stream or 0
+
+
+def synchronize(handle: Handle) -> None:
+    """Wait for the handle's stream. Raises GraphError if a kernel on its GPU has met an index that was out of range."""
+    checked(handle).device.synchronize(get_stream(handle))

@@ -83,3 +83,13 @@ def results(q, k, v, do, queries=QUERIES, keys=KEYS):
 
 def _samples(tokens, lengths):
     return np.split(tokens.astype(np.float64).swapaxes(0, 1), np.cumsum(lengths)[:-1], 1)
+
+
+def dropout(device):
+    """With values that are the identity, o is the weights, and so is dv's transpose when do is the identity too."""
+    g = new_graph(device)
+    q, k, v = (g.tensor([1, 1, 16, 16], name=name) for name in "qkv")
+    o = g.attention(q, k, v, dropout=0.5).set_output(True).set_name("o")
+    g._gradients({o: v}, [v])[0].set_output(True).set_name("dv")
+    eye = np.eye(16, dtype=np.float32)[None, None]
+    return g, {"q": 0 * eye, "k": 0 * eye, "v": eye}

@@ -10,13 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-import dnnjit.cli
-from dnnjit import Buffer, GraphError
+from dnnjit import Buffer, GraphError, cli
 from dnnjit.graph.verification import Trial
-from dnnjit.runtime.handle import Handle
 from tests.runtime import ragged
-from tests.runtime.helpers import Remote, nans, new_graph
-from tests.runtime.ragged import KEYS, LONGEST, QUERIES, TOKEN, B, D, H, arrays, column, starts
+from tests.runtime.helpers import nans, new_graph
+from tests.runtime.ragged import KEYS, LONGEST, QUERIES, TOKEN, B, D, H, arrays, column, dropout, starts
 from tests.support import judge
 
 on_two = pytest.mark.devices("cpu", "sim:gfx942")
@@ -121,24 +119,16 @@ def test_what_lies_between_samples_is_left_alone(device, make):
     assert (pack["o"][[0, 6, 7, 11]] == 9).all()
 
 
-def gradients_in_one_array(g):
+@on_two
+def test_gradients_may_interleave(device):
     pack, _ = arrays(keys=QUERIES)
     do, gradients = np.cos(pack["q"]), np.full((sum(QUERIES) + 1, 3, H, D), 9, np.float32)
     pack |= {"do": do, "do_starts": starts(QUERIES)}
     for at, name in enumerate(("dq", "dk", "dv")):
         pack |= {name: gradients[:, at], f"{name}_starts": starts(QUERIES, 3 * TOKEN)}
-    g.execute(pack)
+    ragged.attention(device, backward=True, token=3 * TOKEN).execute(pack)
     close(gradients[:-1], np.stack(ragged.results(*map(pack.get, "qkv"), do, keys=QUERIES)[1:], 1))
     assert (gradients[-1] == 9).all()
-
-
-@on_two
-def test_gradients_may_interleave(device):
-    gradients_in_one_array(ragged.attention(device, backward=True, token=3 * TOKEN))
-
-
-def test_a_device_with_memory_of_its_own_copies_the_real_sizes():
-    gradients_in_one_array(ragged.attention(Handle(Remote()), backward=True, token=3 * TOKEN))
 
 
 @on_two
@@ -212,7 +202,7 @@ def test_no_indices_reach_other_memory(device, kind):
         try:
             g.execute({name: array for name, (array, _) in fences.items()})
         except GraphError as error:
-            assert "sample" in str(error)  # noqa: PT017 (some changes are harmless)
+            assert "sample" in str(error)
         assert all((side == 77).all() for _, sides in fences.values() for side in sides)
 
     check()
@@ -244,21 +234,6 @@ def test_one_threads_bad_call_is_not_anothers():
         assert list(pool.map(fails, [False, True] * 50)) == [False, True] * 50
 
 
-def test_indices_are_not_copied_for_their_alignment():
-    handle, (pack, expected) = Handle(Remote()), arrays()
-    for name, array in pack.items():
-        skipped = array.itemsize * (array.dtype.kind == "i")
-        pack[name] = (buffer := Buffer([skipped + array.nbytes], "uint8", handle=handle)), skipped
-        buffer.host()[skipped:] = array.ravel().view(np.uint8)
-    run = ragged.attention(handle).bind({})
-    addresses = {name: buffer.device() + skipped for name, (buffer, skipped) in pack.items()}
-    handle.device.calls.clear()
-    run(addresses)
-    assert "copy" not in handle.device.calls
-    pack["o"][0].mark_device_modified()
-    close(pack["o"][0].host().view(np.float32), expected.ravel())
-
-
 @pytest.mark.parametrize("paged", KINDS)
 def test_a_trial_verifies(paged):
     trial = Trial(g := attention("cpu", paged))
@@ -271,16 +246,6 @@ def test_a_serialized_graph_with_dynamic_shapes():
     g.deserialize(ragged.attention("cpu", "packed", is_dynamic_shape_enabled=True).serialize())
     g.execute(pack)
     close(pack["o"], expected)
-
-
-def dropout(device):
-    """With values that are the identity, o is the weights, and so is dv's transpose when do is the identity too."""
-    g = new_graph(device)
-    q, k, v = (g.tensor([1, 1, 16, 16], name=name) for name in "qkv")
-    o = g.attention(q, k, v, dropout=0.5).set_output(True).set_name("o")
-    g._gradients({o: v}, [v])[0].set_output(True).set_name("dv")
-    eye = np.eye(16, dtype=np.float32)[None, None]
-    return g, {"q": 0 * eye, "k": 0 * eye, "v": eye}
 
 
 @on_two
@@ -305,7 +270,9 @@ def test_kernels_and_launches_name_the_supplied_arguments(tmp_path):
     assert supplied(attention("cpu", None)) == expected
 
     (tmp_path / "graph.json").write_text(attention("cpu", None).to_json())
-    assert not dnnjit.cli.main(["inspect", "--device", "cpu", "--out", str(tmp_path), str(tmp_path / "graph.json")])
-    (path,) = tmp_path.rglob("launches.json")
-    written = json.loads(path.read_text())
-    assert {(x["kind"], x["dtype"], x.get("tensor")) for launch in written["launches"] for x in launch["arguments"]} > expected
+    assert not cli.main(["inspect", "--arch", "cpu", "--dump", str(tmp_path / "dump"), str(tmp_path / "graph.json")])
+    (written,) = json.loads((tmp_path / "dump/launches.json").read_text())["graphs"]
+    arguments = [x for launch in written["launches"] for x in launch["arguments"]]
+    assert {(x["kind"], x["dtype"], x.get("tensor")) for x in arguments} > expected
+    tensors = {x["name"]: x for x in written["tensors"]}
+    assert tensors["q"]["ragged_offset_uid"] == tensors["q_starts"]["uid"]

@@ -18,6 +18,7 @@ from dnnjit.runtime.devices import cuda, hip
 from dnnjit.runtime.devices.base import Call, Extent
 from dnnjit.runtime.plan import Plan
 from dnnjit.selftest import checks as selftest
+from tests.runtime import ragged
 from tests.runtime.devices.stand_in import CAPACITY, CONTEXT, StandIn, build
 from tests.runtime.helpers import integers, nans, two_products, two_products_of
 from tests.support import output, tensor
@@ -312,3 +313,66 @@ def test_torch_compile_replays_and_gives_each_call_its_own_results(driver):
 
 def two_products_in_torch(x, w):
     return (x @ (w * 2)).relu() @ w
+
+
+def on_the_card(pack, handle):
+    """Buffers with the pack's contents. Integers lie one element past an aligned address, as a slice of them would."""
+    buffers, addresses = {}, {}
+    for name, array in pack.items():
+        skipped = array.itemsize * (array.dtype.kind == "i")
+        buffers[name] = dnnjit.Buffer([skipped + array.nbytes], "uint8", handle=handle)
+        buffers[name].host()[skipped:] = array.ravel().view(np.uint8)
+        addresses[name] = buffers[name].device() + skipped
+    return buffers, addresses
+
+
+def test_a_bad_index_is_raised_by_the_next_wait_even_from_a_captured_graph(driver):
+    handle, (pack, expected) = dnnjit.create_handle(f"{KIND}:0"), ragged.arrays("padded")
+    graph, device = ragged.attention(handle, "padded"), handle.device
+    buffers, good = on_the_card(pack | {"bad": pack["table"] + 9}, handle)
+    bad_table = good.pop("bad")
+    bad = good | {"table": bad_table}
+    graph.execute(good)
+    device.synchronize(0)
+    driver.calls.clear()
+    graph.execute(bad)
+    assert set(driver.calls) <= {"launch", "get_current", "set_current"}
+    buffers["o"].mark_device_modified()
+    with pytest.raises(dnnjit.GraphError, match=f"launched on {KIND}:0, .* or tensor 'table' .* out of range"):
+        buffers["o"].host()
+    graph.execute(good)
+    np.testing.assert_allclose(buffers["o"].host().view(np.float32), expected.ravel(), atol=2e-5)
+
+    dnnjit.set_stream(handle, 9)
+    replay = device.capture(lambda: graph.execute(bad), 9)
+    for _ in range(2):
+        device.synchronize(0)
+        replay(0)
+        with pytest.raises(dnnjit.GraphError, match="out of range"):
+            dnnjit.synchronize(dnnjit.create_handle(f"{KIND}:0"))
+
+
+def test_a_call_on_host_arrays_copies_their_real_sizes_and_names_its_own_bad_index(driver):
+    graph, (pack, expected) = ragged.attention(f"{KIND}:0", "padded"), ragged.arrays("padded")
+    with pytest.raises(dnnjit.GraphError, match="'q_lengths' has 8 for sample 1"):
+        graph.execute(pack | {"q_lengths": ragged.column([3, 8, 5])})
+    memory = np.full((20, ragged.H, ragged.D), 9, np.float32)
+    graph.execute(pack | {"o": memory[:9]})
+    np.testing.assert_allclose(memory[:8], expected, atol=2e-5)
+    assert (memory[8:] == 9).all()
+
+
+@pytest.mark.slow
+def test_dropout_without_a_seed_is_never_replayed(driver):
+    handle = dnnjit.create_handle(f"{KIND}:0")
+    graph, inputs = ragged.dropout(handle)
+    buffers, pack = on_the_card(inputs | {"o": inputs["q"], "dv": inputs["q"]}, handle)
+    run, seen = graph._bind_sharing(None, None, replays=True), set()
+    for _ in range(4):
+        run(pack)
+        buffers["o"].mark_device_modified()
+        seen.add(buffers["o"].host().tobytes())
+    assert len(seen) == 4
+    dnnjit.set_stream(handle, 9)
+    with pytest.raises(dnnjit.GraphError, match="without a seed cannot be captured"):
+        handle.device.capture(lambda: run(pack), 9)
