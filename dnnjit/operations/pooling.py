@@ -87,12 +87,12 @@ def _check_index(node: Shapes, index: TensorSpec, image: TensorSpec) -> None:
 
 
 def _settle(node: Shapes, ports: Sequence[TensorSpec]) -> None:
-    if len(ports) == 3:
+    if len(ports) == 3 and ports[2]:
         _check_index(node, ports[2], ports[0])
 
 
 def _settle_bwd(node: Shapes, ports: Sequence[TensorSpec]) -> None:
-    if len(ports) == 3:
+    if len(ports) == 3 and ports[1]:
         _check_index(node, ports[1], ports[2])
 
 
