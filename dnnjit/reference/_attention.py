@@ -13,7 +13,7 @@ from dnnjit.reference._interval import Array, Interval
 from dnnjit.reference._pointwise import apply
 from dnnjit.reference._rounding import smallest, unit
 from dnnjit.reference._scores import COMMON_INPUTS, Scores, only, transposed
-from dnnjit.reference._summation import count_over, sum_to, summation_error
+from dnnjit.reference._summation import count_over, reduced_axes, sum_to, summation_error
 from dnnjit.reference._weighting import rounding_errors, scattered, weighted_sum
 
 # In roundings: of a score and of what is taken from it, which may each be scaled to base 2 first; of the exponential
@@ -117,6 +117,16 @@ def _dots(call: Call, o: Interval, do: Interval, axes: tuple[int, ...]) -> Inter
     return y.widen(lambda end: slack).forget(np.any(np.isinf(o.radius), axes, keepdims=True))
 
 
+def _bias_gradient(call: Call, dscore: Interval, dims: tuple[int, ...]) -> Interval:
+    """A sum over the queries or the keys may be a matrix product with ones."""
+    y, axes = sum_to(dscore, dims, call.compute), reduced_axes(dscore.value.shape, dims)
+    if not {2, 3} & set(axes):
+        return y
+    errors = np.copysign(finite(rounding_errors(dscore, _operand_type(call))), dscore.value)
+    slack = scattered(lambda a, b: np.sum(a * b, axes, keepdims=True), errors, 1.0)
+    return y.widen(lambda end: slack)
+
+
 @defines("sdpa_backward")
 def sdpa_backward(call: Call, *inputs: Any) -> tuple[Interval | None, ...]:
     given, (o, do, stats, dstats, raw_dscore) = Scores(call, *inputs[:COMMON_INPUTS]), inputs[COMMON_INPUTS:]
@@ -158,7 +168,7 @@ def sdpa_backward(call: Call, *inputs: Any) -> tuple[Interval | None, ...]:
         given.scaled(summed(before, given.keys, is_live)) if dq else None,
         given.scaled(over_queries(before, given.q, given.k)) if dk else None,
         given.rescaled(over_queries(given.dropped(shares), do, given.v)) if dv else None,
-        sum_to(dscore, dbias, call.compute) if dbias else None,
+        _bias_gradient(call, dscore, dbias) if dbias else None,
         dsink(given.sink) if dsink_token and given.sink else None,
         given.rng_dump(),
         dscore,

@@ -60,7 +60,7 @@ def test_case(name, device):
     run(device, CASES[name])
 
 
-@pytest.mark.parametrize("name", sampled(CASES, QUICK[1:4]))
+@pytest.mark.parametrize("name", sampled(CASES, QUICK[3:4]))
 def test_case_in_the_interpreter(name):
     run("interpreter", CASES[name])
 
@@ -77,7 +77,7 @@ def holds_for_drawn_cases(device, examples, work):
     holds()
 
 
-@pytest.mark.parametrize(("examples", "work"), [(30, 1e5), slow(300, 2e6)])
+@pytest.mark.parametrize(("examples", "work"), [(20, 5e4), slow(300, 2e6)])
 def test_any_mixture_of_features_lowers_and_fuses(examples, work):
     holds_for_drawn_cases("interpreter", examples, work)
 

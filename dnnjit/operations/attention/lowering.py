@@ -149,6 +149,15 @@ class _Attention:
         self.node.add_stage(results, Part(anchor, (sample.index, shared.index if side else head, row.index, col.index)))
         return results
 
+    def summed(self, weight: Callable[[Coords], Expr], axis: int) -> Value:
+        """Over the queries (axis 2) or the keys. As a product with ones, it needs no score in memory."""
+        side, one = int(axis == 2), scalar.const(1, self.dtype)
+        like = Value.temporary(self.node.compute, (*self.dims[:2], self.dims[2 + side], ONE))
+        (sums,) = self.attend(like, side, 1, lambda at, _: [weight(at), one], False)
+        result = Value.temporary(self.node.compute, (*self.dims[:axis], ONE, *self.dims[axis + 1 :]))
+        self.node.define(result, lambda at: self.node.read(sums, (*at[:2], at[2 + side], ZERO)))
+        return result
+
     def group(self, *ports: str) -> int:
         return math.gcd(*(self.heads // getattr(self.ports, port).dims[1].const for port in ports))
 
@@ -236,6 +245,8 @@ def lower_backward(node: Lowering) -> None:
     node.define(ports.rng_dump, attention.is_kept)
     if ports.dbias:
         shared = [axis for axis, dim in enumerate((ONE,) * (4 - len(ports.dbias.dims)) + ports.dbias.dims) if dim == 1]
+        if along := [axis for axis in shared if axis >= 2 and whole.dims[axis] != 1]:
+            whole = attention.summed(dscore, along[0])
         if any(whole.dims[axis] != 1 for axis in shared):
             (whole,) = node.reduce(whole, shared, combiners.sums(node.compute), [node.read(whole, whole.coords)])
         node.copy(ports.dbias, whole)
