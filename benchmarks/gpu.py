@@ -98,9 +98,9 @@ def in_turn(function, data_sets):
 
 
 def measure(problem, handle, timer, may_compile):
-    from benchmarks.gpu_problems import Prepared
+    from benchmarks.gpu_problems import prepare
 
-    prepared = Prepared(problem, handle, timer.source.device, footprint=len(timer.source) // 2)
+    prepared = prepare(problem, handle, timer.source.device, footprint=len(timer.source) // 2)
     result = {"name": problem.name, "set": problem.set, "schedules": prepared.schedules, "failure": prepared.verify()}
     if result["failure"]:
         return result

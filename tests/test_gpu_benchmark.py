@@ -42,7 +42,15 @@ def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
     status, data, table = rehearse(tmp_path)
     assert status == 0, table
     assert len(data["checks"]) == len(families()["maps"]) and not data["not_reached"]
-    assert set(data["summary"]) == {"ResNet-50", "batchnorm+ReLU", "awkward", "data gradient", "weight gradient"}
+    assert set(data["summary"]) == {
+        "attention",
+        "attention backward",
+        "ResNet-50",
+        "batchnorm+ReLU",
+        "awkward",
+        "data gradient",
+        "weight gradient",
+    }
     assert all(f"| {result['name']} |" in table for result in data["timings"])
 
 
@@ -52,6 +60,16 @@ def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
     status, data, table = rehearse(tmp_path)
     assert (status, data["summary"]) == (1, {})
     assert "elements differ" in table
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention", "attention backward"])
+def test_attention_with_a_slightly_wrong_scale_is_reported(name, tmp_path, monkeypatch):
+    problem = only(monkeypatch, name)
+    right = type(problem).graph
+    monkeypatch.setattr(type(problem), "graph", lambda self, g, q, *rest: right(self, g, g.mul(q, 1.1), *rest))
+    status, _, table = rehearse(tmp_path)
+    assert status == 1 and "elements differ" in table
 
 
 def test_what_time_leaves_undone_is_named(tmp_path, monkeypatch):

@@ -66,6 +66,7 @@ class Run:
             self._execute = graph.bind({tensor: self._pack.pop(tensor) for tensor in constants})
 
     def check(self) -> Verdict:
+        self.trial.prepare(is_timed=False)
         self._execute(self._pack)
         verdict = self.trial.check()
         rounds_integers = NumericalNote.WINOGRAD in self._graph.get_numerical_notes()
@@ -89,6 +90,7 @@ class Run:
 
     def launcher(self, *, defeats_cache: bool = False) -> Callable[[], None]:
         """A launch that copies nothing. To defeat a GPU's cache, launches take turns among copies of the data."""
+        self.trial.prepare(is_timed=True)
         if self.device.dlpack == HOST:
             return lambda: self._execute(self._pack)
         copies = min(_MOST_COPIES, math.ceil(_LARGEST_CACHE / traffic(self.spec))) if defeats_cache else 1

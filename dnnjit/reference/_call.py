@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from dnnjit._dtypes import DataType
 
 _Definition = TypeVar("_Definition", bound=Callable[..., Any])
@@ -28,6 +30,10 @@ class Call:
     compute: DataType
     input_types: tuple[DataType, ...]  # of the operands that are present, before their conversion to compute
     output_dims: tuple[tuple[int, ...] | None, ...]
+
+    def places(self, dims: tuple[int, ...]) -> tuple[Any, ...]:
+        """Each element's index along each axis. In a sample of a larger graph, they are those that it has there."""
+        return np.ix_(*self.attrs.get("places", map(np.arange, dims)))
 
     @property
     def dims(self) -> tuple[int, ...]:

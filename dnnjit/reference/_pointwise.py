@@ -77,7 +77,7 @@ def apply(call: Call, mode: str, *operands: Interval) -> Interval:
 def pointwise(call: Call, *operands: Interval | None) -> Interval:
     mode, inputs = call.attrs["mode"], [x for x in operands if x is not None]
     if mode == "GEN_INDEX":
-        index = np.indices(call.dims, np.int64, sparse=True)[call.attrs["axis"]]
+        index = call.places(call.dims)[call.attrs["axis"]]
         return Interval.exactly(round_to(index, call.compute))
     if mode == "ADD_SQUARE":
         square = settle(apply(call, "SQUARE", inputs[1]), call.compute)

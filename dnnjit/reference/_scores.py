@@ -71,12 +71,17 @@ class Scores:
     @functools.cached_property
     def places(self) -> tuple[Array, ...]:
         """Each score's sample, head, query and key."""
-        return tuple(np.indices(self.dims, sparse=True))
+        return (*self.call.places(self.q.value.shape)[:3], np.arange(self.dims[3]).reshape(1, 1, 1, -1))
+
+    @property
+    def _whole(self) -> tuple[int, ...]:
+        """The dimensions of the scores that these may be a sample of."""
+        return (*self.call.attrs.get("whole", self.dims)[:3], self.dims[3])
 
     @functools.cached_property
     def lengths(self) -> list[Array]:
         found = []
-        for given, longest in zip((self.seq_len_q, self.seq_len_kv), self.dims[2:]):
+        for given, longest in zip((self.seq_len_q, self.seq_len_kv), self._whole[2:]):
             found.append(np.reshape(given.value if given else longest, (-1, 1, 1, 1)))
             if np.any((found[-1] < 0) | (found[-1] > longest)):
                 raise ValueError(f"the lengths {found[-1].ravel().tolist()} are not all from 0 to {longest}")
@@ -124,7 +129,7 @@ class Scores:
 
     def _alibi(self) -> Interval:
         _, head, query, key = self.places
-        whole = 2 ** int(np.log2(self.dims[1]))
+        whole = 2 ** int(np.log2(self._whole[1]))
         slope = 2.0 ** (-8 * np.where(head < whole, head + 1, head - whole + 0.5) / whole)
         return allow_ulps(Interval.exactly(slope * (key - query)), 6, self.call.compute)
 
@@ -169,7 +174,7 @@ class Scores:
         if not self.seed:
             return Interval(np.ones(1), np.zeros(1), np.ones(1))
         seed, offset = (int(x.value.item()) if x else 0 for x in (self.seed, self.offset))
-        words = random_words(seed, offset, sample * self.dims[1] + head, query, key)
+        words = random_words(seed, offset, sample * self._whole[1] + head, query, key)
         return Interval.exactly(1.0 * (words >= min(round(probability * 2**32), 2**32 - 1)))
 
     @property

@@ -133,6 +133,34 @@ def _views(g: Graph, given: _Given) -> _Results:
     return [g.neg(g.transpose(g.concatenate([given([2, 16, 8, 24]), given([2, 8, 8, 24])], 1), [0, 3, 2, 1]))]
 
 
+def _attention(queries: int, keys: int, size: int, *, is_backward: bool = False, **keywords: Any) -> _Body:
+    """Two heads of the queries share one of the keys. A list among the keywords is an input's dimensions."""
+
+    def body(g: Graph, given: _Given) -> _Results:
+        own: Any = {name: g.tensor(x) if isinstance(x, list) else x for name, x in keywords.items()}
+        q, k, v = given([1, 2, queries, size]), given([1, 1, keys, size]), given([1, 1, keys, size])
+        if not is_backward:
+            return g.sdpa(q, k, v, attn_scale=3 / size**0.5, generate_stats=True, **own)
+        o, loss, stats = given(q.get_dim()), given(q.get_dim()), given([1, 2, queries, 1], _F32)
+        return g.sdpa_backward(q, k, v, o, loss, stats, attn_scale=3 / size**0.5, **own)
+
+    return body
+
+
+def _paged_decoding(g: Graph, given: _Given) -> _Results:
+    q, k, v, table = given([2, 4, 1, 64]), given([40, 1, 16, 64]), given([40, 1, 16, 64]), g.tensor([2, 1, 20, 1])
+    lengths: dict[str, Any] = {name: g.tensor([2, 1, 1, 1]) for name in ("seq_len_q", "seq_len_kv")}
+    pages: dict[str, Any] = {"paged_attention_k_table": table, "paged_attention_v_table": table}
+    return g.sdpa(q, k, v, attn_scale=0.375, use_padding_mask=True, **lengths, **pages)
+
+
+def _ragged_attention(g: Graph, given: _Given) -> _Results:
+    offsets, lengths, dims, strides = g.tensor([3, 1, 1, 1]), g.tensor([2, 1, 1, 1]), [2, 2, 45, 32], [2880, 32, 64, 1]
+    q, k, v = (given(dims).set_stride(strides).set_ragged_offset(offsets) for _ in range(3))
+    o, _ = g.sdpa(q, k, v, attn_scale=0.5, use_padding_mask=True, seq_len_q=lengths, seq_len_kv=lengths)
+    return [o.set_stride(strides).set_ragged_offset(offsets)]
+
+
 _CONVOLUTION = _forward([2, 32, 10, 10], [48, 32, 3, 3], padding=1)
 _WEIGHT_GRADIENT = _weight_gradient([4, 32, 8, 8], [4, 40, 8, 8], [40, 32, 3, 3], padding=1)
 _RAGGED = _forward([3, 21, 7, 9], [37, 21, 3, 2], padding=[2, 1], dilation=[2, 1])
@@ -200,6 +228,17 @@ _FAMILIES: dict[str, list[Sample]] = {
     "weight-gradient": [Sample("3x3", _WEIGHT_GRADIENT), Sample("3x3", _WEIGHT_GRADIENT, _BF16, "first")],
     "split-k": [SPLIT_CONVOLUTION, Sample("weight gradient", _WEIGHT_GRADIENT, _F32, split_k=4)],
     "statistics": [Sample("convolution and batchnorm", _statistics, dtype) for dtype in (_F16, _F32)],
+    "attention": [
+        Sample("causal", _attention(100, 150, 128, use_causal_mask_bottom_right=True), _BF16, "first"),
+        Sample("window and bias", _attention(70, 90, 64, sliding_window_length=40, bias=[70, 90]), channels="first"),
+        Sample("score function", _attention(40, 70, 32, score_mod=lambda g, score: g.tanh(score)), _F32, "first"),
+        Sample("ragged", _ragged_attention, channels="first", is_dynamic=True),
+    ],
+    "attention-gradient": [
+        Sample("causal", _attention(90, 90, 64, is_backward=True, use_causal_mask=True), _BF16, "first"),
+        Sample("dropout", _attention(40, 70, 32, is_backward=True, dropout=(0.25, 7, 1)), channels="first"),
+    ],
+    "decoding": [Sample("paged, with split keys", _paged_decoding, _BF16, "first", split_k=2)],
     "prepared-weights": [
         Sample("ragged", _RAGGED, binds=True),
         Sample("3x3", _forward([2, 32, 9, 9], [40, 32, 3, 3], padding=1), _F32, "first", binds=True),
