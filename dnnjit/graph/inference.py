@@ -234,6 +234,12 @@ def _described(tensor: Tensor, role: Role, dtype: DataType, dims: Dims, usual_st
     strides = declared.strides or usual_strides
     if len(strides) != len(dims):
         raise GraphError(f"{tensor} has the dimensions {list(dims)} but {len(strides)} strides, {list(strides)}")
+    if declared.ragged_offset:
+        # The offsets take the place of the batch's stride, which scripts set to anything. It gives each sample room.
+        strides = (
+            max([strides[0], *(dim * step for dim, step in zip(dims[1:], strides[1:]) if dim > 1)]),
+            *strides[1:],
+        )
     spec = TensorSpec(role, dtype, dims, strides, max(declared.alignment, dtype.itemsize), declared.value)
     if max(spec.nbytes, math.prod(dims)) > MAX_BYTES:
         raise GraphError(f"{tensor} {list(dims)} with the strides {list(strides)} is past the limit of 2^48 bytes")

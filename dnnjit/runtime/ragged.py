@@ -26,7 +26,9 @@ class RaggedPort(Port):
     def _check_layout(self, array: Array) -> None:
         spec = self.spec
         is_bytes = array.dtype is DataType.UINT8 and len(array.dims) == 1
-        if array.dims == spec.dims or not (array.dtype is spec.dtype or is_bytes):
+        if array.dims == spec.dims and array.strides[0] >= 0:  # The offsets take the place of the batch's stride.
+            super()._check_layout(array._replace(strides=(spec.strides[0], *array.strides[1:])))
+        elif not (array.dtype is spec.dtype or is_bytes):
             super()._check_layout(array)
         elif len(array.dims) == 3 and array.dims[1:] == (spec.dims[1], spec.dims[3]) and 0 not in array.dims:
             strides = [spec.strides[axis] for axis in (2, 1, 3)]

@@ -159,6 +159,17 @@ def test_cudnns_ragged_tensors_may_come_from_another_graph():
     close(pack["o"], expected)
 
 
+def test_cudnn_takes_lengths_without_the_flag_beside_a_score_function():
+    def key(**keywords):
+        graph = cudnn.pygraph()
+        keywords |= {name: graph.tensor([2, 1, 1, 1]) for name in ("seq_len_q", "seq_len_kv")}
+        qkv = [graph.tensor_like(ARRAYS[name]) for name in "qkv"]
+        graph.sdpa(*qkv, generate_stats=False, score_mod=lambda g, x: g.tanh(x), **keywords)[0].set_output(True)
+        return graph.key()
+
+    assert key() == key(use_padding_mask=True)
+
+
 def test_cudnn_refuses_where_cudnn_does():
     graph = cudnn.pygraph()
     qkv = [graph.tensor_like(ARRAYS[name]) for name in "qkv"]

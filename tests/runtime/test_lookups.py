@@ -75,6 +75,15 @@ def test_buffers(device):
     close(pack["o"].host(), expected)
 
 
+def test_the_batchs_stride_means_nothing():
+    g, (pack, expected) = ragged.attention("cpu"), arrays(None, (7, 7, 7), (7, 7, 7))
+    for name in "qkvo":
+        g.find_tensor(name).set_stride([TOKEN, D, TOKEN, 1])
+    assert g.key() == attention("cpu", None).key()
+    g.execute(pack)
+    close(pack["o"], expected)
+
+
 def test_bare_addresses_may_lie_closer_than_the_declared_spans():
     pack, expected = arrays()
     memory = np.concatenate([pack[name] for name in "okqv"])

@@ -66,6 +66,8 @@ def _attention(graph: PyGraph, operation: str, values: Sequence[Any], keywords: 
     keywords = _named(operation, list(inspect.signature(getattr(Graph, operation)).parameters)[1:], values, keywords)
     if operation == "sdpa" and (keywords.get("generate_stats") is None) == (keywords.get("is_inference") is None):
         raise GraphError("sdpa takes exactly one of generate_stats and its opposite, is_inference")
+    if all(keywords.get(key) for key in ("score_mod", "seq_len_q", "seq_len_kv")):
+        keywords["use_padding_mask"] = True  # cuDNN takes the lengths alone then, and leaves what is past them open
     dropout = keywords.get("dropout")
     if not (isinstance(dropout, Sequence) and dropout and isinstance(dropout[0], numbers.Real)):
         keywords.pop("rng_dump", None)  # there are no random numbers, and scripts then bind no array to it
