@@ -215,13 +215,18 @@ def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> 
             yield Schedule(anchor, target, instruction, waves, fragments, step, cols, homes)
 
 
-def schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
-    """The best first."""
+def fitting_schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
+    """All whose tiles fit in LDS."""
     instruction = instruction_for(target, anchor.values[0].dtype, anchor.accumulator, choice.avoid)
     count = 1 + anchor.is_softmax + len(anchor.weights)
     sides = (scalar.cast(side, instruction.operand) for side in anchor.operands[count:])
     anchor = replace(anchor, operands=(*anchor.operands[:count], *sides))
-    fitting = [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
+    return [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
+
+
+def schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
+    """The best first."""
+    fitting = fitting_schedules(anchor, target, choice)
     most = max(_MOST_REGISTERS, min(each.registers for each in fitting))
 
     def with_splits(schedule: Schedule) -> tuple[float, Schedule]:
