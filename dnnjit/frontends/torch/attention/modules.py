@@ -37,8 +37,10 @@ def encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
         hidden = (functional.gelu if uses_gelu else functional.relu)(functional.linear(x, *linears[:2]))
         return functional.linear(hidden, *linears[2:])
 
-    blocks = (lambda x: _attend((x, x, x), heads, rest[:4], *rest[15:])[0], feed_forward)
-    for block, affine in zip(blocks, (norms[:2], norms[2:])):
+    def attend(x: Any) -> Any:
+        return _attend((x, x, x), heads, rest[:4], *rest[15:])[0]
+
+    for block, affine in zip((attend, feed_forward), (norms[:2], norms[2:])):
         if norm_first:
             x = x + block(functional.layer_norm(x, [width], *affine, epsilon))
         else:
