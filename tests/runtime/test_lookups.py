@@ -16,6 +16,7 @@ from tests.runtime import ragged
 from tests.runtime.helpers import nans, new_graph
 from tests.runtime.ragged import KEYS, LONGEST, QUERIES, TOKEN, B, D, H, arrays, column, dropout, starts
 from tests.support import judge
+from tests.sweeps import slow
 
 on_two = pytest.mark.devices("cpu", "sim:gfx942")
 KINDS = [None, "padded", "packed"]
@@ -192,10 +193,11 @@ WILD = st.sampled_from([2**31 - 1, -(2**31), 2**32, 2**32 + 16, -(2**63), 2**63 
 
 
 @on_two
+@pytest.mark.parametrize("dtype", ["float32", slow("float16")])
 @pytest.mark.parametrize("kind", [*KINDS, "backward"])
-def test_no_indices_reach_other_memory(device, kind):
+def test_no_indices_reach_other_memory(device, kind, dtype):
     paged = None if kind == "backward" else kind
-    g = attention(device, None, True) if kind == "backward" else attention(device, paged)
+    g = ragged.attention(device, paged, kind == "backward").set_io_data_type(dtype)
 
     @settings(max_examples=25)
     @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99), WILD), min_size=1, max_size=4))
@@ -203,6 +205,7 @@ def test_no_indices_reach_other_memory(device, kind):
         pack, _ = arrays(paged)
         for name, like in {"do": "q", "dq": "q", "dk": "k", "dv": "v"}.items() if kind == "backward" else ():
             pack |= {name: pack[like].copy(), f"{name}_starts": pack[f"{like}_starts"].copy()}
+        pack |= {name: array.astype(dtype) for name, array in pack.items() if array.dtype.kind == "f"}
         indices = [array for array in pack.values() if array.dtype.kind == "i"]
         for which, at, value in changes:
             array = indices[which % len(indices)]
