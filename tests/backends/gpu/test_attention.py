@@ -9,6 +9,7 @@ import pytest
 from benchmarks.attention_code_objects import ARCHITECTURES, HEAD_SIZES, SHAPES, built, faults, passes
 from dnnjit.backends.gpu.attention import kernel
 from dnnjit.backends.gpu.attention.schedules import Home, fitting_schedules
+from dnnjit.ir.index import Index
 from dnnjit.toolchain import code_objects
 from tests.operations.attention_cases import Case, random_case, run
 from tests.sweeps import sampled, slow
@@ -48,7 +49,7 @@ def test_the_largest_tiles(device, home, passes, choose):
 @pytest.mark.parametrize("seed", sampled(range(40), range(4)))
 def test_any_schedule_serves_any_problem(device, seed, choose):
     rng = random.Random(f"{seed} {device}")
-    choose(lambda found: replace(rng.choice(found), splits=rng.choice([1, 1, 1, 3])))
+    choose(lambda found: replace(rng.choice(found), splits=Index.of(rng.choice([1, 1, 1, 3]))))
     run(device, replace(random_case(rng, 4e6), engine=0, tile=0, split=0), may_be_inconclusive=True)
 
 
@@ -77,3 +78,9 @@ def test_code_objects_meet_their_targets(architecture, size, shape):
 def test_nvrtc_spills_nothing(architecture, dtype):
     kernels = built(architecture, 128, SHAPES[1], dtype).kernels
     assert [code_objects.read(k.binary, k.name).scratch_bytes for k in kernels] == [0] * len(kernels)
+
+
+@pytest.mark.devices("sim:gfx1201")
+def test_a_mask_reaches_every_key_of_the_longest_step(device, choose):
+    choose(lambda found: max(found, key=lambda schedule: schedule.keys))
+    run(device, Case("float16", keys=200, is_torch=True, mask="ij"))

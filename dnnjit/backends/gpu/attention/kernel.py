@@ -27,7 +27,7 @@ from dnnjit.ir.masks import Mask, without_scale
 _SLACK = 8
 _TEMPLATE_NAMES = """begins count ends factor greatest has_risen highest is_whole kept key_begin key_end lds next
     probe rescale row_fragments scores share shared shares shift step_of stretch taken totals weight_fragments weights
-    packets whole whole_end whole_first"""
+    packets splits whole whole_end whole_first"""
 
 
 def emit_attend(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
@@ -35,7 +35,7 @@ def emit_attend(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launc
     ranked = schedules(kernel.anchor, target, choice)
     schedule = ranked[min(choice.tile, len(ranked) - 1)]
     kernel, split, after = replace(kernel, anchor=schedule.anchor), Var("split", schedule.splits), []
-    if schedule.splits > 1:
+    if schedule.splits != 1:
         partials, finish = rewrites.split_reduction(kernel, schedule.anchor.axes, split)
         kernel, after = replace(kernel, stores=partials), emit_finish(finish, target, choice)
     main = _Writer(kernel, schedule, split, choice).launch()
@@ -112,6 +112,7 @@ class _Writer:
             start=start,
             setup=setup,
             operands=operands,
+            splits=self.head.index(schedule.splits),
             repeats=self.head.index(places.repeat.extent),
             reached=key_range(self.head, mask.reached(*ends), [places.batch]),
             whole=key_range(self.head, mask.whole(*ends), [places.batch]) if len(kinds) > 1 else None,

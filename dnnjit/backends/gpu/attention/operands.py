@@ -33,7 +33,7 @@ class Places:
         self.row_block = source.variable("row_block", schedule.row_blocks)
         self.col_block = source.variable("col_block", schedule.col_blocks)
         self.repeat = source.variable("repeat", extent(self.anchor.over[:-1]))
-        self.step = source.variable("step", self.anchor.over[-1].extent.ceil_div(schedule.keys))
+        self.step = source.variable("step", schedule.steps)
         self.batch = Binding(self.anchor.batch, self.product.index, exact=True)
         self.outer = [self.batch, Binding(self.anchor.over[:-1], self.repeat.index, exact=True)]
 

@@ -21,11 +21,12 @@ from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend, extent
-from dnnjit.ir.index import Index
+from dnnjit.ir.index import ONE, Index
 from dnnjit.ir.scalar import Expr
 
 _ALTERNATIVES = 8
 _MOST_SPLITS = 128
+_FEW_ROWS = 128
 _STREAMED_BYTES = 128  # of a row, at a time
 _MOST_REGISTERS = 246  # of 256, since the estimate may be short by a few
 _SPARE_REGISTERS = 44  # for addresses, and for operands on their way from LDS
@@ -51,7 +52,7 @@ class Schedule:
     keys: int  # in a step
     cols: int  # in a block. If that is not all, other blocks compute the same weights again
     homes: tuple[Home, ...]
-    splits: int = 1
+    splits: Index = ONE  # of the keys, among blocks
 
     @property
     def threads(self) -> int:
@@ -85,6 +86,15 @@ class Schedule:
     @property
     def col_blocks(self) -> int:
         return -(-self.anchor.col.extent.const // self.cols)
+
+    @property
+    def blocks(self) -> Index:
+        """For each split of the keys."""
+        return extent(self.anchor.batch) * self.row_blocks * self.col_blocks
+
+    @property
+    def steps(self) -> Index:
+        return self.anchor.over[-1].extent.ceil_div(self.keys)
 
     def slices(self, product: int) -> int:
         """How many reads of LDS cover the depth that is at hand at once."""
@@ -139,31 +149,33 @@ class Schedule:
         copied = self.keys * depth + self.rows * streamed
         work = self.rows * self.keys * (depth / instruction.rate + 1 / 8)
         step = work + _BARRIERS + (read / _LDS_BYTES + copied / _LOAD_BYTES) * itemsize
-        alone = step + work * (max(1, _SIMDS / self.waves) - 1) + _LATENCY * (1 + streamed * itemsize / _STREAMED_BYTES)
-        blocks = extent(anchor.batch).hint * self.row_blocks.hint * self.col_blocks * splits
-        resident = max(
-            1,
-            min(
-                self.target.lds_bytes * (1 + (self.target.wave == 32)) // self.lds_bytes, self._most_waves // self.waves
-            ),
-        )
-        steps = (
-            math.ceil(math.ceil(anchor.over[-1].extent.hint / self.keys) / splits) * extent(anchor.over[:-1]).hint + 1
-        )
-        main = steps * max(math.ceil(blocks / units) * step, math.ceil(blocks / units / resident) * alone)
+        step *= 1.5 if self.is_alone else 1  # no other wave multiplies while this one works out its weights
+        waiting = _LATENCY * (1 + streamed * itemsize / _STREAMED_BYTES)
+        alone = step + work * (max(1, _SIMDS / self.waves) - 1) + waiting
+        rounds = math.ceil(self.blocks.hint * splits / units)
+        steps = math.ceil(self.steps.hint / splits) * extent(anchor.over[:-1]).hint + 1
+        main = steps * max(rounds * step, math.ceil(rounds / self.resident) * alone)
         return main + (splits > 1) * (_LAUNCH + splits * extent(anchor.axes).hint * 2 / units)
 
     @property
-    def _most_waves(self) -> int:
-        """In a compute unit, as far as registers go."""
-        return _SIMDS * int((1536 if self.instruction.kind == "wmma" else 512) // self.registers)
+    def resident(self) -> int:
+        """The blocks that a compute unit has room for."""
+        waves = _SIMDS * int((1536 if self.instruction.kind == "wmma" else 512) // self.registers)
+        lds_bytes = self.target.lds_bytes * (2 if self.target.wave == 32 else 1)
+        return max(1, min(lds_bytes // self.lds_bytes, waves // self.waves))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a wave has its SIMD to itself, and so on CDNA 2 and later twice the registers."""
+        is_cdna = self.target.family in ("cdna2", "cdna3")
+        return is_cdna and self.target.lds_bytes // self.lds_bytes * self.waves <= _SIMDS
 
     def __str__(self) -> str:
         cols = f" by {self.cols} columns" if self.col_blocks > 1 else ""
         homes = "".join(
             f", rows in {home.name.lower()}" for home in dict.fromkeys(self.homes) if home is not Home.REGISTERS
         )
-        split = f", split keys {self.splits}" if self.splits > 1 else ""
+        split = f", split keys {self.splits.value or 'to fill the device'}" if self.splits != 1 else ""
         return f"attention {self.rows} rows by {self.keys} keys{cols}, {self.instruction.name}{homes}{split}"
 
 
@@ -205,7 +217,9 @@ def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> 
     # A lane that multiplies by itself needs all of each of its rows, which no registers hold.
     allowed = list(Home)[instruction.kind == "fma" :]
     least = max(instruction.m, instruction.depth)
-    for waves, fragments, step in itertools.product((4, 8, 2, 1), (2, 1), (64, 32, 128, 16)):
+    # A lane keeps its mask for a line of scores in one word.
+    steps = [step for step in (64, 32, 128, 16) if step // instruction.m * instruction.lanes.elements <= 32]
+    for waves, fragments, step in itertools.product((4, 8, 2, 1), (2, 1), steps):
         is_idle = waves * fragments > 1 and waves * fragments * instruction.n >= 2 * rows
         if is_idle or step < least or (step > least and step >= 2 * keys) or (waves == 8 and target.wave == 64):
             continue
@@ -224,18 +238,30 @@ def fitting_schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list
     return [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
 
 
+def _splits(schedule: Schedule, asked: int) -> Index:
+    anchor = schedule.anchor
+    if asked:
+        return Index.of(min(asked, _MOST_SPLITS))
+    if extent(anchor.rows).hi > _FEW_ROWS or not anchor.is_softmax:  # partial results would outweigh the keys
+        return ONE
+    if schedule.steps.value is None:  # a decoder's batch and length may be anything, so no typical size tells
+        room = schedule.target.compute_units * schedule.resident
+        return Index.of(room) // (schedule.blocks + -(-2 * room // _MOST_SPLITS)) + 1
+    counts = (count for count in access.powers_of_two(_MOST_SPLITS) if count == 1 or count * 4 <= schedule.steps.const)
+    return Index.of(min(counts, key=schedule.clocks))
+
+
 def schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
     """The best first."""
-    fitting = fitting_schedules(anchor, target, choice)
-    most = max(_MOST_REGISTERS, min(each.registers for each in fitting))
 
-    def with_splits(schedule: Schedule) -> tuple[float, Schedule]:
-        steps = math.ceil(anchor.over[-1].extent.hint / schedule.keys)
-        counts = [count for count in access.powers_of_two(_MOST_SPLITS) if count == 1 or count * 4 <= steps]
-        # Rows that fill the tiles of a wave are left whole: their partial results would outweigh their keys.
-        is_thin = extent(anchor.rows).hi <= 128 and anchor.is_softmax
-        splits = min(choice.split_k, _MOST_SPLITS) or min(counts if is_thin else [1], key=schedule.clocks)
-        return schedule.clocks(splits), replace(schedule, splits=splits)
+    def excess(schedule: Schedule) -> float:
+        return max(0, schedule.registers - _MOST_REGISTERS * (1.5 if schedule.is_alone else 1))
 
-    ranked = sorted((with_splits(each) for each in fitting if each.registers <= most), key=lambda pair: pair[0])
-    return [schedule for _, schedule in ranked[:_ALTERNATIVES]]
+    found = fitting_schedules(anchor, target, choice)
+    least = min(map(excess, found))
+    found = [each for each in found if excess(each) == least]
+    if extent(anchor.rows).hi <= _FEW_ROWS:  # their time goes on reading keys, which each block of columns does again
+        widest = max(each.cols for each in found)
+        found = [each for each in found if each.cols == widest]
+    found = [replace(each, splits=_splits(each, choice.split_k)) for each in found]
+    return sorted(found, key=lambda each: each.clocks(each.splits.hint))[:_ALTERNATIVES]
