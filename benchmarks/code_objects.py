@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import dnnjit
+from benchmarks import row_code_objects
 from benchmarks.layers import Layer, resnet50, square
 from dnnjit._settings import cores
 from dnnjit.toolchain import code_objects
@@ -143,6 +144,9 @@ def main():
                 rows = [((name,), [code for *_, code in group]) for name, group in groups]
             for names, codes in rows:
                 print(_row((direction, layout, architecture, *names), codes), flush=True)
+    if not (options.direction or options.layout):
+        print()
+        missed += row_code_objects.report(options.arch or ARCHITECTURES, options.dtype)
     sys.exit("\n".join(missed) or 0)
 
 

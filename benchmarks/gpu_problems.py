@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import dnnjit
-from benchmarks import gpu_attention
+from benchmarks import gpu_attention, gpu_rows
 from benchmarks.code_objects import LAYERS
 from benchmarks.layers import Layer, square
 
@@ -128,19 +128,19 @@ def problems(dtype, is_small):
         for name, kind in [("data gradient", DataGradient), ("weight gradient", WeightGradient)]
         for layer in windows[::2]
     ]
-    attention = gpu_attention.problems(is_small)
+    attention, rows = gpu_attention.problems(is_small), gpu_rows.problems(is_small)
     if not is_small:
-        return [*attention, *resnet, *memory_bound, *awkward, *gradients]
+        return [*attention, *resnet, *rows, *memory_bound, *awkward, *gradients]
     residual = next(each for each in resnet if each.has_residual)
     sample = [resnet[0], residual, *memory_bound[:2], *awkward, gradients[0], gradients[-1]]
     shapes = [(1, each.x[1], *(min(size, 8) for size in each.x[2:])) for each in sample]
-    return [*attention, *(replace(each, name=f"{each.name}, shrunk", x=x) for each, x in zip(sample, shapes))]
+    return [*attention, *rows, *(replace(each, name=f"{each.name}, shrunk", x=x) for each, x in zip(sample, shapes))]
 
 
 def prepare(problem, handle, place, footprint):
     if isinstance(problem, gpu_attention.Attention):
         return gpu_attention.Prepared(problem, handle, place)
-    return Prepared(problem, handle, place, footprint)
+    return (gpu_rows.Prepared if isinstance(problem, gpu_rows.Rows) else Prepared)(problem, handle, place, footprint)
 
 
 class Prepared:

@@ -9,11 +9,15 @@ EPSILON = 1e-5
 class RowOperation(NamedTuple):
     operands: str  # "data" is as large as the input, a "parameter" as one row, and a "statistic" has one for each row
     graph: Callable
-    eager: Callable  # given torch, and the operands with parameters flat. Its first result is the graph's first
+    eager: Callable  # given torch, and the operands with parameters flat. It gives the graph's results
 
     def shapes(self, rows, length):
         sizes = {"data": (rows, length), "parameter": (1, length), "statistic": (rows, 1)}
         return [(sizes[kind], kind == "statistic") for kind in self.operands.split()]
+
+    def run_eager(self, torch, *operands):
+        flat = (x.flatten() if kind == "parameter" else x for kind, x in zip(self.operands.split(), operands))
+        return self.eager(torch, *flat)
 
     def fill(self, g, rows, length):
         """Gives the inputs and the results. Statistics and parameters' gradients are float32."""

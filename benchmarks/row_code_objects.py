@@ -13,7 +13,7 @@ from dnnjit.toolchain import code_objects
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 SHAPES = ((2**20, 64), (16384, 768), (8192, 4096), (4096, 8192), (1024, 65536))
-COLUMNS = ("Rows", "Target", "Launches", "Registers", "Spills", "Waves a SIMD", "Bytes a load", "Bytes a store")
+COLUMNS = ("Rows", "Target", "Launches", "Registers", "Spills", "Waves a SIMD", "Widest load", "Widest store")
 
 
 def built(name, shape, architecture, dtype="bfloat16"):

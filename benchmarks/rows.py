@@ -18,11 +18,6 @@ LENGTHS = (64, 256, 1024, 4096)
 CHECKED_TOGETHER = 2**20  # elements, so that float64 takes little memory
 
 
-def eager(operation, operands):
-    flat = [x.flatten() if kind == "parameter" else x for kind, x in zip(operation.operands.split(), operands)]
-    return operation.eager(torch, *flat)
-
-
 def verify(name, operands, results):
     """Every element against PyTorch in float64. It may be off by 2^-18 of itself and of the largest in its row."""
     operation, (rows, length) = OPERATIONS[name], operands[0].shape
@@ -35,7 +30,7 @@ def verify(name, operands, results):
 
     for start in range(0, rows, step):
         part = [(x[start : start + step] if len(x) == rows else x).double() for x in operands]
-        for at, (actual, expected) in enumerate(zip(results, eager(operation, part))):
+        for at, (actual, expected) in enumerate(zip(results, operation.run_eager(torch, *part))):
             if expected.dim() == 1:  # a parameter's gradient
                 totals[at] += expected
             else:
@@ -56,7 +51,7 @@ def runners(name, rows, length):
     verify(name, operands, results)
     nbytes = sum(x.nbytes for x in operands + results)
     source, destination = torch.ones(nbytes // 8), torch.zeros(nbytes // 8)
-    peers = {"copy": lambda: destination.copy_(source), "eager": lambda: eager(OPERATIONS[name], operands)}
+    peers = {"copy": lambda: destination.copy_(source), "eager": lambda: OPERATIONS[name].run_eager(torch, *operands)}
     return {"dnnjit": run, **peers}, nbytes, len(g.kernels)
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks import gpu
+from benchmarks.row_cases import OPERATIONS
 from dnnjit.selftest import families
 
 torch = pytest.importorskip("torch", reason="the benchmark's peer is PyTorch")
@@ -46,6 +47,7 @@ def test_a_rehearsal_verifies_and_times_every_set(tmp_path):
         "attention",
         "attention backward",
         "ResNet-50",
+        "rows",
         "batchnorm+ReLU",
         "awkward",
         "data gradient",
@@ -68,6 +70,13 @@ def test_attention_with_a_slightly_wrong_scale_is_reported(name, tmp_path, monke
     problem = only(monkeypatch, name)
     right = type(problem).graph
     monkeypatch.setattr(type(problem), "graph", lambda self, g, q, *rest: right(self, g, g.mul(q, 1.1), *rest))
+    status, _, table = rehearse(tmp_path)
+    assert status == 1 and "elements differ" in table
+
+
+def test_a_wrong_row_operation_is_reported(tmp_path, monkeypatch):
+    problem = only(monkeypatch, "rows")
+    monkeypatch.setattr(type(problem), "graph", lambda self, g: OPERATIONS["log-softmax"].fill(g, *self.shape))
     status, _, table = rehearse(tmp_path)
     assert status == 1 and "elements differ" in table
 

@@ -116,6 +116,18 @@ def _layernorm(g: Graph, given: _Given) -> _Results:
     return g.layernorm("training", given([19, 384]), given([1, 384]), given([1, 384]), 1e-5)
 
 
+def _residual_norm(g: Graph, given: _Given) -> _Results:
+    residual = g.add(given([5, 4096]), given([5, 4096]))
+    return [residual, *g.rmsnorm("training", residual, given([1, 4096]))]
+
+
+def _layernorm_gradient(x: list[int]) -> _Body:
+    def body(g: Graph, given: _Given) -> _Results:
+        return g.layernorm_backward(given(x), given(x), given([1, x[1]]), *(given([x[0], 1], _F32) for _ in range(2)))
+
+    return body
+
+
 def _prelu_gradient(g: Graph, given: _Given) -> _Results:
     return g.prelu_backward(given([3, 12, 9, 10]), given([3, 12, 9, 10]), given([12]))
 
@@ -188,7 +200,14 @@ _FAMILIES: dict[str, list[Sample]] = {
     "normalisation": [
         Sample("batchnorm training", lambda g, given: _trained(g, given, given([4, 35, 9, 9])), split_k=0),
         Sample("batchnorm gradient", _batchnorm_gradient, _F32, "first", split_k=0),
-        Sample("layernorm", _layernorm, _BF16, split_k=0),
+    ],
+    "rows": [
+        Sample("layernorm", _layernorm, _BF16),
+        Sample("softmax of short rows", lambda g, given: [g.softmax(g.mul(given([3, 45, 24]), 4))]),
+        Sample("RMS norm with a residual", _residual_norm, _BF16),
+        Sample("layernorm gradient", _layernorm_gradient([37, 200]), _F32),
+        Sample("layernorm gradient of long rows", _layernorm_gradient([3, 9000])),
+        Sample("log-softmax of any length", lambda g, given: [g.log_softmax(given([5, 1001]))], _F32, is_dynamic=True),
     ],
     "pooling": [
         Sample("maximum", _pooling("maxpool")),
