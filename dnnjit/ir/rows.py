@@ -58,8 +58,6 @@ def work_of(kernel: Kernel, is_row_at_hand: bool) -> Work:
     for at in reversed(range(len(work.passes))) if is_row_at_hand else ():
         if _is_variance(work.passes[at]):
             work = _about_the_mean(work, at, anchor.column)
-    for product in _compared_products(work.passes):
-        work = work.with_replaced(product, scalar.Op(product.dtype, (product, scalar.zero(product.dtype)), "add"))
     levels: dict[Expr, int] = {}
     passes: dict[int, list[Reduction]] = {}
     for each in work.passes:
@@ -67,21 +65,6 @@ def work_of(kernel: Kernel, is_row_at_hand: bool) -> Work:
         levels |= dict.fromkeys(each.results, level)
         passes.setdefault(level, []).append(each)
     return work._replace(passes=tuple(map(together, passes.values())), carried=((),) * len(passes))
-
-
-def _compared_products(reductions: Sequence[Reduction]) -> Sequence[Expr]:
-    """Products of which a row's greatest or least is taken, the outermost first.
-
-    Adding zero has them rounded. A compiler would otherwise fuse `a * b - greatest`, which is then not zero for the
-    greatest itself, and for large numbers is enough to overflow an exponential.
-    """
-    compared = {x for each in reductions if _picks(each.combiner) for x in each.operands}
-    products = (x for x in scalar.walk(x for each in reductions for x in each.operands) if x in compared)
-    return [x for x in products if isinstance(x, scalar.Op) and x.name == "mul" and x.dtype.is_float][::-1]
-
-
-def _picks(combiner: Combiner) -> bool:
-    return any(isinstance(x, scalar.Op) and x.name == "select" for x in formula(combiner))
 
 
 def together(reductions: Sequence[Reduction]) -> Reduction:

@@ -80,9 +80,10 @@ def test_random_sizes_and_strides(examples, device):
 
 
 @pytest.mark.devices("cpu", "sim:gfx942")
-def test_softmax_at_the_edges_of_the_range(device):
+@pytest.mark.parametrize("strides", [[37, 1], [1, 7]], ids=["fused", "apart"])
+def test_softmax_at_the_edges_of_the_range(strides, device):
     g = graph(device)
-    x = g.tensor([7, 37])
+    x = g.tensor([7, 37], strides)
     y = output(g.softmax(g.mul(x, 0.3)))
     data = np.random.default_rng(0).normal(size=(7, 37))
     data[0, 1:], data[1], data[2] = -np.inf, np.finfo("f4").min, data[2] * 1e30

@@ -7,6 +7,7 @@ from dnnjit.compiler.fusion.costs import Costs
 from dnnjit.compiler.fusion.grouping import Grouper
 from dnnjit.compiler.fusion.kernels import Fused, to_kernels
 from dnnjit.compiler.fusion.liveness import without_dead_work
+from dnnjit.compiler.fusion.rounding import with_compared_products_rounded
 from dnnjit.compiler.fusion.rows import with_row_kernels
 from dnnjit.ir.anchors import Define, Stage
 
@@ -16,6 +17,7 @@ __all__ = ["Fused", "fuse"]
 def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list[Fused]:
     """The kernels of a program, in an order in which they can run."""
     program = without_dead_work(with_attention(without_dead_work(program)))
+    program = with_compared_products_rounded(program)
     grouper = Grouper(costs := Costs(program, launches_are_cheap))
     for step in program:
         if isinstance(step, Define):
