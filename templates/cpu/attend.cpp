@@ -3,7 +3,12 @@
 {% block helpers %}
 
 constexpr int TILE = {{ plan.tile }}, TILES = {{ plan.tiles }}, KEYS = {{ plan.keys }}, COLS = {{ cols }}, PLANE = {{ pairs.plane }};
-constexpr int SUMS = {{ values | length }} * TILE * COLS;
+constexpr int SUMS = {{ values | length }} * TILE * COLS, SPLITS = {{ plan.splits }}, PACE = {{ pace }};
+struct Work {
+    i64 batch, part;  // the second counts through the splits too
+    Range rows, keys;
+};
+INLINE Range block_at(i64 key) { return {key / KEYS * KEYS, key / KEYS * KEYS + KEYS}; }
 {% if anchor.is_softmax %}
 // The score's scale is applied after the greatest is taken away, where no rounding can make an exponent positive.
 constexpr float SCALE = {{ pairs.scale }}, TO_BINARY = {{ pairs.scale * log2e }};
@@ -27,6 +32,11 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
 {% endif %}
 {% endblock %}
 
+{% macro sides(product, rows) %}
+{% set features = "{0, %d}" % anchor.depths[product].extent.const %}
+{{ ([features, rows] if plan.is_wide else [rows, features]) | join(", ") }}
+{%- endmacro %}
+
 {% macro sweep(name) %}
 {% set call %}(arguments, head, lines.begin, lines.end, cols.begin, cols.end, pairs - (lines.begin * {{ pairs.pitch }} + cols.begin));{% endset %}
 {% if pairs.has(name + "_at_edge") %}
@@ -38,12 +48,7 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
 {% endmacro %}
 
 {% block body %}
-    const i64 row_blocks = {{ index(plan.row_blocks) }}, split = modulo(task, {{ plan.splits }}), batch = quotient(task, row_blocks * {{ plan.splits }});
-    const i64 row_block = row_blocks - 1 - modulo(quotient(task, {{ plan.splits }}), row_blocks);  // under a causal mask, the longest first
-    const Range all_rows = {row_block * TILES * TILE, min((row_block + 1) * TILES * TILE, {{ index(rows) }})};
-    const i64 tiles = quotient(all_rows.size() + TILE - 1, TILE);
-    const auto rows_of = [&](i64 tile) { return all_rows & Range{all_rows.begin + tile * TILE, all_rows.begin + (tile + 1) * TILE}; };
-    const auto keys_for = [&](auto find, Range rows) __attribute__((always_inline)) {
+    const auto keys_for = [&](auto find, i64 batch, Range rows) __attribute__((always_inline)) {
 {% if rows == positions %}
         return find(arguments, batch, rows.begin, rows.end - 1);
 {% else %}
@@ -53,6 +58,18 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
     };
     const auto reached = [](auto... at) { return keys_reached(at...); };
     const auto whole = [](auto... at) { return keys_whole(at...); };
+    const i64 row_blocks = {{ index(plan.row_blocks) }}, batches = {{ index(batches) }}, heads = {{ index(heads) }};
+    const auto work_of = [&](i64 task) {
+        const i64 split = modulo(task, SPLITS), batch = quotient(task, row_blocks * SPLITS);
+        const i64 row_block = row_blocks - 1 - modulo(quotient(task, SPLITS), row_blocks);  // under a causal mask, the longest first
+        const Range rows = {row_block * TILES * TILE, min((row_block + 1) * TILES * TILE, {{ index(rows) }})}, keys = keys_for(reached, batch, rows);
+        const i64 start = keys.begin / KEYS, count = max((keys.end + KEYS - 1) / KEYS - start, 0);
+        const Range share = {(start + count * split / SPLITS) * KEYS, (start + count * (split + 1) / SPLITS) * KEYS};
+        return Work{batch, split * batches + batch, rows, keys & share};
+    };
+    const Work work = work_of(task);
+    const i64 batch = work.batch, tiles = quotient(work.rows.size() + TILE - 1, TILE);
+    const auto rows_of = [&](i64 tile) { return work.rows & Range{work.rows.begin + tile * TILE, work.rows.begin + (tile + 1) * TILE}; };
 
     float* const staging = {{ scratch(float32, staging) }};
     float* const pairs = {{ scratch(float32, pairs.planes * pairs.plane) }};
@@ -63,28 +80,41 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
     fill(greatest, tiles * TILE, LEAST);
     fill(totals, tiles * TILE, 0);
 {% if plan.is_wide %}
-    if (modulo(all_rows.size(), L)) fill(pairs, {{ pairs.planes }} * PLANE, 0);  // for the lanes that hold no row
+    if (modulo(work.rows.size(), L)) fill(pairs, {{ pairs.planes }} * PLANE, 0);  // for the lanes that hold no row
 {% endif %}
 {% for matrix in own %}
-{% set features = "{0, %d}" % anchor.depths[loop.index0].extent.const %}
     float* const {{ matrix.name }} = {{ scratch(float32, plan.tiles * matrix.size(lanes)) }};
-    for (i64 tile = 0; tile < tiles; ++tile) read_{{ matrix.name }}(arguments, batch, {{ features + ", rows_of(tile)" if plan.is_wide else "rows_of(tile), " + features }}, {{ matrix.name }} + tile * {{ matrix.size(lanes) }}, staging);
+    for (i64 tile = 0; tile < tiles; ++tile) read_{{ matrix.name }}(arguments, batch, {{ sides(loop.index0, "rows_of(tile)") }}, {{ matrix.name }} + tile * {{ matrix.size(lanes) }}, staging);
 {% endfor %}
 
-    Range all_keys = keys_for(reached, all_rows);
-{% if plan.splits > 1 %}
-    const i64 start = all_keys.begin / KEYS, count = max((all_keys.end + KEYS - 1) / KEYS - start, 0);
-    all_keys = all_keys & Range{(start + count * split / {{ plan.splits }}) * KEYS, (start + count * (split + 1) / {{ plan.splits }}) * KEYS};
-{% endif %}
-    for (i64 head = batch * {{ index(heads) }}; head < (batch + 1) * {{ index(heads) }}; ++head)
-        for (i64 key = all_keys.begin / KEYS * KEYS; key < all_keys.end; key += KEYS) {
-            const Range block = all_keys & Range{key, key + KEYS};
+    Wanted wanted{(Wanted::Span*){{ scratch(word, 2 * spans) }}};
+    const auto want_block = [&](i64 head, Range block) {
+{% for matrix in wanted | reverse %}
+        want_{{ matrix.name }}(arguments, head, block, {0, {{ matrix.width }}}, wanted);
+{% endfor %}
+    };
+    if (task + 1 < batches * row_blocks * SPLITS) {  // A thread most often takes the next task too.
+        const Work next = work_of(task + 1);
+        want_block(next.batch * heads, next.keys & block_at(next.keys.begin));
+{% for matrix in own %}
+        want_{{ matrix.name }}(arguments, next.batch, {{ sides(loop.index0, "next.rows") }}, wanted);
+{% endfor %}
+    }
+    want_results(arguments, work.part, work.rows, {0, {{ anchor.col.extent.const }}}, wanted);
+    auto* wanted_later = wanted.top;
+
+    for (i64 head = batch * heads; head < (batch + 1) * heads; ++head)
+        for (Range block = work.keys & block_at(work.keys.begin), next; block.size() > 0; block = next) {
+            next = work.keys & block_at(block_at(block.begin).end);
+            wanted.drop_above(wanted_later);
+            wanted_later = wanted.top;
+            want_block(head, next);
 {% for block in blocks %}
             const auto {{ block.matrix.name }} = {{ block.address or scratch(float32, block.matrix.size(lanes)) }};
 {% endfor %}
             bool is_read = false;
             for (i64 tile = 0; tile < tiles; ++tile) {
-                const Range rows = rows_of(tile), keys = block & keys_for(reached, rows);
+                const Range rows = rows_of(tile), keys = block & keys_for(reached, batch, rows);
                 const Range lines = {{ "keys, cols = rows" if plan.is_wide else "rows, cols = keys" }};  // of the planes
                 if (keys.size() <= 0{% if pairs.has("see") %} || !is_seen(arguments, head, {{ "cols, lines" if pairs.sees_across else "lines, cols" }}){% endif %}) continue;
                 if (!is_read) {
@@ -94,11 +124,20 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
                     is_read = true;
                 }
                 const i64 skipped = keys.begin - block.begin;
-                const bool is_edge = !keys_for(whole, rows).holds(keys);
+                const bool is_edge = !keys_for(whole, batch, rows).holds(keys);
+{% if pairs.staged %}
+                auto* const wanted_soon = wanted.top;
+{% for matrix in pairs.staged.values() %}
+                want_{{ matrix.name }}(arguments, head, lines, cols, wanted);
+{% endfor %}
+{% endif %}
 {% for block in others %}
 {% set matrix = block.matrix %}
-                multiply<{{ matrix.width }}, {{ matrix.pitch }}>(own{{ loop.index0 }} + tile * {{ own[loop.index0].size(lanes) }}, {{ matrix.name }} + skipped * {{ matrix.pitch }}, pairs + {{ loop.index0 }} * PLANE, rows.size(), keys.size());
+                multiply<{{ matrix.width }}, {{ block.pitch.value or 0 }}>(own{{ loop.index0 }} + tile * {{ own[loop.index0].size(lanes) }}, {{ matrix.name }} + skipped * {{ index(block.pitch) }}, {{ index(block.pitch) }}, pairs + {{ loop.index0 }} * PLANE, rows.size(), keys.size(), wanted);
 {% endfor %}
+{% if pairs.staged %}
+                wanted.drop_above(wanted_soon);
+{% endif %}
 {% for plane, matrix in pairs.staged.items() %}
                 read_{{ matrix.name }}(arguments, head, lines, cols, pairs + {{ plane }} * PLANE, staging);
 {% endfor %}
@@ -108,7 +147,7 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
 {{ sweep("weigh") -}}
 {% for block in values %}
 {% set matrix = block.matrix %}
-                add_weighted<{{ matrix.pitch }}>(pairs + {{ loop.index0 }} * PLANE, {{ matrix.name }} + skipped * {{ matrix.pitch }}, sums + tile * SUMS + {{ loop.index0 }} * TILE * COLS, rows.size(), keys.size());
+                add_weighted<{{ block.pitch.value or 0 }}>(pairs + {{ loop.index0 }} * PLANE, {{ matrix.name }} + skipped * {{ index(block.pitch) }}, {{ index(block.pitch) }}, sums + tile * SUMS + {{ loop.index0 }} * TILE * COLS, rows.size(), keys.size(), wanted);
 {% endfor %}
             }
         }
@@ -116,11 +155,10 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
 {% if anchor.is_softmax %}
     for (i64 row = 0; row < tiles * TILE; row += L) store(greatest + row, load(totals + row) == 0 ? splat(LEAST) : load(greatest + row) * SCALE);
 {% endif %}
-    const i64 part = split * {{ index(batches) }} + batch;
     for (i64 tile = 0; tile < tiles; ++tile) {
         const Range rows = rows_of(tile);
         float* const results = by_rows(sums + tile * SUMS, staging, rows.size()) - rows.begin * COLS;
-        write(arguments, part, rows.begin, rows.end, 0, {{ anchor.col.extent.const }}, results, greatest - all_rows.begin, totals - all_rows.begin);
-        write_rows(arguments, part, 0, 1, rows.begin, rows.end, results, greatest - all_rows.begin, totals - all_rows.begin);
+        write(arguments, work.part, rows.begin, rows.end, 0, {{ anchor.col.extent.const }}, results, greatest - work.rows.begin, totals - work.rows.begin);
+        write_rows(arguments, work.part, 0, 1, rows.begin, rows.end, results, greatest - work.rows.begin, totals - work.rows.begin);
     }
 {% endblock %}

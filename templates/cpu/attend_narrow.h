@@ -12,20 +12,21 @@ INLINE Floats sum_each(Floats (&v)[L]) {
     return v[0];
 }
 
-template <int DEPTH, i64 PITCH> static void multiply(const float* own, const float* block, float* pairs, i64 rows, i64 keys) {
+template <int DEPTH, i64, class B> static void multiply(const float* own, const B* block, i64 pitch, float* pairs, i64 rows, i64 keys, Wanted& wanted) {
     constexpr int WIDTH = (DEPTH + L - 1) / L * L, SOME = L / TOGETHER;
     for (i64 key = 0; key < keys; key += SOME)
         for (i64 row = 0; row < rows; row += TOGETHER) {
             Floats sums[L] = {};
 #pragma GCC unroll 4
             for (int four = 0; four < SOME; four += 4) {
-                const float* from[4];
+                wanted.fetch(4 * TOGETHER * WIDTH / PACE);
+                const B* from[4];
 #pragma GCC unroll 4
-                for (int n = 0; n < 4; ++n) from[n] = block + min(key + four + n, keys - 1) * PITCH;
+                for (int n = 0; n < 4; ++n) from[n] = block + min(key + four + n, keys - 1) * pitch;
 #pragma GCC unroll 2
                 for (int at = 0; at < WIDTH; at += L)
 #pragma GCC unroll 16
-                    for (int i = 0; i < 4 * TOGETHER; ++i) sums[i / 4 * SOME + four + i % 4] += load(own + (row + i / 4) * WIDTH + at) * load(from[i % 4] + at);
+                    for (int i = 0; i < 4 * TOGETHER; ++i) sums[i / 4 * SOME + four + i % 4] += load(own + (row + i / 4) * WIDTH + at) * widened(from[i % 4] + at);
             }
             const Floats products = sum_each(sums);
 #pragma GCC unroll 4
@@ -33,8 +34,10 @@ template <int DEPTH, i64 PITCH> static void multiply(const float* own, const flo
         }
 }
 
-template <i64 PITCH> INLINE void add_weighted(const float* weights, const float* block, float* sums, i64 rows, i64 keys) {
-    Product<IN_A, KEYS, 1, PITCH, COLS>::template run<{{ height }}, {{ vectors * (2 if height <= 2 else 1) }}>(weights, block, sums, rows, COLS / L, keys);
+template <i64, class B> INLINE void add_weighted(const float* weights, const B* block, i64 pitch, float* sums, i64 rows, i64 keys, Wanted& wanted) {
+    constexpr int SOME = 16;  // few enough that memory is kept busy
+    for (i64 key = 0; key < keys; key += SOME)
+        Product<IN_A, KEYS, 1, COLS, PACE, B>::template run<{{ height }}, {{ vectors * (2 if height <= 2 else 1) }}>(weights + key, block + key * pitch, pitch, sums, rows, COLS / L, min(keys - key, SOME), wanted);
 }
 {% if anchor.is_softmax %}
 

@@ -2,12 +2,12 @@
 constexpr int VECTORS = TILE / L;
 INLINE i64 vectors_of(i64 rows) { return {{ "VECTORS" if rows.multiple_of % plan.tile == 0 else "vectors_for(rows)" }}; }
 
-template <int DEPTH, i64 PITCH> INLINE void multiply(const float* own, const float* block, float* pairs, i64 rows, i64 keys) {
-    Product<NONE, PITCH, 1, TILE, TILE>::template run<6, VECTORS>(block, own, pairs, keys, vectors_of(rows), DEPTH);
+template <int DEPTH, i64 PITCH> INLINE void multiply(const float* own, const float* block, i64, float* pairs, i64 rows, i64 keys, Wanted& wanted) {
+    Product<NONE, PITCH, 1, TILE, PACE>::template run<6, VECTORS>(block, own, TILE, pairs, keys, vectors_of(rows), DEPTH, wanted);
 }
 
-template <i64 PITCH> INLINE void add_weighted(const float* weights, const float* block, float* sums, i64 rows, i64 keys) {
-    Product<IN_B, 1, PITCH, TILE, TILE>::template run<6, VECTORS>(block, weights, sums, {{ anchor.col.extent.const }}, vectors_of(rows), keys);
+template <i64 PITCH> INLINE void add_weighted(const float* weights, const float* block, i64, float* sums, i64 rows, i64 keys, Wanted& wanted) {
+    Product<IN_B, 1, PITCH, TILE, PACE>::template run<6, VECTORS>(block, weights, TILE, sums, {{ anchor.col.extent.const }}, vectors_of(rows), keys, wanted);
 }
 {% if anchor.is_softmax %}
 

@@ -36,6 +36,7 @@ def schedules(g):
         ("avx512", "rows", Case(queries=16, keys=130, sizes=(32, 48), layout="packed", split=5)),
         ("avx512", "features", Case(heads=(7, 1, 1), queries=1, keys=1101, sizes=(64, 112), sink=True)),
         ("baseline", "features", Case(queries=1, keys=67, layout="tokens first", score="holes", has_nans=True)),
+        ("avx2", "features", Case("bfloat16", 2, GROUPED, 1, 1500, (64, 64), layout="packed", is_dynamic=True)),
         # Tiles that begin within one head and end within another.
         ("avx512", "features", Case(heads=(20, 1, 1), queries=2, keys=90, sizes=(19, 5), right=0, bottom_right=True)),
         ("avx2", "features", Case("float16", 2, GROUPED, 2, 99, lengths=((2, 1), (99, 0)), pages=(5, 5))),

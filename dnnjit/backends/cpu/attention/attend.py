@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.cpu.attention.matrices import Matrix, add_matrix_reader, odd_pitch
+from dnnjit.backends.cpu.attention.blocks import Blocks
+from dnnjit.backends.cpu.attention.matrices import Matrix, add_matrix_reader
 from dnnjit.backends.cpu.attention.pairs import Pairs, add_key_ranges
+from dnnjit.backends.cpu.attention.prefetching import Prefetching
 from dnnjit.backends.cpu.attention.schedule import Schedule, panel_vectors, schedule
 from dnnjit.backends.cpu.reductions import emit_reduce
 from dnnjit.backends.cpu.source import Source, round_up, tile
@@ -19,48 +21,9 @@ from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Attend, Kernel, Store, extent, with_results
 from dnnjit.ir.binding import Binding, bind_stores, flat
 from dnnjit.ir.index import ZERO, Var
-from dnnjit.ir.masks import Mask
 from dnnjit.ir.scalar import FLOAT, Expr
 
-
-@dataclass(frozen=True)
-class _Block:
-    """An operand's features at a block of keys: copied by `matrix`, or used where it lies."""
-
-    matrix: Matrix
-    address: str = ""  # C++ for the first key's, if it is not copied
-
-
-class _Blocks:
-    """An operand that serves both a product and a sum, as most do in the backward pass, is read once."""
-
-    def __init__(self, source: Source, anchor: Attend, plan: Schedule) -> None:
-        self._source, self._plan, self._key = source, plan, anchor.over[-1]
-        self._batch = plan.batch + anchor.over[:-1]
-        # No block is read outside the bounds that are the same for every row.
-        self._known = tuple(bound for bound in Mask(anchor).bounds if anchor.rows[-1] not in bound.vars)
-        self._features: dict[int, Var] = {}
-        self._found: dict[tuple[Expr, Var], _Block] = {}
-
-    def of(self, operand: Expr, own: Var) -> _Block:
-        feature = self._features.setdefault(own.extent.const, own)
-        operands = scalar.substitute([scalar.cast(operand, FLOAT)], {own: feature.index})
-        (expr,) = scalar.assuming(operands, self._known)
-        if (expr, feature) not in self._found:
-            self._found[expr, feature] = self._block(expr, feature)
-        return self._found[expr, feature]
-
-    def _block(self, expr: Expr, feature: Var) -> _Block:
-        source, width = self._source, feature.extent.const
-        pitch, address = odd_pitch(width, source.lanes), ""
-        if self._plan.tiles == 1 and isinstance(expr, scalar.Load) and not expr.guard and width % source.lanes == 0:
-            step = expr.offset.stride(self._key)
-            if expr.offset.stride(feature) == 1 and step is not None and step.value is not None:
-                first = expr.offset.substitute({feature: ZERO, self._key: Var("block.begin", self._key.extent).index})
-                first = Binding(self._batch, Var("head", extent(self._batch)).index, True).apply(first)
-                pitch, address = step.value, f"{source.name(expr.value)} + {source.index(first)}"
-        domain = Domain(self._batch, (self._key,), (feature,))
-        return _Block(Matrix(f"block{len(self._found)}", domain, expr, self._plan.keys, width, pitch), address)
+_PREFETCH_ROWS = 48  # a block is prefetched in the time that up to this many rows take over the one before
 
 
 def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
@@ -74,16 +37,22 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
     source = Source(target, [store.value for store in stores])
     source.headers |= {"functions.h", "transpose.h", "weighted_sums.h"}
 
-    pairs, blocks = Pairs(source, anchor, plan), _Blocks(source, anchor, plan)
+    pairs, blocks = Pairs(source, anchor, plan), Blocks(source, anchor, plan)
     own = [_own(f"own{at}", a, depth, plan, source.lanes) for at, (depth, a, _) in enumerate(anchor.products)]
-    others = [blocks.of(b, depth) for depth, _, b in anchor.products]
-    values = [blocks.of(value, anchor.col) for value in anchor.values]
-    distinct = list({block.matrix.name: block for block in others + values}.values())
-    copied = [block.matrix for block in distinct if not block.address]
+    copied = [block.matrix for block in blocks.distinct if not block.address]
     staging = [add_matrix_reader(source, matrix) for matrix in (*own, *copied, *pairs.staged.values())]
     add_key_ranges(source, anchor, plan)
     cols = round_up(anchor.col.extent.const, source.lanes)
-    _add_writers(source, anchor, stores, Domain((split, *plan.batch), plan.rows, (anchor.col,)), plan.tile * cols)
+    written = Domain((split, *plan.batch), plan.rows, (anchor.col,))
+    _add_writers(source, anchor, stores, written, plan.tile * cols)
+
+    # With one row there is no arithmetic to hide prefetches behind, and the processor's own do better.
+    wanted = [block.matrix for block in blocks.distinct if plan.tile > 1 or not block.address]
+    prefetching = Prefetching(source, may_look_up=pairs.mask.rest is None)
+    for matrix in (*own, *wanted, *pairs.staged.values()):
+        prefetching.add(matrix.name, matrix.domain, scalar.loads([matrix.expr]), (matrix.height, matrix.width))
+    touched: list[Store | scalar.Load] = [*stores, *scalar.loads(store.expr for store in stores)]
+    prefetching.add("results", written, touched, (plan.tile * plan.tiles, cols))
     launch = source.launch(
         "attend",
         extent(plan.batch) * plan.row_blocks * plan.splits,
@@ -92,10 +61,10 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
         plan=plan,
         pairs=pairs,
         own=own,
-        others=others,
-        values=values,
-        blocks=distinct,
-        staging=max(*staging, plan.tile * cols * len(values)),
+        others=blocks.of_products,
+        values=blocks.of_values,
+        blocks=blocks.distinct,
+        staging=max(*staging, plan.tile * cols * len(anchor.values)),
         batches=extent(plan.batch),
         rows=extent(plan.rows),
         heads=extent(anchor.over[:-1]),
@@ -103,6 +72,10 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
         vectors=panel_vectors(target),
         log2e=math.log2(math.e),
         float32=FLOAT,
+        word=DataType.INT64,
+        wanted=wanted,
+        spans=prefetching.spans * max(plan.tiles, 2),  # a task lists all of its tiles, and two blocks
+        pace=max(min(plan.tile, _PREFETCH_ROWS) // anchor.values[0].dtype.itemsize, 1),
     )
     return [launch, *after]
 
