@@ -42,6 +42,31 @@ def _leaf_ids(symbols: Iterable[Symbol]) -> set[int]:
     return {id(leaf) for symbol in symbols for leaf in symbol.leaves}
 
 
+def _key_axes(spec: GraphSpec) -> dict[int, dict[str, int]]:
+    """For the two products around a softmax, the axis of the second operand that counts keys, and no features."""
+    if not any(node.op == "softmax" for node in spec.nodes):
+        return {}
+    maker = {tensor: at for at, node in enumerate(spec.nodes) for tensor in node.outputs if tensor is not None}
+
+    def sources(tensor: int | None, op: str) -> set[int]:
+        """The nodes of one kind that it comes from, by way of pointwise work and views."""
+        seen, waiting = set[int](), [tensor]
+        while waiting:
+            if (earlier := waiting.pop()) in maker and (at := maker[earlier]) not in seen:
+                seen.add(at)
+                if spec.nodes[at].op == "pointwise" or OPERATIONS[spec.nodes[at].op].is_view:
+                    waiting += spec.nodes[at].inputs
+        return {at for at in seen if spec.nodes[at].op == op}
+
+    axes: dict[int, dict[str, int]] = {}
+    for at, node in enumerate(spec.nodes):
+        for softmax in sources(node.inputs[0], "softmax") if node.op == "matmul" else ():
+            for first in sources(spec.nodes[softmax].inputs[0], "matmul"):
+                if all(len(spec.tensors[spec.nodes[x].inputs[1] or 0].dims) > 2 for x in (first, at)):  # no weights
+                    axes |= {first: {"key_axis": -1}, at: {"key_axis": -2}}
+    return axes
+
+
 class SymbolicSizes(Sizes):
     """Each size of each tensor, as a product of symbols that are either constant or left to run time.
 
@@ -53,9 +78,12 @@ class SymbolicSizes(Sizes):
         self._freed: list[Symbol] = []
         self._products: list[tuple[list[Symbol], list[Symbol]]] = []
         self.dims = [tuple(map(self.new, tensor.dims)) for tensor in spec.tensors]
-        for node in spec.nodes:
+        key_axes = _key_axes(spec)
+        for index, node in enumerate(spec.nodes):
             inputs, outputs = ([() if at is None else self.dims[at] for at in x] for x in (node.inputs, node.outputs))
-            shapes = Shapes(node.op, inputs, [""] * len(inputs), outputs[0], dict(node.attrs), self)
+            shapes = Shapes(
+                node.op, inputs, [""] * len(inputs), outputs[0], {**node.attrs, **key_axes.get(index, {})}, self
+            )
             for dims, given in zip(outputs, OPERATIONS[node.op].shape(shapes)):
                 shapes.same(dims, given)
         # The least first, so that each product's factors have been taken apart.

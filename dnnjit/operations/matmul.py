@@ -27,8 +27,9 @@ def _shape(node: Shapes) -> list[Dims]:
         node.fail(f"{node.show(0)} and {node.show(1)} must be [..., M, K] and [..., K, N]")
     if (batch := node.broadcast(a[:-2], b[:-2])) is None:
         node.fail(f"the batch dimensions of {node.show(0)} and {node.show(1)} do not broadcast")
-    node.sizes.fix(*b[-2:])
-    node.sizes.free(a[-2])
+    keys = node.attrs.get("key_axis")  # of b, in attention that is written out
+    node.sizes.fix(*(b[axis] for axis in (-2, -1) if axis != keys))
+    node.sizes.free(a[-2], *([b[keys]] if keys else []))
     return [(*batch, a[-2], b[-1])]
 
 

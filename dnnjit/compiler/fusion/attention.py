@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
-from dnnjit.compiler.fusion.attention_masks import with_plain_mask
+from dnnjit.compiler.fusion.attention_masks import conjuncts, with_plain_mask
 from dnnjit.compiler.fusion.groups import reads, sources
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Attend, Contract, Define, Part, Product, Reduce, Stage, extent
@@ -73,7 +74,9 @@ class _Former:
             return [step._replace(parts=(part._replace(anchor=anchor),), taken=frozenset(self._taken))]
         if isinstance(part.anchor, Contract) and not part.guard:
             try:
-                return self._written_out(step, part, part.anchor) or [step]
+                product = part.anchor
+                turned = replace(product, rows=product.cols, cols=product.rows, operands=product.operands[::-1])
+                return self._written_out(step, part, product) or self._written_out(step, part, turned) or [step]
             except _Refusal as refusal:
                 return [step._replace(reason=f"it does not fuse with its softmax as attention: {refusal}")]
         return [step]
@@ -197,6 +200,20 @@ class _Former:
             raise _Refusal("its sum and its maximum are not those of the scores that it weights")
         return shifted.args[0]
 
+    def _safe_score(self, weight: Expr, key: Var) -> Expr | None:
+        """x, if the weight is its softmax, but 0 in a row whose maximum is minus infinity."""
+        choice = self._followed(weight)
+        if not _is(choice, "select") or choice.args[1] is not scalar.zero(choice.dtype):
+            return None
+        if (score := self._score(choice.args[2], key)) is None:
+            return None
+        match list(conjuncts(*self._expanded(choice.args[:1], 0))):
+            case [Op(name="eq", args=(peak, scalar.Const(number=least)))] if least == -math.inf:
+                compared = self._along(peak, key, combiners.greatest(score.dtype))
+                if compared is not None and len(set(self._expanded([compared, score], 0))) == 1:
+                    return score
+        raise _Refusal("its weights are masked after the softmax")
+
     def _check_readers(self, stage: Stage, weight: Expr, size: int) -> None:
         """Nothing else may need a tensor as large as the scores that comes from their product."""
         inside: dict[Value, Step] = {}
@@ -224,7 +241,8 @@ class _Former:
         if len(product.over) > 1 or not product.accumulator.is_float:
             return []
         (key,), (weight, value), (result,) = product.over, product.operands, stage.results
-        if (score := self._score(weight, key)) is None:
+        safe = self._safe_score(weight, key)
+        if (score := safe or self._score(weight, key)) is None:
             return []
         if product.accumulator is not DataType.FLOAT or score.dtype is not DataType.FLOAT:
             raise _Refusal("it is not computed in float32")
@@ -239,7 +257,9 @@ class _Former:
         dims = [ONE if anchor.col in at.vars else dim for at, dim in zip(part.coords, result.dims)]
         sums, greatest, total = (Value.temporary(result.dtype, d, result.order) for d in (result.dims, dims, dims))
         row = [ZERO if dim == 1 else at for at, dim in zip(result.coords, dims)]
+        divisor = scalar.read(total, row)
+        factor = scalar.select(scalar.apply("eq", divisor, 0), 0, 1 / divisor) if safe else 1 / divisor
         return [
             Stage(stage.node, (sums, greatest, total), (Part(fused, part.coords),), taken=frozenset(self._taken)),
-            Define(stage.node, result, scalar.read(sums, result.coords) * (1 / scalar.read(total, row))),
+            Define(stage.node, result, scalar.read(sums, result.coords) * factor),
         ]

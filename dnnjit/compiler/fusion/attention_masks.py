@@ -25,7 +25,7 @@ _ARITHMETIC: dict[str, Callable[..., Index]] = {
 
 def with_plain_mask(anchor: Attend) -> Attend:
     """The mask becomes bounds around a rest that reads no product, and nothing else tests them again."""
-    own = list(_conjuncts(anchor.mask))
+    own = list(conjuncts(anchor.mask))
     implied = [each for each in _unmasked(anchor.score) if not _reads_product(each)] if anchor.is_softmax else []
     conditions = list(dict.fromkeys([*own, *implied]))
     early, late = [x for x in conditions if not _reads_product(x)], list(filter(_reads_product, conditions))
@@ -35,7 +35,7 @@ def with_plain_mask(anchor: Attend) -> Attend:
     def folded(expr: Expr) -> Expr:
         if isinstance(expr, Op) and expr.name == "select":
             condition = expr.args[0]
-            is_implied = all(each in known and known[each] is TRUE for each in _conjuncts(condition))
+            is_implied = all(each in known and known[each] is TRUE for each in conjuncts(condition))
             return scalar.select(TRUE if is_implied else known.get(condition, condition), *expr.args[1:])
         return expr
 
@@ -75,16 +75,16 @@ def _truth(expr: Expr) -> Expr | None:
     return expr.args[0] if is_flag else None
 
 
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
+def conjuncts(condition: Expr) -> Iterator[Expr]:
     match condition:
         case Op(name="and", args=(a, b)):
-            yield from (*_conjuncts(a), *_conjuncts(b))
+            yield from (*conjuncts(a), *conjuncts(b))
         case Op(name="ne", args=(x, limit)) if _number(limit) == -math.inf:
             yield from _unmasked(x)
         case Op(name="ne", args=(x, zero)) if _number(zero) == 0 and (truth := _truth(x)):
-            yield from _conjuncts(truth)
+            yield from conjuncts(truth)
         case Op(name="eq", args=(x, zero)) if _number(zero) == 0 and (truth := _truth(x)):
-            yield from _conjuncts(~truth)
+            yield from conjuncts(~truth)
         case Op(name="not", args=(inner,)):
             yield from _negated(inner)
         case _ if condition is not TRUE:
@@ -96,8 +96,8 @@ def _negated(condition: Expr) -> Iterator[Expr]:
         case Op(name="or", args=(a, b)):
             yield from (*_negated(a), *_negated(b))
         case Op(name="not", args=(inner,)):
-            yield from _conjuncts(inner)
-        case _ if (same := list(_conjuncts(condition))) != [condition] and len(same) == 1:
+            yield from conjuncts(inner)
+        case _ if (same := list(conjuncts(condition))) != [condition] and len(same) == 1:
             yield from _negated(same[0])
         case _:
             yield ~condition
@@ -107,7 +107,7 @@ def _unmasked(score: Expr) -> Iterator[Expr]:
     """Conditions without which a score is minus infinity."""
     match score:
         case Op(name="select", args=(condition, kept, other)) if _number(other) == -math.inf:
-            yield from (*_conjuncts(condition), *_unmasked(kept))
+            yield from (*conjuncts(condition), *_unmasked(kept))
         case Op(name="select", args=(condition, other, kept)) if _number(other) == -math.inf:
             yield from (*_negated(condition), *_unmasked(kept))
         case Op(name="convert", args=(x,)) if x.dtype.is_float:

@@ -117,7 +117,8 @@ class Grouper:
     def _join(self, work: Waiting, group: Group) -> str:
         """Add `work` to `group`, or say why it cannot go there."""
         used = {read.value for read in reads([work.expr])}
-        if len(group.nodes | work.nodes) > MAX_NODES or len(group.operands | used) > 2 * MAX_READS:
+        score_function = group.stage.taken if group.stage else frozenset()  # which has a limit of its own
+        if len((group.nodes | work.nodes) - score_function) > MAX_NODES or len(group.operands | used) > 2 * MAX_READS:
             return FULL
         own = {value for value in used if self._producer.get(value) is group}
         for sweep in (group.outputs, group.inputs):

@@ -159,7 +159,8 @@ def _range(t: Translation, start: Any, step: Any) -> Any:
     if not all(isinstance(x, int) for x in (start, step)):
         refuse("it does not count in whole numbers")
     g = _counting(t)
-    return g.add(g.mul(g.gen_index(0, 0).set_dim(t.result.dims), t.operand(step)), t.operand(start))
+    steps, first = g.scaled(g.gen_index(0, 0).set_dim(t.result.dims), t.operand(step)), t.operand(start)
+    return steps if first == 0 else g.add(steps, first)
 
 
 rule("arange", integers=True, promotes=False)(lambda t, *_: _range(t, 0, 1))

@@ -25,6 +25,8 @@ _PREPARATION = -1  # the stage that depends on weights alone
 # Each of these reads an element of an input just before it gives the input's next value.
 _UPDATES = (aten._native_batch_norm_legit_functional.default, aten.add.Tensor)
 _PLACES = ("cpu", "cuda")
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_ATTENTIONS = (torch.ops.dnnjit.attention.default, torch.ops.higher_order.flex_attention)
 _CHECKS = (aten._assert_tensor_metadata.default,)
 
 
@@ -81,6 +83,7 @@ class Partition:
         }
         self.weights = addressed.difference(*map(_written, self._calls))
         self._stages = self._assign_stages()
+        self._keep_attention_whole()
         self.written_in_place = {node: node.args[0] for node in self._calls if self._is_update(node)}
 
         self._for_torch = self._reached(
@@ -152,6 +155,27 @@ class Partition:
             if stages[node] == _PREPARATION or (is_constant and node in self._views):
                 constant.add(node)
         return stages
+
+    def _readers(self, node: Node) -> list[Node]:
+        """Past views, and past the parts of a result."""
+        is_passed = [user in self._views or user.target is operator.getitem for user in node.users]
+        return [x for user, passes in zip(node.users, is_passed) for x in (self._readers(user) if passes else [user])]
+
+    def _keep_attention_whole(self) -> None:
+        """What leads to attention waits for its reader. Or scores would be stored while torch works on their mask."""
+        targets = {node.target for node in self._kernels}
+        ends = {*_ATTENTIONS, *([aten.bmm.default] if targets.intersection(_SOFTMAXES) else [])}
+        leading, latest = set(), max(self._stages.values(), default=0)
+        for node in reversed(self._calls if targets & ends else []):
+            if _written(node):
+                latest = self._stages[node] - 1
+            if node.target in ends or node in leading:
+                leading.update(node.all_input_nodes)
+            if node in leading and node in self._kernels and producer(node) is node:
+                readers = self._readers(node)
+                if readers and self._kernels.issuperset(readers) and self._stages[node] != _PREPARATION:
+                    self._stages[node] = max(self._stages[node], min(latest, *(self._stages[x] for x in readers)))
+                    self._stages.update({part: self._stages[node] for part in node.users if producer(part) is node})
 
     def _is_update(self, node: Node) -> bool:
         """Whether a copy to an input can be left out, by computing the new value straight into that input."""

@@ -44,7 +44,7 @@ class _Rule:
                 node.fail(f"{self.show('q')} and {self.show(port)} must have the same batch")
             node.sizes.fix(heads, own[1], own[3])
         scores = (batch, heads, queries, self._keys())
-        node.sizes.free(*scores[2:])
+        node.sizes.free(batch, *scores[2:])
         for port in ("bias", "mask", "dropout_mask"):
             if not node.broadcasts_to(getattr(dims, port), scores):
                 node.fail(f"{self.show(port)} must broadcast to the scores, {list(scores)}")
