@@ -173,8 +173,8 @@ def _triangle(name: str, comparison: str) -> None:
     def translate(t: Translation, x: Tensor, diagonal: int) -> Any:
         g = _counting(t)
         rows, columns = (g.gen_index(0, axis).set_dim(t.result.dims[-2:]) for axis in (0, 1))
-        is_kept = g.apply(comparison, g.sub(columns, rows), t.operand(diagonal))
-        return t.where(is_kept.set_data_type(DataType.BOOLEAN), x, 0)
+        is_kept = g.apply(comparison, g.sub(columns, rows), t.operand(diagonal)).set_data_type(DataType.BOOLEAN)
+        return t.logical_and(is_kept, x) if t.result.dtype is torch.bool else t.where(is_kept, x, 0)
 
 
 _triangle("tril", "cmp_le")
