@@ -53,6 +53,13 @@ def test_sample_compiles(name, architecture, dtype, layout, run):
     assert re.search(r"compiled [1-9][\d,]+ bytes", run(name, architecture, dtype, layout))
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("sim:gfx942", marks=pytest.mark.slow)])
+def test_an_attention_variant_is_one_kernel(where, monkeypatch, capsys, pytestconfig):
+    monkeypatch.setattr(sys, "argv", ["attention_variant", "--device", pytestconfig.getoption("--device") or where])
+    runpy.run_path(str(FOLDER / "attention_variant.py"), run_name="__main__")
+    assert re.search(r"in 1 launch.*: attention.*: ok \(", capsys.readouterr().out, re.DOTALL)
+
+
 def test_demo(tmp_path):
     environment = {**os.environ, "DNNJIT_CACHE_DIR": str(tmp_path)}
     text = subprocess.check_output([sys.executable, FOLDER / "demo.py"], env=environment, text=True)

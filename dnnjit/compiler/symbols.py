@@ -42,8 +42,8 @@ def _leaf_ids(symbols: Iterable[Symbol]) -> set[int]:
     return {id(leaf) for symbol in symbols for leaf in symbol.leaves}
 
 
-def _key_axes(spec: GraphSpec) -> dict[int, dict[str, int]]:
-    """For the two products around a softmax, the axis of the second operand that counts keys, and no features."""
+def _attention_products(spec: GraphSpec) -> dict[int, dict[str, str]]:
+    """For the two products around a softmax, which of the sizes m, k and n is the head's."""
     if not any(node.op == "softmax" for node in spec.nodes):
         return {}
     maker = {tensor: at for at, node in enumerate(spec.nodes) for tensor in node.outputs if tensor is not None}
@@ -58,13 +58,14 @@ def _key_axes(spec: GraphSpec) -> dict[int, dict[str, int]]:
                     waiting += spec.nodes[at].inputs
         return {at for at in seen if spec.nodes[at].op == op}
 
-    axes: dict[int, dict[str, int]] = {}
-    for at, node in enumerate(spec.nodes):
-        for softmax in sources(node.inputs[0], "softmax") if node.op == "matmul" else ():
-            for first in sources(spec.nodes[softmax].inputs[0], "matmul"):
-                if all(len(spec.tensors[spec.nodes[x].inputs[1] or 0].dims) > 2 for x in (first, at)):  # no weights
-                    axes |= {first: {"key_axis": -1}, at: {"key_axis": -2}}
-    return axes
+    features: dict[int, dict[str, str]] = {}
+    for last, node in enumerate(spec.nodes):
+        for weights, size in zip(node.inputs, "nm") if node.op == "matmul" else ():
+            for first in (x for at in sources(weights, "softmax") for x in sources(spec.nodes[at].inputs[0], "matmul")):
+                operands = (*spec.nodes[first].inputs, *node.inputs)
+                if all(len(spec.tensors[x].dims) > 2 for x in operands if x is not None):  # none is a layer's weights
+                    features |= {first: {"features": "k"}, last: {"features": size}}
+    return features
 
 
 class SymbolicSizes(Sizes):
@@ -78,11 +79,11 @@ class SymbolicSizes(Sizes):
         self._freed: list[Symbol] = []
         self._products: list[tuple[list[Symbol], list[Symbol]]] = []
         self.dims = [tuple(map(self.new, tensor.dims)) for tensor in spec.tensors]
-        key_axes = _key_axes(spec)
+        products = _attention_products(spec)
         for index, node in enumerate(spec.nodes):
             inputs, outputs = ([() if at is None else self.dims[at] for at in x] for x in (node.inputs, node.outputs))
             shapes = Shapes(
-                node.op, inputs, [""] * len(inputs), outputs[0], {**node.attrs, **key_axes.get(index, {})}, self
+                node.op, inputs, [""] * len(inputs), outputs[0], {**node.attrs, **products.get(index, {})}, self
             )
             for dims, given in zip(outputs, OPERATIONS[node.op].shape(shapes)):
                 shapes.same(dims, given)

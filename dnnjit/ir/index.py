@@ -360,6 +360,11 @@ def _divide(numerator: Index, divisor: Index) -> tuple[Index, Index]:
             quotient, remainder = _divide(high, divisor // factor)
             return whole + quotient, remainder * factor + low
 
+    if d is not None and any(2 * c > d for c in numerator.terms.values()):  # as in a table's sliding windows
+        laps = Index({atoms: (c + d // 2) // d for atoms, c in numerator.terms.items()})
+        if (rest := numerator - laps * d).lo >= 0 and rest.hi < d:
+            return whole + laps, rest
+
     quotient, remainder = (Division(numerator, divisor, is_remainder).index for is_remainder in (False, True))
     inner = next(numerator.atoms(), None)
     if isinstance(inner, Division) and numerator == inner.index:

@@ -27,9 +27,10 @@ def _shape(node: Shapes) -> list[Dims]:
         node.fail(f"{node.show(0)} and {node.show(1)} must be [..., M, K] and [..., K, N]")
     if (batch := node.broadcast(a[:-2], b[:-2])) is None:
         node.fail(f"the batch dimensions of {node.show(0)} and {node.show(1)} do not broadcast")
-    keys = node.attrs.get("key_axis")  # of b, in attention that is written out
-    node.sizes.fix(*(b[axis] for axis in (-2, -1) if axis != keys))
-    node.sizes.free(a[-2], *([b[keys]] if keys else []))
+    # The size that counts features is constant. In attention that is written out, the other two count tokens.
+    sizes, features = {"m": a[-2], "k": b[-2], "n": b[-1]}, node.attrs.get("features", "kn")
+    node.sizes.fix(*(size for name, size in sizes.items() if name in features))
+    node.sizes.free(*(size for name, size in sizes.items() if name not in features))
     return [(*batch, a[-2], b[-1])]
 
 

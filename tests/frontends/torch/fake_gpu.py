@@ -4,6 +4,7 @@ It needs a CUDA build of torch but no GPU. It changes torch for good, so it runs
 """
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -29,6 +30,26 @@ class Mixed(nn.Module):
         x = self.linear(self.group(F.hardswish(x)).flatten(2).transpose(1, 2))
         gates = x.transpose(1, 2).softmax(1).sum(2)[:, None] + F.dropout(x, 0.2, self.training).exp()
         return self.layer(x) * gates + self.rms(x.float()), x.log_softmax(-1), (x @ x.mT).mean() ** 2
+
+
+class Attending(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.packed = attend, nn.Linear(32, 3 * 2 * 16)
+
+    def forward(self, x):
+        q, k, v = self.packed(x.flatten(1, 2)).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4).unbind(0)
+        return self.attend(q, k, v).transpose(1, 2).flatten(2)
+
+
+aten = torch.ops.aten
+ATTENTIONS = (
+    # With no card, torch would write this one out, and its result would lie as flash attention's only for a packed q.
+    lambda q, *xs: F.scaled_dot_product_attention(q.contiguous(), *xs, dropout_p=0.1, is_causal=True),
+    lambda *xs: aten._scaled_dot_product_flash_attention(*xs, 0.1, True)[0],
+    lambda *xs: aten._scaled_dot_product_efficient_attention(*xs, None, True, 0.1)[0],
+    lambda *xs: aten._scaled_dot_product_cudnn_attention(*xs, None, True, 0.1)[0],
+)
 
 
 def run_backward(outputs, gradients, _, __, inputs, *___, **____):
@@ -97,4 +118,6 @@ if __name__ == "__main__":
         check(lambda: models.resnet((1, 1), bottleneck=True, width=8), is_training, torch.bfloat16)
         for chosen in [(None,), (torch.float16,), (torch.bfloat16,), (None, torch.bfloat16)]:
             check(Mixed, is_training, *chosen, left=["aten.native_dropout.default"] * is_training)
+        for attend in ATTENTIONS:
+            check(functools.partial(Attending, attend), is_training, torch.bfloat16)
     print("the graphs agree")
