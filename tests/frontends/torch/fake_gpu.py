@@ -69,7 +69,7 @@ def run_backward(outputs, gradients, _, __, inputs, *___, **____):
             send(output.grad_fn, output.output_nr, gradient)
         while waiting := sums.keys() - {end.node for end in ends}:
             slots = sums.pop(node := max(waiting, key=lambda node: node._sequence_nr()))
-            results = node(*map(slots.get, range(len(node._input_metadata))))
+            results = getattr(node, "apply", node)(*map(slots.get, range(len(node._input_metadata))))
             for edge, gradient in zip(node.next_functions, results if isinstance(results, tuple) else [results]):
                 send(*edge, gradient)
     return tuple(sums.get(end.node, {}).get(end.output_nr) for end in ends)
