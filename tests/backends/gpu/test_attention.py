@@ -29,7 +29,7 @@ def choose(monkeypatch, tmp_path):
 
 def largest(home):
     def pick(found):
-        return max((x for x in found if x.homes[-1] is home), key=lambda x: (x.cols, x.keys <= 64, x.rows, x.keys))
+        return max((x for x in found if x.homes[-1] is home), key=lambda x: (x.cols, x.rows, x.keys))
 
     return pick
 

@@ -25,6 +25,7 @@ from dnnjit.ir.index import ONE, Index
 from dnnjit.ir.scalar import Expr
 
 _ALTERNATIVES = 8
+_KEYS = (64, 32, 16)  # in a step. With more, the mask of a line of scores would not fit one word
 _MOST_SPLITS = 128
 _FEW_ROWS = 128
 _STREAMED_BYTES = 128  # of a row, at a time
@@ -217,9 +218,7 @@ def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> 
     # A lane that multiplies by itself needs all of each of its rows, which no registers hold.
     allowed = list(Home)[instruction.kind == "fma" :]
     least = max(instruction.m, instruction.depth)
-    # A lane keeps its mask for a line of scores in one word.
-    steps = [step for step in (64, 32, 128, 16) if step // instruction.m * instruction.lanes.elements <= 32]
-    for waves, fragments, step in itertools.product((4, 8, 2, 1), (2, 1), steps):
+    for waves, fragments, step in itertools.product((4, 8, 2, 1), (2, 1), _KEYS):
         is_idle = waves * fragments > 1 and waves * fragments * instruction.n >= 2 * rows
         if is_idle or step < least or (step > least and step >= 2 * keys) or (waves == 8 and target.wave == 64):
             continue
