@@ -23,6 +23,7 @@ test-slow: $(VENV)/.bench $(VENV)/bin/python-rocm7
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.rows
+	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.first_call
 

@@ -70,7 +70,11 @@ INLINE Floats expm1(Floats x) {
     return abs(x) < 0.7f ? x * x * series + x : exp(x) - 1;
 }
 INLINE Floats tanh(Floats x) {
-    const Floats grown = expm1(at_most(abs(x), 10) * 2);
+    // expm1 of twice the size, which needs only one series since it is neither negative nor large.
+    const Floats twice = at_most(abs(x), 10) * 2, shifted = twice * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+    const Floats r = twice - n * 0.693359375f + n * 2.12194440e-4f, power = Floats((Ints(shifted) + 127) << 23);
+    const Floats near = r * r * polynomial(r, 0.499999934f, 0.166665205f, 0.0416683899f, 0.0083687357f, 0.00138145598f) + r;
+    const Floats grown = near * power + (power - 1);
     return with_sign(grown / (grown + 2), x);
 }
 INLINE Floats log(Floats x) {

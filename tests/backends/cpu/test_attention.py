@@ -49,6 +49,15 @@ def test_corners_are_right_and_stay_within_their_tensors(level, lanes_along, cas
     assert all(f"lanes along the {lanes_along}" in schedule for schedule in schedules(made.g)) and schedules(made.g)
 
 
+@pytest.mark.parametrize(("level", "queries"), at_every_level(("avx2", 21), ("baseline", 2)))
+def test_scores_may_come_from_three_products_of_different_depths(level, queries):
+    g = new_graph(on(level))
+    first, second, third = (g.matmul(g.tensor([2, queries, depth]), g.tensor([2, depth, 75])) for depth in (24, 8, 5))
+    output(g.matmul(g.softmax(g.add(first, g.mul(second, third))), g.tensor([2, 75, 10])))
+    check_between_fences(g)
+    assert len(g.kernels) == len(schedules(g)) == 1
+
+
 def run(g, inputs, arrays, result):
     y = np.full(result.get_dim(), np.nan, np.float32)
     g.execute({**dict(zip(inputs, arrays)), result: y})
