@@ -131,10 +131,7 @@ class Executor:
         base = self._workspace(workspace, stream) if workspace is not None and self._launcher.workspace_bytes else 0
         staged = located and {at: x for at, x in located.items() if self._must_stage(self._wanted[at], x)}
         others = self._wait_for(located.values(), stream) if located else ()
-        ports = self._wanted
-        if self._ragged:
-            ports = [port.fitted(located[at]) if at in located else port for at, port in enumerate(ports)]
-            contents += [ports[at].capacity for at in self._ragged]
+        ports = self._fit(located, contents) if self._ragged else self._wanted
 
         try:
             frame = self._frames.pop()
@@ -161,6 +158,12 @@ class Executor:
                 array.owner._mark_written(stream)
         for other in others:
             self._device.wait(other, stream)
+
+    def _fit(self, located: Mapping[int, Array], contents: list[Any]) -> list[Port]:
+        """Gives the ports with this call's sizes, and adds the ragged ones' capacities to its contents."""
+        ports = [port.fitted(located[at]) if at in located else port for at, port in enumerate(self._wanted)]
+        contents += [ports[at].capacity for at in self._ragged]
+        return ports
 
     def _bad_index(self, ports: Sequence[Port], contents: Sequence[int], stream: int) -> str | None:
         """Which element raised the flag, if it is one of this call's."""
