@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import dnnjit
-from benchmarks import row_code_objects
+from benchmarks import attention_code_objects, row_code_objects
 from benchmarks.layers import Layer, resnet50, square
 from dnnjit._settings import cores
 from dnnjit.toolchain import code_objects
@@ -145,8 +145,9 @@ def main():
             for names, codes in rows:
                 print(_row((direction, layout, architecture, *names), codes), flush=True)
     if not (options.direction or options.layout):
-        print()
-        missed += row_code_objects.report(options.arch or ARCHITECTURES, options.dtype)
+        for others in (row_code_objects, attention_code_objects):
+            print()
+            missed += others.report(options.arch or ARCHITECTURES, options.dtype)
     sys.exit("\n".join(missed) or 0)
 
 
