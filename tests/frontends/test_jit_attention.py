@@ -145,6 +145,26 @@ def test_sdpa_and_its_gradients_with_a_captured_value():
         assert (gradient * step).sum() == pytest.approx(((ahead - behind) * do).sum() / 2, rel=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.slow)])
+def test_written_out_attention_is_one_kernel_for_any_lengths(dtype):
+    @dnnjit.jit
+    def attend(q, k, v):
+        scores = q @ k.permute(0, 1, 3, 2) * D**-0.5
+        is_seen = ops.gen_index(scores, 3) <= ops.gen_index(scores, 2)
+        return ops.softmax(ops.where(is_seen, scores, -INF)) @ v
+
+    counts = []
+    for queries, keys in ((6, 9), (7, 11), (20, 70)):
+        inputs = [signed(B, H, length, D, dtype=dtype) for length in (queries, keys, keys)]
+        wanted = expected(*inputs, lambda s, b, h, i, j: np.where(j <= i, s, -INF))
+        np.testing.assert_allclose(
+            attend(*inputs).astype(np.float64), wanted, atol=1e-5 if dtype is np.float32 else 0.03
+        )
+        assert len(main_kernels(attend.graph(*inputs))) == 1
+        counts.append(dnnjit.cache_info().compiles)
+    assert counts[1] == counts[2]
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_quotients_remainders_and_where_are_numpys(dtype):
     def compute(xp, a, b):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ def _affine(g: Composer, x: Tensor | int | None) -> _Affine | None:
         return _ZERO.plus(_Affine(0, {_Place(axis, x.get_dim()[axis]): 1})) if is_position else None
     if node.attrs["mode"] not in ("IDENTITY", "NEG", "ADD", "SUB", "MUL", "DIV"):
         return None
-    match node.attrs["mode"], *(_affine(g, operand) for operand in node.inputs):
+    match node.attrs["mode"], *itertools.takewhile(bool, (_affine(g, operand) for operand in node.inputs)):
         case "IDENTITY" | "NEG" as mode, _Affine() as a:
             return _ZERO.plus(a, -1 if mode == "NEG" else 1)
         case "ADD" | "SUB" as mode, _Affine() as a, _Affine() as b:
