@@ -9,7 +9,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import dnnjit
+from dnnjit.graph.gradients import backpropagate
 from dnnjit.graph.verification import Trial
+from tests.compiler.interpreter import builder, interpret
 from tests.operations.attention_cases import Case, problem, random_case, run
 from tests.support import BFLOAT16, FLOAT, HALF, check, new_graph, output
 from tests.sweeps import sampled, slow
@@ -138,6 +140,15 @@ def test_new_lengths_compile_nothing(name, device):
     # A GPU has a second kernel for scores in memory whose rows are multiples of 8.
     graphs = [run(device, case(*sizes))[0].g for sizes in ((2, 35, 50), (3, 128, 140), (4, 5, 7))]
     assert len({tuple(kernel.source for kernel in g.kernels) for g in graphs}) == 1
+
+
+def test_a_nan_in_a_padded_query_does_not_reach_the_gradient_of_the_scale():
+    g = builder(FLOAT)
+    (q, k, v, do), (scale, length) = (g.tensor([1, 1, 6, 4]) for _ in range(4)), (g.tensor([1] * 4) for _ in range(2))
+    o, _ = g.sdpa(q, k, v, attn_scale=scale, use_padding_mask=True, seq_len_q=length, seq_len_kv=length)
+    dscale = output(*backpropagate(g, {o: do}, [scale]))
+    trial = interpret(g, given={length: 4, q: [[0.5]] * 4 + [[np.nan]] * 2})
+    assert np.isfinite(trial.outputs[dscale]).all()
 
 
 def launches(g):

@@ -29,7 +29,8 @@ def _gradient(node: Backward) -> list[Any]:
     wanted = {"dbias": bool(inputs["bias"]), "dsink_token": bool(inputs["sink_token"])}
     found = g._differentiate(inputs, wanted, None, {}, node.attrs)
     if inputs["scale"]._declared.value is None:
-        found["dscale"] = g.div(g.mul(found["dq"], inputs["q"]), inputs["scale"])
+        terms = g.binary_select(g.mul(found["dq"], inputs["q"]), 0, found["dq"])  # a masked query may hold NaN
+        found["dscale"] = g.div(terms, inputs["scale"])
     return [found.get(f"d{port.name}") for port in OPERATIONS["sdpa"].inputs]
 
 
