@@ -156,7 +156,9 @@ def launches(g):
 
 
 @pytest.mark.devices(*TARGETS, in_turn=True)
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.dtype != "float64"][:18])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.dtype != "float64" and "head size" not in name]
+)
 def test_forward_is_one_launch_or_two_with_split_keys(name, device):
     for split, expected in ((1, ["kernel"]), (2, ["kernel", "finish"])):
         case = replace(CASES[name], passes="forward", has_extras=False, split=split, keys=2100)
