@@ -35,6 +35,7 @@ from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_str
 if TYPE_CHECKING:
     from dnnjit.frontends.jit.function import jit
     from dnnjit.operations import Operations
+    from dnnjit.profiling.report import profile
 
     ops: Operations[Any]  # a module, whose functions take what these methods do
 
@@ -68,6 +69,7 @@ __all__ = [
     "ops",
     "padding_mode",
     "pointwise_mode",
+    "profile",
     "reduction_mode",
     "resample_mode",
     "set_stream",
@@ -87,6 +89,8 @@ if not TYPE_CHECKING:
         """What not every program needs is imported at its first use."""
         if name == "jit":
             return importlib.import_module("dnnjit.frontends.jit.function").jit
+        if name == "profile":
+            return importlib.import_module("dnnjit.profiling.report").profile
         if name in ("ops", "hipdnn", "cudnn"):
             return importlib.import_module(f"dnnjit.{name}")
         raise AttributeError(f"module 'dnnjit' has no attribute {name!r}")

@@ -21,7 +21,7 @@ from dnnjit.cache.entries import digest
 from dnnjit.cache.store import Store, current_store
 
 # No code that makes a plan imports from these.
-UNHASHED_FOLDERS = frozenset({"__pycache__", "cli", "frontends", "interop", "reference", "selftest"})
+UNHASHED_FOLDERS = frozenset({"__pycache__", "cli", "frontends", "interop", "profiling", "reference", "selftest"})
 
 
 class Compiler(Protocol):

@@ -110,6 +110,7 @@ def bench(
     seconds: Annotated[
         float, Option(min=0, max=3600, metavar="S", help="How long to time each problem; 0 only verifies.")
     ] = 0.2,
+    profile: Annotated[bool, Option("--profile", help="Add a table of each problem's kernels.")] = False,
     batch: Batch = None,
     layout: Layout = None,
     fuse: Fuse = None,
@@ -122,7 +123,8 @@ def bench(
     if chart:
         check_chart_path(chart)
     inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle)
-    raise Exit(bench(inputs, handle, Settings(tune, check_all, seconds if seconds > 0 else 0), as_json, chart))
+    settings = Settings(tune, check_all, seconds if seconds > 0 else 0, profile)
+    raise Exit(bench(inputs, handle, settings, as_json, chart))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -16,10 +16,12 @@ from dnnjit.cli.inputs import Inputs, Job
 from dnnjit.cli.limits import Limits
 from dnnjit.cli.running import Run, traffic
 from dnnjit.cli.sampling import operations
+from dnnjit.profiling.table import KernelRow, table
 from dnnjit.runtime.handle import Handle
 
 VERSION = 1  # of the JSON
 _CHART_TITLE = "Share of the measured limit"
+_PROFILED_RUNS = 10
 _BAR = 20  # characters for a share of 100%
 
 
@@ -42,6 +44,7 @@ class Result:
     gb_per_second: float | None = None
     limited_by: str | None = None
     share_of_limit: float | None = None
+    profile: list[KernelRow] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Settings:
     tune: bool
     checks_all: bool
     duration: float  # seconds of timing for each problem
+    profiles: bool = False
 
 
 def _measure(job: Job, settings: Settings, limits: Limits | None) -> Result:
@@ -62,6 +66,8 @@ def _measure(job: Job, settings: Settings, limits: Limits | None) -> Result:
         result.inconclusive = str(verdict) if verdict.is_inconclusive else None
         if verdict.is_wrong:
             raise Error(f"wrong result: {verdict}")
+        if settings.profiles:
+            result.profile = run.profile(_PROFILED_RUNS if limits else 1)
         if limits and settings.duration:
             seconds = result.seconds = statistics.median(run.timings(settings.duration))
             del run  # the limits need the memory
@@ -162,6 +168,8 @@ def bench(inputs: Inputs, handle: Handle, settings: Settings, as_json: bool, cha
         results.append(result := _measure(job, settings, limits))
         if not as_json:
             say(_row(result, width))
+            for line in table(result.profile, lambda _: limits) if result.profile else ():
+                say(f"    {line}")
     if as_json:
         measured = {
             "gflops": {dtype.value: rate / 1e9 for dtype, rate in (limits.rates if limits else {}).items()},

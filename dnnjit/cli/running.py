@@ -14,30 +14,18 @@ from dnnjit.cli.console import size
 from dnnjit.cli.sampling import BUDGET, LONG_SUM, SampledTrial, longest_sum
 from dnnjit.graph.enums import NumericalNote
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.tuning import autotune, seconds_each
+from dnnjit.graph.tuning import autotune
 from dnnjit.graph.verification import Verdict, uploaded
+from dnnjit.profiling.peaks import copies_to_defeat_cache, timings
+from dnnjit.profiling.report import profile
+from dnnjit.profiling.table import KernelRow
 from dnnjit.runtime.arrays import HOST
-from dnnjit.runtime.devices.base import Device
-
-_LARGEST_CACHE = 2**29  # bytes: twice that of any GPU
-_MOST_COPIES = 64
-_SHORTEST_SAMPLE = 2e-3  # seconds, so that the timer's own cost does not show
-_FEWEST_SAMPLES = 5
 
 
 def traffic(spec: GraphSpec, roles: tuple[Role, ...] = (Role.INPUT, Role.OUTPUT)) -> int:
     """The bytes of the tensors in these roles, each counted once."""
     tensors = (tensor for tensor in spec.tensors if tensor.role in roles)
     return sum(min(tensor.nbytes, math.prod(tensor.dims) * tensor.dtype.itemsize) for tensor in tensors)
-
-
-def timings(device: Device, launch: Callable[[], None], duration: float) -> list[float]:
-    """Samples of the seconds that one launch takes, gathered over about `duration`."""
-    launch()
-    once = max(device.time(launch, 0), 1e-7)
-    repeats = min(1000, math.ceil(_SHORTEST_SAMPLE / once))
-    samples = max(_FEWEST_SAMPLES, min(1000, round(duration / (once * repeats))))
-    return [seconds_each(device, 0, launch, repeats) for _ in range(samples)]
 
 
 class Run:
@@ -93,7 +81,7 @@ class Run:
         self.trial.prepare(is_timed=True)
         if self.device.dlpack == HOST:
             return lambda: self._execute(self._pack)
-        copies = min(_MOST_COPIES, math.ceil(_LARGEST_CACHE / traffic(self.spec))) if defeats_cache else 1
+        copies = copies_to_defeat_cache(traffic(self.spec)) if defeats_cache else 1
         packs = [self._on_device() for _ in range(copies)]
         for pack in packs:
             self._execute(pack)
@@ -102,3 +90,11 @@ class Run:
 
     def timings(self, duration: float) -> list[float]:
         return timings(self.device, self.launcher(defeats_cache=True), duration)
+
+    def profile(self, runs: int) -> list[KernelRow]:
+        launch = self.launcher(defeats_cache=True)
+        launch()
+        with profile() as report:
+            for _ in range(runs):
+                launch()
+        return report.kernels

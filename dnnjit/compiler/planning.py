@@ -14,6 +14,7 @@ from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
+from dnnjit.compiler.work import work_of
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Map, Reduce, Reduction, Rows
 from dnnjit.ir.value import Supplied, Value
@@ -45,7 +46,8 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
     for work in fused:
         is_first_pass = isinstance(work.kernel.anchor, Reduce) and last_work[work.nodes[-1]] is not work
         group = groups.setdefault((work.nodes, work.reason), len(groups))
-        for emitted in backends.emit(work.kernel, target, choice):
+        launches = backends.emit(work.kernel, target, choice)
+        for emitted, amount in zip(launches, work_of(work.kernel, launches)):
             made = named(emitted, family.spec, work.nodes, is_first_pass)
             alternatives = max(alternatives, made.alternatives)
             steps.append(
@@ -60,6 +62,7 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
                     made.schedule,
                     made.purpose.value,
                     sorted(made.notes),
+                    amount,
                 )
             )
     return Recipe(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dnnjit.ir.index import Atom, Division, Index
 
-VERSION = 1
+VERSION = 2  # the steps of version 1 have no `work`
 
 Formula: TypeAlias = Any
 """An integer, a size's name, or [operator, operand, ...] with one of the operators + * / %."""
@@ -55,6 +55,14 @@ class Argument(NamedTuple):
     form: str = "value"  # of a number
 
 
+class Work(NamedTuple):
+    """What a profile says of a step."""
+
+    dtype: str  # of the arithmetic's operands
+    flops: Formula
+    touched: list[list[Formula]]  # [an argument's place, the most bytes], for arrays that it may reach only a part of
+
+
 class Step(NamedTuple):
     name: str
     source: int
@@ -66,6 +74,7 @@ class Step(NamedTuple):
     schedule: str
     purpose: str
     notes: list[str]
+    work: Work | None = None
 
 
 class FusedNodes(NamedTuple):
@@ -88,13 +97,15 @@ class Recipe(NamedTuple):
         return frozenset(note for step in self.steps for note in step.notes)
 
     def to_bytes(self) -> bytes:
-        return json.dumps([VERSION, *self], separators=(",", ":")).encode()
+        is_old = not any(step.work for step in self.steps)
+        fields = [1, self.sources, [step[:-1] for step in self.steps], *self[2:]] if is_old else [VERSION, *self]
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> Recipe | None:
         """None for another version's."""
         version, *fields = json.loads(data)
-        if version != VERSION:
+        if version not in (1, VERSION):
             return None
         read = Recipe(*fields)
         steps = [Step(*step) for step in read.steps]

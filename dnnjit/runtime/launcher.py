@@ -12,6 +12,7 @@ from dnnjit._spec import TensorSpec
 from dnnjit.compiler import memory
 from dnnjit.compiler.recipe import Argument, Step
 from dnnjit.runtime.devices.base import Call, Extent, Run, Slots
+from dnnjit.runtime.observation import observable
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.replay import replaying
 
@@ -36,7 +37,7 @@ class Launcher:
         # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
         if len(steps) < len(plan.steps) and (own := memory.lay_out(steps, shared))[1] < self.workspace_bytes:
             offsets, self.workspace_bytes = own
-        self._device = plan.device
+        self._device, self._plan, self._steps = plan.device, plan, steps
         self._calls: list[Call] = []
         # Each ragged tensor has a slot ahead of the arguments, where the simulator finds how far its pointer reaches.
         self.capacity_slots = {at: [slot] for slot, (at, _) in enumerate(plan.spec.ragged)}
@@ -83,7 +84,7 @@ class Launcher:
         for position, content in fixed.items():
             for slot in self.tensor_slots.get(position, ()):
                 slots[slot] = content
-        run = self._device.prepare(self._calls, slots)
+        run = observable(self._plan, self._steps, self._calls, slots)
         if self.flag_slots:
             run, flag = self._device.watch(run, suspicion)
             for slot in self.flag_slots:

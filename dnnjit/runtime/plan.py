@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from dnnjit._spec import GraphSpec
 from dnnjit.compiler import memory
-from dnnjit.compiler.recipe import Argument, Recipe, Step, derive, evaluate
+from dnnjit.compiler.recipe import Argument, Formula, Recipe, Step, derive, evaluate
 from dnnjit.runtime.devices.base import Device
 
 
@@ -35,6 +35,9 @@ class Plan:
     def number(self, argument: Argument) -> int:
         number = evaluate(argument.of, self._sizes)
         return derive(argument.form, number if argument.form == "value" else max(number, 1))
+
+    def amount(self, given: Formula) -> int:
+        return evaluate(given, self._sizes)
 
     def load(self, binaries: list[bytes]) -> None:
         """Raises DeviceError, and stays unbuilt, if the device refuses any."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dnnjit.runtime.devices.base import Device, Run, Slots
+from dnnjit.runtime.observation import LISTENERS
 
 _MOST_GRAPHS = 32
 _MOST_REMEMBERED = 256
@@ -19,7 +20,7 @@ def replaying(device: Device, run: Run, slots: Slots) -> Run:
 
     def launch(stream: int) -> None:
         arguments = bytes(slots)
-        if device.is_capturing(stream):  # The caller's own graph takes the kernels.
+        if LISTENERS or device.is_capturing(stream):  # A profile, or the caller's own graph, takes each kernel.
             return run(stream)
         if arguments in seen and arguments not in graphs and len(graphs) < _MOST_GRAPHS:
             own = device.create_stream()  # The caller's may be the default one, which cannot be captured.

@@ -232,3 +232,10 @@ def test_every_public_line_verifies_at_a_small_batch(cli, test_data):
 def test_every_public_graph_verifies(cli, test_data):
     done = cli("bench --json --seconds 0", test_data / "hipdnn_graphs")
     assert [result["verified"] for result in done.json()["problems"]] == [True] * 14
+
+
+def test_bench_adds_the_table_of_kernels(cli, lines):
+    (conv,) = cli("bench --json --profile --seconds 0 --forward", lines(CONV)).json()["problems"]
+    assert sum(row["flops"] for row in conv["profile"]) == 10 * conv["operations"]
+    out = cli("bench --profile --seconds 0 --device sim:gfx942", lines(RELU)).out
+    assert re.search(r"\n +kernel +calls .*\n +relu_kernel +1 ", out)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Slots: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 Run: TypeAlias = Callable[[int], None]  # takes a stream
+# Waits for some launches, and gives the moment before the first and that after each, on `time.perf_counter`'s clock.
+Marks: TypeAlias = Callable[[], list[float]]
 
 
 class Extent(NamedTuple):
@@ -60,6 +62,17 @@ class _OnlyStream:
     handle = 0
 
 
+def timed_on_host(runs: Sequence[Run]) -> Callable[[int], Marks]:
+    def timed(stream: int) -> Marks:
+        marks = [time.perf_counter()]
+        for run in runs:
+            run(stream)
+            marks.append(time.perf_counter())
+        return marks.copy
+
+    return timed
+
+
 class Device(abc.ABC):
     """Every method may be called from any thread. A stream is an integer, 0 being the default one.
 
@@ -97,6 +110,10 @@ class Device(abc.ABC):
 
         It neither allocates nor synchronises, and the slots may change as soon as it returns.
         """
+
+    def prepare_timed(self, calls: Sequence[Call], slots: Slots) -> Callable[[int], Marks]:
+        """As `prepare`, but the launches are made one by one, and their times noted."""
+        return timed_on_host([self.prepare([call], slots) for call in calls])
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...

@@ -10,8 +10,11 @@ import collections
 import contextlib
 import ctypes
 import dataclasses
+import functools
+import itertools
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +23,7 @@ from dnnjit._errors import DeviceError
 from dnnjit._forking import Lock
 from dnnjit.backends.gpu.targets import GpuTarget, gpu_target
 from dnnjit.runtime.arrays import ROCM
-from dnnjit.runtime.devices.base import BadIndexError, Call, Device, Memory, Run, Slots, Stream
+from dnnjit.runtime.devices.base import BadIndexError, Call, Device, Marks, Memory, Run, Slots, Stream
 from dnnjit.runtime.devices.driver import Driver
 from dnnjit.toolchain.rtc import compiler_for
 
@@ -147,6 +150,30 @@ class GpuDevice(Device):
                     driver.leave(previous)
 
         return run
+
+    def prepare_timed(self, calls: Sequence[Call], slots: Slots) -> Callable[[int], Marks]:
+        runs = [self.prepare([call], slots) for call in calls]
+
+        def timed(stream: int) -> Marks:
+            with self._current() as call:
+                events = [call("EventCreate", 0) for _ in range(len(runs) + 1)]
+                queued = time.perf_counter()
+                call("EventRecord", events[0], stream)
+                for run, event in zip(runs, events[1:]):
+                    run(stream)
+                    call("EventRecord", event, stream)
+            return functools.cache(lambda: self._moments(events, queued))
+
+        return timed
+
+    def _moments(self, events: Sequence[object], start: float) -> list[float]:
+        """Events tell only the time between them, so the first is taken to have passed when it was queued."""
+        with self._current() as call, contextlib.ExitStack() as read:
+            for event in events:
+                read.callback(call, "EventDestroy", event)
+            call("EventSynchronize", events[-1])
+            steps = [float(call("EventElapsedTime", *pair)) / 1000 for pair in itertools.pairwise(events)]
+        return list(itertools.accumulate(steps, initial=start))
 
     def watch(self, run: Run, message: str) -> tuple[Run, int]:
         with self._flag_lock:

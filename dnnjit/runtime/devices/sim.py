@@ -9,13 +9,13 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dnnjit._errors import DeviceError
 from dnnjit._settings import flag
 from dnnjit.backends.gpu.targets import GpuTarget, gpu_target
-from dnnjit.runtime.devices.base import Call, Device, Extent, Memory, Run, Slots
+from dnnjit.runtime.devices.base import Call, Device, Extent, Marks, Memory, Run, Slots, timed_on_host
 from dnnjit.toolchain.cxx import load_library
 from dnnjit.toolchain.sim_compiler import SimCompiler, runtime_library
 
@@ -86,6 +86,13 @@ def _poison(address: int, nbytes: int) -> None:
         ctypes.memset(address, _POISON, nbytes)
 
 
+def _poison_workspace(calls: Sequence[Call], slots: Slots) -> None:
+    for call in calls:
+        for position, extent in enumerate(call.arguments, call.first_slot):
+            if extent and extent.is_workspace and extent.is_written:
+                _poison(slots[position], extent.nbytes)
+
+
 class SimDevice(Device):
     _target: GpuTarget
 
@@ -107,12 +114,21 @@ class SimDevice(Device):
 
     def prepare(self, calls: Sequence[Call], slots: Slots) -> Run:
         def run(stream: int) -> None:
-            for call in calls:
-                for position, extent in enumerate(call.arguments, call.first_slot):
-                    if extent and extent.is_workspace and extent.is_written:
-                        _poison(slots[position], extent.nbytes)
+            _poison_workspace(calls, slots)
             for call in calls:
                 self._launch(call, slots)
+
+        return run
+
+    def prepare_timed(self, calls: Sequence[Call], slots: Slots) -> Callable[[int], Marks]:
+        def launcher(call: Call) -> Run:
+            return lambda _: self._launch(call, slots)
+
+        timed = timed_on_host(list(map(launcher, calls)))
+
+        def run(stream: int) -> Marks:
+            _poison_workspace(calls, slots)
+            return timed(stream)
 
         return run
 

@@ -376,3 +376,21 @@ def test_dropout_without_a_seed_is_never_replayed(driver):
     dnnjit.set_stream(handle, 9)
     with pytest.raises(dnnjit.GraphError, match="without a seed cannot be captured"):
         handle.device.capture(lambda: run(pack), 9)
+
+
+def test_a_profile_times_each_launch_by_events_and_waits_only_at_its_end(driver):
+    products = Products()
+    run = products.graph._bind_sharing(None, None, replays=True)
+    for _ in range(2):
+        run(products.pack)
+    products.check(0)
+    products.fill(3)
+    driver.calls.clear()
+    with dnnjit.profile() as report:
+        run(products.pack)
+        run(products.pack)
+        assert not {"replay", "synchronize", "synchronize_all"} & set(driver.calls)
+    products.check(0)
+    assert sum(row.calls for row in report.kernels) == driver.calls.count("launch") == 2 * len(products.graph.kernels)
+    assert all(row.seconds == pytest.approx(0.25 * row.calls) for row in report.kernels)
+    assert driver.calls.count("create_event") == driver.calls.count("destroy")
