@@ -246,6 +246,7 @@ class Kernel:
     input_stores: tuple[Store, ...] = ()  # at each point that a reduction visits
     # A reduction of a product's stores along its rows. It runs next, or better, on each tile as that is stored.
     # In a row kernel, a reduction down the columns, which is always part of the last pass.
+    # In attention, sums of the first weight the other way: along the rows, for each point of `over`.
     statistics: Kernel | None = None
 
     @property

@@ -78,7 +78,8 @@ def walk(
     revise: Callable[[NodeSpec, DataType, list[Interval]], list[Interval]],
 ) -> dict[int, Estimate]:
     """The outputs of the first of `count` runs side by side. `revise` may change a tensor's values in all of them."""
-    spec = with_attention(spec)
+    # The later runs stand for likely errors, and a rounding that attention moves is as large where it was written.
+    forms = [with_attention(spec), *[spec] * (count - 1)]
     last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
     values: dict[int, list[Interval]] = {}
     estimates = {}
@@ -86,7 +87,7 @@ def walk(
         for step, node in enumerate(spec.nodes):
             read = [i for i in node.inputs if i is not None]
             values |= {i: [_load(i, spec.tensors[i], inputs)] * count for i in read if i not in values}
-            results = [_run(node, spec.tensors, {i: values[i][run] for i in read}) for run in range(count)]
+            results = [_run(x.nodes[step], x.tensors, {i: values[i][run] for i in read}) for run, x in enumerate(forms)]
             for i in results[0]:
                 values[i] = revise(node, spec.tensors[i].dtype, [result[i] for result in results])
                 if spec.tensors[i].role is Role.OUTPUT:

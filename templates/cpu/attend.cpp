@@ -67,6 +67,16 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
         const Range share = {(start + count * split / SPLITS) * KEYS, (start + count * (split + 1) / SPLITS) * KEYS};
         return Work{batch, split * batches + batch, rows, keys & share};
     };
+{% if across %}
+    // The task's share of a head's blocks of rows, in turn.
+    constexpr int STEP = {{ plan.shares }}, ACROSS = {{ across.pitch }};
+    const i64 length = {{ index(anchor.over[-1].extent) }}, owner = quotient(task, STEP), last = (owner + 1) * row_blocks;
+    float* const partials = {{ name_of(across.partials) }} + task * heads * length * COLS;
+    fill(partials, heads * length * COLS, 0);
+    for (task = owner * row_blocks + modulo(task, STEP); task < last; task += STEP) {
+{% else %}
+    constexpr int STEP = 1;
+{% endif %}
     const Work work = work_of(task);
     const i64 batch = work.batch, tiles = quotient(work.rows.size() + TILE - 1, TILE);
     const auto rows_of = [&](i64 tile) { return work.rows & Range{work.rows.begin + tile * TILE, work.rows.begin + (tile + 1) * TILE}; };
@@ -86,6 +96,11 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
     float* const {{ matrix.name }} = {{ scratch(float32, plan.tiles * matrix.size(lanes)) }};
     for (i64 tile = 0; tile < tiles; ++tile) read_{{ matrix.name }}(arguments, batch, {{ sides(loop.index0, "rows_of(tile)") }}, {{ matrix.name }} + tile * {{ matrix.size(lanes) }}, staging);
 {% endfor %}
+{% if across %}
+    float* const across = {{ scratch(float32, across.values.size(lanes)) }};
+    float* const across_weights = {{ scratch(float32, plan.keys * across.pitch) }};
+    read_across(arguments, batch, work.rows, {0, {{ across.values.width }}}, across, staging);
+{% endif %}
 
     Wanted wanted{(Wanted::Span*){{ scratch(word, 2 * spans) }}};
     const auto want_block = [&](i64 head, Range block) {
@@ -93,8 +108,8 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
         want_{{ matrix.name }}(arguments, head, block, {0, {{ matrix.width }}}, wanted);
 {% endfor %}
     };
-    if (task + 1 < batches * row_blocks * SPLITS) {  // A thread most often takes the next task too.
-        const Work next = work_of(task + 1);
+    if (task + STEP < batches * row_blocks * SPLITS) {  // A thread most often takes the next task too.
+        const Work next = work_of(task + STEP);
         want_block(next.batch * heads, next.keys & block_at(next.keys.begin));
 {% for matrix in own %}
         want_{{ matrix.name }}(arguments, next.batch, {{ sides(loop.index0, "next.rows") }}, wanted);
@@ -113,6 +128,9 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
             const auto {{ block.matrix.name }} = {{ block.address or scratch(float32, block.matrix.size(lanes)) }};
 {% endfor %}
             bool is_read = false;
+{% if across %}
+            Range weighed{};  // the tiles whose weights have been kept
+{% endif %}
             for (i64 tile = 0; tile < tiles; ++tile) {
                 const Range rows = rows_of(tile), keys = block & keys_for(reached, batch, rows);
                 const Range lines = {{ "keys, cols = rows" if plan.is_wide else "rows, cols = keys" }};  // of the planes
@@ -149,7 +167,17 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
 {% set matrix = block.matrix %}
                 add_weighted<{{ block.pitch.value or 0 }}>(pairs + {{ loop.index0 }} * PLANE, {{ matrix.name }} + skipped * {{ index(block.pitch) }}, {{ index(block.pitch) }}, sums + tile * SUMS + {{ loop.index0 }} * TILE * COLS, rows.size(), keys.size(), wanted);
 {% endfor %}
+{% if across %}
+                if (!weighed.size()) weighed = {tile, tile};
+                for (; weighed.end <= tile; ++weighed.end)
+                    keep_weights<ACROSS>(across_weights + weighed.end * TILE, pairs, block, weighed.end == tile ? keys : Range{});
+{% endif %}
             }
+{% if across %}
+            const i64 first = weighed.begin * TILE, depth = min(weighed.end * TILE, work.rows.size()) - first;
+            if (depth > 0)
+                Product<IN_A, ACROSS, 1, COLS, PACE>::template run<6, {{ vectors }}>(across_weights + first, across + first * {{ across.values.pitch }}, {{ across.values.pitch }}, partials + ((head - batch * heads) * length + block.begin) * COLS, block.size(), COLS / L, depth, wanted);
+{% endif %}
         }
 
 {% if anchor.is_softmax %}
@@ -161,4 +189,7 @@ static bool is_seen(const u64* arguments, i64 batch, Range lines, Range cols) {
         write(arguments, work.part, rows.begin, rows.end, 0, {{ anchor.col.extent.const }}, results, greatest - work.rows.begin, totals - work.rows.begin);
         write_rows(arguments, work.part, 0, 1, rows.begin, rows.end, results, greatest - work.rows.begin, totals - work.rows.begin);
     }
+{% if across %}
+    }
+{% endif %}
 {% endblock %}

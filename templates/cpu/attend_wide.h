@@ -9,6 +9,14 @@ template <int DEPTH, i64 PITCH> INLINE void multiply(const float* own, const flo
 template <i64 PITCH> INLINE void add_weighted(const float* weights, const float* block, i64, float* sums, i64 rows, i64 keys, Wanted& wanted) {
     Product<IN_B, 1, PITCH, TILE, PACE>::template run<6, VECTORS>(block, weights, TILE, sums, {{ anchor.col.extent.const }}, vectors_of(rows), keys, wanted);
 }
+{% if across %}
+
+// A tile's weights, which cover `keys`, as those of a whole block.
+template <i64 PITCH> INLINE void keep_weights(float* to, const float* weights, Range block, Range keys) {
+    for (i64 key = block.begin; key < block.end; ++key, to += PITCH)
+        for (int at = 0; at < TILE; at += L) store(to + at, keys.holds({key, key + 1}) ? load(weights + (key - keys.begin) * TILE + at) : Floats{});
+}
+{% endif %}
 {% if anchor.is_softmax %}
 
 // Scores become exponentials, and what has been summed so far follows the greatest score.

@@ -192,7 +192,8 @@ def test_memory_grows_with_the_length_and_not_its_square(variant, is_dynamic, de
         return int(g.explain().split(" bytes of workspace")[0].split()[-1].replace(",", ""))
 
     one_tensor = 8 * 32768 * 128 * 2
-    assert workspace(32768) <= min(2.1 * workspace(16384), one_tensor)
+    most = 17 if device == "cpu" else 1  # whose backward pass has up to 8 partial sums of dQ, in float32
+    assert workspace(32768) <= min(2.1 * workspace(16384), most * one_tensor)
 
 
 @pytest.mark.slow

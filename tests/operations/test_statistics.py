@@ -55,10 +55,10 @@ def test_schedules_that_cannot_gather_leave_it_to_a_kernel(device, w, layout, sp
 @pytest.mark.parametrize("mode", [reduction_mode.ADD, reduction_mode.MAX, reduction_mode.MIN], ids=str)
 def test_rows_past_the_end_count_for_nothing(device, mode):
     g = Graph(io_data_type=FLOAT, handle=small_gpu(device))
-    bias = tensor(g, (1, 1, 50))
-    y = output(g.add(g.matmul(tensor(g, (2, 203, 24)), tensor(g, (2, 24, 50))), bias))
-    output(g.reduction(y, mode).set_dim((2, 1, 50)))
-    check(g, integers=True, given={bias: np.resize([1000, -1000], (1, 1, 50))})
+    bias = tensor(g, (1, 1, 60))
+    y = output(g.add(g.matmul(tensor(g, (2, 203, 24)), tensor(g, (2, 24, 60))), bias))
+    output(g.reduction(y, mode).set_dim((2, 1, 60)))
+    check(g, integers=True, given={bias: np.resize([1000, -1000], (1, 1, 60))})
     assert gathers(g)
 
 

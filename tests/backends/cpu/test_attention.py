@@ -1,5 +1,8 @@
 """Attention on the CPU: the corners of both arrangements, on every instruction set."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -127,3 +130,18 @@ def test_kernels_for_run_time_lengths_serve_any(queries, keys):
     inputs = [g.tensor(dims) for dims in ((1, 6, queries, 20), *[(1, 2, keys, 20)] * 2)]
     output(g.sdpa(*inputs, attn_scale=0.7, use_causal_mask_bottom_right=True, sliding_window_length=70)[0])
     check(g)
+
+
+@pytest.mark.parametrize(
+    ("level", "case"),
+    at_every_level(
+        ("avx2", Case(heads=GROUPED, queries=150, keys=300, sizes=(12, 12), right=0, bottom_right=True, left=100)),
+        ("avx512", Case(queries=140, keys=520, sizes=(20, 20), mask="ij", has_nans=True, is_dynamic=True)),
+    ),
+    ids=str,
+)
+def test_the_backward_pass_computes_each_product_once(level, case):
+    made = problem(on(level), replace(case, passes="backward"))
+    check_between_fences(made.g, given=made.given)
+    (schedule,) = schedules(made.g)
+    assert re.search("summing both ways in [2-8] shares", schedule)

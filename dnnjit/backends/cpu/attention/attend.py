@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
+from dnnjit.backends.cpu.attention.across import Across
 from dnnjit.backends.cpu.attention.blocks import Blocks
 from dnnjit.backends.cpu.attention.matrices import Matrix, add_matrix_reader
 from dnnjit.backends.cpu.attention.pairs import Pairs, add_key_ranges
 from dnnjit.backends.cpu.attention.prefetching import Prefetching
-from dnnjit.backends.cpu.attention.schedule import Schedule, panel_vectors, schedule
+from dnnjit.backends.cpu.attention.schedule import Schedule, both_ways, panel_vectors, schedule
 from dnnjit.backends.cpu.reductions import emit_reduce
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_sweep
@@ -30,6 +31,10 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
     anchor = kernel.anchor
     assert isinstance(anchor, Attend)
     plan = schedule(anchor, target, choice.split_k)
+    if kernel.statistics:
+        if not plan.is_wide or choice.split_k > 1:
+            return [launch for each in kernel.in_turn for launch in emit_attend(each, target, choice)]
+        plan = both_ways(anchor, plan)
     stores, split, after = kernel.stores, Var("split", plan.splits), []
     if plan.splits > 1:
         stores, finishing = rewrites.split_reduction(kernel, anchor.axes, split)
@@ -40,6 +45,9 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
     pairs, blocks = Pairs(source, anchor, plan), Blocks(source, anchor, plan)
     own = [_own(f"own{at}", a, depth, plan, source.lanes) for at, (depth, a, _) in enumerate(anchor.products)]
     copied = [block.matrix for block in blocks.distinct if not block.address]
+    if across := kernel.statistics and Across(source, kernel.statistics, plan):
+        copied.append(across.values)
+        after = emit_reduce(across.finishing, target, Purpose.FINISH)
     staging = [add_matrix_reader(source, matrix) for matrix in (*own, *copied, *pairs.staged.values())]
     add_key_ranges(source, anchor, plan)
     cols = round_up(anchor.col.extent.const, source.lanes)
@@ -55,12 +63,13 @@ def emit_attend(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launc
     prefetching.add("results", written, touched, (plan.tile * plan.tiles, cols))
     launch = source.launch(
         "attend",
-        extent(plan.batch) * plan.row_blocks * plan.splits,
+        extent(plan.batch) * (plan.shares or plan.row_blocks * plan.splits),
         str(plan),
         anchor=anchor,
         plan=plan,
         pairs=pairs,
         own=own,
+        across=across,
         others=blocks.of_products,
         values=blocks.of_values,
         blocks=blocks.distinct,

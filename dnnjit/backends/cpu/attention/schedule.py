@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnjit.backends.cpu.source import round_up
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -16,6 +16,8 @@ _TASKS_A_THREAD = 6
 # Splits change the order of sums, so they never depend on the number of threads.
 _ENOUGH_TASKS = 32
 _SPLIT_KEYS = 512
+# Each share has partial sums of its own.
+_SHARE_ROWS, _MOST_SHARES, _SHARES_BYTES = 128, 8, 2**28
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Schedule:
     tiles: int  # in a task, which share the reading of each block
     keys: int  # in a block
     splits: int  # of the keys
+    shares: int = 0  # tasks for all of a head's rows, if they also sum along those rows
 
     @property
     def row_blocks(self) -> Index:
@@ -37,6 +40,7 @@ class Schedule:
     def __str__(self) -> str:
         text = f"attention, lanes along the {'rows' if self.is_wide else 'features'}"
         text += f", tasks of {self.tile * self.tiles} rows, {self.tile}x{self.keys} at a time"
+        text += f", summing both ways in {self.shares} shares" if self.shares else ""
         return text + (f", split {self.splits}" if self.splits > 1 else "")
 
 
@@ -58,15 +62,25 @@ def schedule(anchor: Attend, target: CpuTarget, splits: int) -> Schedule:
     count = extent(rows).ceil_div(tile).hint
     if not splits and positions.value:  # or partial results might be many times a long output
         splits = min(_ENOUGH_TASKS // (extent(batch).hint * count), anchor.over[-1].extent.hint // _SPLIT_KEYS)
-    tiles = _tiles(anchor, tile, count, extent(batch).hint, target.threads) if is_wide and splits <= 1 else 1
+    most = extent(batch).hint * count // (_TASKS_A_THREAD * target.threads) if target.threads > 1 else count
+    tiles = _tiles(anchor, tile, count, most, len(anchor.values)) if is_wide and splits <= 1 else 1
     return Schedule(is_wide, batch, rows, tile, tiles, _KEYS, max(splits, 1))
 
 
-def _tiles(anchor: Attend, tile: int, count: int, batches: int, threads: int) -> int:
-    """As many as fit the cache and leave every thread some tasks, in equal shares of `count`."""
-    features = sum(depth.extent.const for depth in anchor.depths) + anchor.col.extent.const * len(anchor.values)
-    most = _TASK_BYTES // (4 * features * tile)
-    if threads > 1:
-        most = min(most, batches * count // (_TASKS_A_THREAD * threads))
+def both_ways(anchor: Attend, plan: Schedule) -> Schedule:
+    """A wide schedule whose tasks also sum along the rows. Its tiles order those sums, so they ignore the threads."""
+    batches, rows = extent(plan.batch).hint, extent(plan.rows).hint
+    affordable = _SHARES_BYTES // (4 * batches * extent((*anchor.over, anchor.col)).hint)
+    shares = max(min(-(-_ENOUGH_TASKS // batches), rows // _SHARE_ROWS, _MOST_SHARES, affordable), 1)
+    count = -(-rows // plan.tile)
+    # Two blocks to a share even out a causal mask's work.
+    most = count // (2 * shares) if shares > 1 else count
+    return replace(plan, tiles=_tiles(anchor, plan.tile, count, most, len(anchor.values) + 1), splits=1, shares=shares)
+
+
+def _tiles(anchor: Attend, tile: int, count: int, most: int, sums: int) -> int:
+    """As many as fit the cache, up to `most`, in equal shares of `count`."""
+    features = sum(depth.extent.const for depth in anchor.depths) + anchor.col.extent.const * sums
+    most = min(most, _TASK_BYTES // (4 * features * tile))
     blocks = -(-count // max(most, 1))
     return -(-count // blocks)
