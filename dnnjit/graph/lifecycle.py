@@ -99,6 +99,11 @@ class Lifecycle(Builder):
             self._planner()[0].build([plan])
             return plan
 
+    def _replaceable(self) -> set[tuple[Any, Any]]:
+        """The pairs of an input and an output that may be one array."""
+        tensors = self._resolved().tensors
+        return {(tensors[old], tensors[new]) for old, new in self._plan().recipe.in_place}
+
     def _names(self) -> Names:
         tensors = self._resolved().tensors
         used = {tensor: at for at, tensor in enumerate(tensors)}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 import dnnjit.frontends.torch.attention.flex
 import dnnjit.frontends.torch.attention.operators
@@ -16,14 +17,13 @@ import dnnjit.frontends.torch.elementwise
 import dnnjit.frontends.torch.layers
 import dnnjit.frontends.torch.resizing  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
-from dnnjit.frontends.torch.sizes import Formulas, Shaped
+from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
 from dnnjit.graph.graph import Graph
+from dnnjit.ir import layouts
 
 aten = torch.ops.aten
 _PREPARATION = -1  # the stage that depends on weights alone
-# Each of these reads an element of an input just before it gives the input's next value.
-_UPDATES = (aten._native_batch_norm_legit_functional.default, aten.add.Tensor)
 _PLACES = ("cpu", "cuda")
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _ATTENTIONS = (torch.ops.dnnjit.attention.default, torch.ops.higher_order.flex_attention)
@@ -38,7 +38,7 @@ class Piece:
     inputs: list[Node]
     outputs: list[Node] = field(default_factory=list)
     any_layout: set[Node] = field(default_factory=set)  # outputs that only dnnjit reads
-    in_place: dict[Node, Node] = field(default_factory=dict)  # outputs that overwrite an input
+    in_place: dict[Node, Node] = field(default_factory=dict)  # outputs that replace an input's contents
 
 
 def producer(node: Node) -> Node:
@@ -73,6 +73,7 @@ class Partition:
         self._calls = [node for node in self._nodes if node.op == "call_function" and not formulas.is_number(node)]
         self.device = formulas.device
         self._refusals: dict[Node, str] = {}
+        self._tried: dict[object, str] = {}
         for node in self._calls:
             if reason := self._refusals.get(producer(node)) or self._refusal(node):
                 self._refusals[node] = reason
@@ -98,9 +99,17 @@ class Partition:
         return [x for x in node.all_input_nodes if not self._formulas.is_number(x)]
 
     def _refusal(self, node: Node) -> str:
-        """Why dnnjit cannot take a node, found by trying it alone."""
+        """Why dnnjit cannot take a node. A model repeats its layers, so each distinct node is tried once."""
         if node.target is operator.getitem:
             return "" if producer(node).target in RULES else "dnnjit has no such operation"
+        described = self._formulas.described
+        arguments = map_aggregate((node.args, node.kwargs), lambda x: described(x) if isinstance(x, Node) else repr(x))
+        used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+        if (key := (node.target, arguments, described(node), used, AS_ON_GPU in node.meta)) not in self._tried:
+            self._tried[key] = self._try_alone(node, used)
+        return self._tried[key]
+
+    def _try_alone(self, node: Node, used: Collection[int]) -> str:
         sizes, translation = self._formulas.example, Translation(Graph(), self._formulas.example)
         try:
             if node.target not in RULES:
@@ -113,9 +122,8 @@ class Partition:
             for operand in self._operands(node):
                 translation.add_input(operand, getattr(sizes[operand], "strides", ()))
             translation.add_node(node)
-            for user in node.users:
-                if user.target is operator.getitem and user.users and not translation.values[node][user.args[1]]:
-                    refuse(f"its result number {user.args[1]} is used")
+            if missing := [at for at in used if not translation.values[node][at]]:
+                refuse(f"its result number {min(missing)} is used")
             translation.graph._resolved()
         except (GraphError, NotSupportedError) as error:
             return str(error)
@@ -178,19 +186,19 @@ class Partition:
                     self._stages.update({part: self._stages[node] for part in node.users if producer(part) is node})
 
     def _is_update(self, node: Node) -> bool:
-        """Whether a copy to an input can be left out, by computing the new value straight into that input."""
+        """Whether a copy to an input is left to the graph that computes the new value, which may store it there."""
         if node.target is not aten.copy_.default or node.users:
             return False
         old, new = node.args[:2]
+        if new not in self._kernels or old.op != "placeholder" or (stage := self._stages[new]) == _PREPARATION:
+            return False
+        of_old, of_new = ({x for x in self._readers(value) if x is not node} for value in (old, new))
+        shaped = self._formulas.example[old]
         return (
-            new in self._kernels
-            and producer(new).target in _UPDATES
-            and old.op == "placeholder"
-            and set(old.users) == {node, producer(new)}
-            and set(new.users) == {node}
-            and self._stages[new] != _PREPARATION
-            and self._formulas.example[old] == self._formulas.example[new]
-            and not self._formulas.varies(old)
+            self._kernels.issuperset(of_old | of_new)
+            and all(self._stages[x] <= stage for x in of_old | of_new)
+            and self._formulas.described(old) == self._formulas.described(new)
+            and layouts.is_packed(shaped.dims, shaped.strides)
         )
 
     def _reached(self, starts: Iterable[Node]) -> set[Node]:

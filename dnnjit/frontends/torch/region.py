@@ -56,6 +56,7 @@ class _Built:
     numbers: dict[Tensor, int]
     wants_tuning: bool
     host_scalars: _Ports
+    copied_back: dict[Node, Node]  # new values that a kernel cannot store over the old, which it still needs
     unbound: Executor | None = None
 
     def by_value(self, values: Values) -> dict[Tensor, Any]:
@@ -110,6 +111,8 @@ class Region:
         pack.update({output[0]: self._passed(values[output[1]]) for output in built.outputs})
         pack.update(built.by_value(values))
         run(pack, handle=self._current_handle())
+        for new, old in built.copied_back.items():
+            values[old].copy_(values.pop(new))
 
     def derive(self, values: Values, sizes: ConcreteSizes, known: dict[object, list[Any]]) -> Values:
         """The piece's results. If `known` has those of an equal graph on the same memory, it does not run."""
@@ -183,7 +186,10 @@ class Region:
         host_scalars = [(tensor, node) for tensor, node in inputs if tensor in used and sizes.is_host_scalar(node)]
         used -= {tensor for tensor, _ in host_scalars}
         variables = [(tensor, node) for tensor, node in inputs if tensor in used and node not in self._constants]
-        variables += [(made.pop(new), old) for new, old in piece.in_place.items()]
+        read = {node: tensor for tensor, node in variables}
+        may_replace = graph._replaceable()
+        copied_back = {x: old for x, old in piece.in_place.items() if old in read and (read[old], made[x]) not in may_replace}
+        variables += [(made.pop(new), old) for new, old in piece.in_place.items() if new not in copied_back]
         outputs = [
             (tensor, node, list(sizes[node].dims), tensor.get_stride()[: len(sizes[node].dims)], sizes[node].dtype)
             for node, tensor in made.items()
@@ -192,7 +198,7 @@ class Region:
         numbers = {tensor: number for tensor, number in translation.numbers.items() if tensor in used}
         # A shape that shares its kernels with one that was tuned finds that record too.
         wants_tuning = self._options.autotune and self._name != "weights" and graph.get_plan_name() != "tuned"
-        return _Built(graph, constants, variables, outputs, numbers, wants_tuning, host_scalars)
+        return _Built(graph, constants, variables, outputs, numbers, wants_tuning, host_scalars, copied_back)
 
     def _run_on_copies(self, unusual: list[Node], values: Values, sizes: ConcreteSizes) -> None:
         """A copy applies a tensor's flags. What a wrapper means, only torch knows."""

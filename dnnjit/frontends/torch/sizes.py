@@ -79,6 +79,10 @@ class Formulas:
     def sizes(self, symbols: tuple[Any, ...]) -> ConcreteSizes:
         return ConcreteSizes(self._described, dict(zip(self._readers, symbols)), self.device)
 
+    def described(self, node: Node) -> Any:
+        """It is equal for nodes that give the same at all sizes."""
+        return self._described[node]
+
     def is_known(self, node: Node) -> bool:
         """False if a size depends on a tensor's contents."""
         return all(symbol in self._readers for symbol in _free_symbols(self._described[node]))

@@ -86,6 +86,18 @@ def test_an_input_is_not_overwritten_before_its_last_reader():
     assert_close(ours, theirs)
 
 
+def test_inputs_that_trade_values_or_move_them_are_written_back():
+    def function(a, b, c):
+        first, second = b * 2, a * 3
+        a.copy_(first), b.copy_(second), c.copy_(c.t() + c.sum(0))
+
+    ours = [torch.randn(40, 40) for _ in range(3)]
+    theirs = [x.double() for x in ours]
+    compiled(function)(*ours), function(*theirs)
+    for actual, expected in zip(ours, theirs):
+        assert_close(actual, expected)
+
+
 def with_a_sort(x, w):
     return F.conv2d(F.conv2d(x, w).relu().view(2, -1).sort().values.view(2, 4, 6, 6).tanh(), w)
 
