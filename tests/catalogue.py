@@ -35,7 +35,7 @@ def pointwise(g, new):
     inputs = new(2, 5, 3, 7), new(1, 5, 1, 7), new(2, 5, 3, 7, dtype=DataType.BOOLEAN)
     positive = g.abs(inputs[0])
     for mode, formula in FORMULAS.items():
-        first = positive if mode in ("LOG", "LOG1P", "SQRT", "RSQRT", "POW") else inputs[0]
+        first = positive if mode in ("LOG", "LOG1P", "LOG2", "LOG10", "SQRT", "RSQRT", "POW") else inputs[0]
         yield g.pointwise(first, *inputs[1 : formula.arity], mode=mode, axis=2)
 
 

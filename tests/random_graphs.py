@@ -123,6 +123,8 @@ class _Maker:
         if mode in ("DIV", "RECIPROCAL", "RSQRT", "POW"):  # a pole would show the sign of a zero, which is left open
             at = int(mode == "DIV")
             inputs[at] = self.g.abs(inputs[at])
+        if mode == "ATAN2":  # so would its branch cut
+            inputs = list(map(self.g.abs, inputs))
         choices = {"negative_slope": 0.25, "lower_clip": -0.5, "upper_clip": 0.75, "swish_beta": 1.5, "elu_alpha": 0.5}
         parameters = {key: value for key, value in choices.items() if self.chance(0.25)}
         return [self.g.pointwise(*inputs, mode=mode, axis=self.rng.randrange(len(dims)), **parameters)]

@@ -81,7 +81,8 @@ PRIMITIVES = {
     "abs": _function("fabs", "abs", is_costly=False),
     **{name: _function(name, name, is_costly=False) for name in ("floor", "ceil", "rint")},
     **{name: _function(name, name) for name in ("sqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf")},
-    **{name: _function(name) for name in ("sin", "cos", "tan")},
+    **{name: _function(name) for name in ("sin", "cos", "tan", "log2", "log10", "erfc")},
+    "atan2": _function("atan2", arity=2),
     "rsqrt": _function("rsqrt", "1 / sqrt")._replace(by_lane="1 / " + _function("sqrt").by_lane),
     # Of x <= 0, for attention's weights. It may err by |x| units in the last place, and flush subnormal results.
     "fast_exp": _function("exp", "fast_exp")._replace(gpu="fast_exp({0})"),

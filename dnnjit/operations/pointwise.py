@@ -58,6 +58,14 @@ def _dividing(name: str) -> Callable[[Expr, Expr], Expr]:
     return compute
 
 
+def _on_bits(name: str) -> Callable[[Expr, Expr], Expr]:
+    def compute(a: Expr, b: Expr) -> Expr:
+        whole = DataType.INT64 if a.dtype.is_float else a.dtype
+        return scalar.cast(apply(name, scalar.cast(a, whole), scalar.cast(b, whole)), a.dtype)
+
+    return compute
+
+
 def _sigmoid(x: Expr) -> Expr:
     return 1 / (1 + apply("exp", -x))
 
@@ -124,6 +132,11 @@ def _erf_gradient(g: Any, dy: Any, x: Any) -> Any:
     return g.mul(dy, g.mul(g.exp(g.neg(g.mul(x, x))), 2 / math.sqrt(math.pi)))
 
 
+def _angle_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    share = g.div(dy, g.add_square(g.mul(a, a), b))
+    return g.mul(share, b), g.neg(g.mul(share, a))
+
+
 def _quotient_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return g.div(dy, b), g.neg(g.mul(g.div(dy, b), g.div(a, b)))
 
@@ -180,6 +193,10 @@ class Pointwise(Entries[T]):
     cos = mode("COS", _primitive("cos"), lambda g, dy, x: g.neg(g.mul(dy, g.sin(x))))(unary)
     erf = mode("ERF", _primitive("erf"), _erf_gradient)(unary)
     exp = mode("EXP", _primitive("exp"), lambda g, dy, x: g.mul(dy, g.exp(x)))(unary)
+    erfc = mode("ERFC", _primitive("erfc"), lambda g, dy, x: _erf_gradient(g, g.neg(dy), x))(unary)
+    expm1 = mode("EXPM1", _primitive("expm1"), lambda g, dy, x: g.mul(dy, g.exp(x)))(unary)
+    log2 = mode("LOG2", _primitive("log2"), lambda g, dy, x: g.div(dy, g.mul(x, math.log(2))))(unary)
+    log10 = mode("LOG10", _primitive("log10"), lambda g, dy, x: g.div(dy, g.mul(x, math.log(10))))(unary)
     log = mode("LOG", _primitive("log"), lambda g, dy, x: g.div(dy, x))(unary)
     log1p = mode("LOG1P", _primitive("log1p"), lambda g, dy, x: g.div(dy, g.add(x, 1)))(unary)
     rsqrt = mode("RSQRT", _primitive("rsqrt"), lambda g, dy, x: g.mul(dy, g.div(g.rsqrt(x), g.mul(x, -2))))(unary)
@@ -189,6 +206,7 @@ class Pointwise(Entries[T]):
     abs = _exact("ABS", _magnitude, lambda g, dy, x: g.mul(dy, sign(g, x)))(unary)
     ceil = _stepwise("CEIL", _rounding("ceil"))(unary)
     floor = _stepwise("FLOOR", _rounding("floor"))(unary)
+    round = _stepwise("ROUND", _rounding("rint"))(unary)
     identity = _exact("IDENTITY", lambda x: x, lambda g, dy, x: dy)(unary)
 
     @_stepwise("GEN_INDEX", lambda x, axis=0: x)
@@ -204,6 +222,12 @@ class Pointwise(Entries[T]):
     div = _exact("DIV", _dividing("div"), _quotient_gradients)(binary)
     mod = _exact("MOD", _dividing("mod"), _remainder_gradients)(numbered)
     pow = mode("POW", _power, _power_gradients)(numbered)
+    atan2 = mode("ATAN2", lambda a, b: apply("atan2", a, b), _angle_gradients)(binary)
+    bitwise_and = _stepwise("BITWISE_AND", _on_bits("and"))(binary)
+    bitwise_or = _stepwise("BITWISE_OR", _on_bits("or"))(binary)
+    bitwise_xor = _stepwise("BITWISE_XOR", _on_bits("xor"))(binary)
+    left_shift = _stepwise("LEFT_SHIFT", _on_bits("shift_left"))(binary)
+    right_shift = _stepwise("RIGHT_SHIFT", _on_bits("shift_right"))(binary)
     max = _exact("MAX", scalar.maximum, _greater_gradients)(numbered)
     min = _exact("MIN", scalar.minimum, lambda g, dy, a, b: _greater_gradients(g, dy, b, a))(numbered)
     cmp_eq = _stepwise("CMP_EQ", lambda a, b: apply("eq", a, b))(comparison)

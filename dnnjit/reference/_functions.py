@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dnnjit._dtypes import DataType
 from dnnjit.reference._interval import Array, Interval, is_integer
+from dnnjit.reference._rounding import round_to
 
 ROUNDED = 0.5
 LIBRARY = 4.0
@@ -86,6 +88,14 @@ def _pow_jumps(p: Parameters, a: Interval, b: Interval) -> Array:
     return _pole((a.straddles(0) & (b.lo < 0)) | ((a.lo < 0) & b.straddles(np.floor(b.hi))))
 
 
+def _on_bits(function: Callable[..., Array]) -> Function:
+    """Floats are converted to int64 first. Nothing is known of the bits of a number that is in doubt."""
+    return Function(
+        lambda p, *operands: function(*(round_to(x, DataType.INT64) for x in operands)),
+        jumps=lambda p, a, b: _pole(a.in_doubt | b.in_doubt),
+    )
+
+
 def _relu(p: Parameters, x: Array) -> Array:
     below = p.lower_clip + p.slope * (x - p.lower_clip) if p.slope else p.lower_clip
     return np.where(x <= p.lower_clip, below, np.minimum(x, p.upper_clip))
@@ -151,6 +161,12 @@ FUNCTIONS = {
     "ABS": Function(_plain(np.abs), turns=_at(0)),
     "CEIL": Function(lambda p, x: x if is_integer(x) else np.ceil(x)),
     "FLOOR": Function(lambda p, x: x if is_integer(x) else np.floor(x)),
+    "ROUND": Function(lambda p, x: x if is_integer(x) else np.rint(x)),
+    "BITWISE_AND": _on_bits(np.bitwise_and),
+    "BITWISE_OR": _on_bits(np.bitwise_or),
+    "BITWISE_XOR": _on_bits(np.bitwise_xor),
+    "LEFT_SHIFT": _on_bits(np.left_shift),
+    "RIGHT_SHIFT": _on_bits(np.right_shift),
     "MAX": Function(_plain(np.maximum)),
     "MIN": Function(_plain(np.minimum)),
     "ADD": Function(_plain(np.add), ROUNDED),
@@ -167,6 +183,13 @@ FUNCTIONS = {
     "LOG": Function(_plain(np.log), LIBRARY),
     "LOG1P": Function(_plain(np.log1p), LIBRARY),
     "ERF": Function(lambda p, x: _each(math.erf, x), LIBRARY),
+    "EXPM1": Function(_plain(np.expm1), LIBRARY),
+    "LOG2": Function(_plain(np.log2), LIBRARY),
+    "LOG10": Function(_plain(np.log10), LIBRARY),
+    "ERFC": Function(lambda p, x: _each(math.erfc, x), 2 * LIBRARY),
+    "ATAN2": Function(
+        _plain(np.arctan2), LIBRARY, turns=_at(0), jumps=lambda p, a, b: np.pi * (a.straddles(0) & (b.lo <= 0))
+    ),
     "SIN": Function(_plain(np.sin), LIBRARY, turns=_crests(np.pi / 2)),
     "COS": Function(_plain(np.cos), LIBRARY, turns=_crests(0.0)),
     "TAN": Function(_plain(np.tan), 5.0, jumps=lambda p, x: _pole(x.straddles(_next_period(x, np.pi / 2)))),

@@ -22,7 +22,7 @@ from dnnjit.reference._interval import Array, Interval, distance
 _REHEARSALS = 8
 _SPREADS = 8  # a real error is under half a rehearsal's, so this is 16 or more of its standard deviations
 _HALF_ULP = {DataType.HALF: 2.0**-11, DataType.BFLOAT16: 2.0**-8, DataType.FLOAT: 2.0**-24, DataType.DOUBLE: 2.0**-53}
-_STEP_MODES = ("CMP_", "LOGICAL_", "FLOOR", "CEIL", "MOD", "BINARY_SELECT")
+_STEP_MODES = ("CMP_", "LOGICAL_", "BITWISE_", "LEFT_", "RIGHT_", "FLOOR", "CEIL", "ROUND", "MOD", "BINARY_SELECT")
 
 
 def _has_steps(node: NodeSpec) -> bool:

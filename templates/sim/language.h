@@ -22,7 +22,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (sim::u64)a * b >> 32;
 #define SIM_BINARY(name) extern "C" float name##f(float, float); extern "C" double name(double, double);
 SIM_UNARY(fabs) SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(rint) SIM_UNARY(trunc) SIM_UNARY(sqrt) SIM_UNARY(exp)
 SIM_UNARY(exp2) SIM_UNARY(expm1) SIM_UNARY(log) SIM_UNARY(log2) SIM_UNARY(log1p) SIM_UNARY(sin) SIM_UNARY(cos)
-SIM_UNARY(tan) SIM_UNARY(tanh) SIM_UNARY(erf) SIM_UNARY(erfc)
+SIM_UNARY(tan) SIM_UNARY(tanh) SIM_UNARY(erf) SIM_UNARY(erfc) SIM_UNARY(log10) SIM_BINARY(atan2)
 SIM_BINARY(pow) SIM_BINARY(fmod) SIM_BINARY(fmin) SIM_BINARY(fmax) SIM_BINARY(copysign)
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);

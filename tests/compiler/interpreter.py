@@ -38,7 +38,9 @@ def _round_to_odd(x):
 _PRIMITIVES = {
     **{name: getattr(np, name) for name in ("add", "abs", "ceil", "floor", "rint", "sqrt")},
     **{name: _in_double(getattr(np, name)) for name in ("exp", "exp2", "expm1", "log", "log1p")},
-    **{name: _in_double(getattr(np, name)) for name in ("sin", "cos", "tan", "tanh")},
+    **{name: _in_double(getattr(np, name)) for name in ("sin", "cos", "tan", "tanh", "log2", "log10")},
+    "atan2": _in_double(np.arctan2),
+    "erfc": _in_double(np.vectorize(math.erfc, otypes=[float])),
     "fast_exp": _in_double(np.exp),
     "sub": np.subtract,
     "mul": np.multiply,

@@ -22,7 +22,7 @@ def positive(g, x):
 def pointwise(mode):
     def build(g, new):
         x, *others = new(2, 1, 3), new(2, 3), g.cmp_gt(new(3), 0)
-        x = positive(g, x) if mode in ("LOG", "LOG1P", "SQRT", "RSQRT", "POW") else g.mul(x, 2)
+        x = positive(g, x) if mode in ("LOG", "LOG1P", "LOG2", "LOG10", "SQRT", "RSQRT", "POW") else g.mul(x, 2)
         return g.pointwise(x, *others[: FORMULAS[mode].arity - 1], mode=mode, axis=0, swish_beta=1.5, upper_clip=1)
 
     return build
