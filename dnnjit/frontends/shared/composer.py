@@ -91,6 +91,9 @@ class Composer:
         x = x if least is None else self.max(x, least)
         return x if most is None else self.min(x, most)
 
+    def truncated(self, x: Any) -> Any:
+        return self.where(self.cmp_lt(x, 0), self.ceil(x), self.floor(x)) if self.compute.is_float else self.identity(x)
+
     def raised(self, x: Any, exponent: Any) -> Any:
         exact = {1: self.identity, 0.5: self.sqrt, -0.5: self.rsqrt, -1: self.reciprocal}
         exact[3] = lambda x: self.mul(self.mul(x, x), x)

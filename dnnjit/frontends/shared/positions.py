@@ -86,7 +86,8 @@ def floor_quotient(g: Composer, a: Tensor | float, b: Tensor | float) -> Tensor:
     if _are_positive(g, a, b):
         quotient: Tensor = g.div(a, b)
     elif any(x.get_data_type().is_float if isinstance(x, Tensor) else isinstance(x, float) for x in (a, b)):
-        quotient = g.floor(g.add(g.div(g.sub(a, remainder(g, a, b)), b), 0.5))
+        rest = g.mod(a, b)
+        quotient = g.where(b, g.sub(g.round(g.div(g.sub(a, rest), b)), _is_crossed(g, rest, b)), g.div(a, b))
     else:
         quotient = g.sub(g.div(a, b), _is_crossed(g, g.mod(a, b), b))
     return quotient
@@ -111,7 +112,7 @@ def _are_positive(g: Composer, *operands: Tensor | float) -> bool:
     return all(x is not None and min([x.constant, *x.steps.values()]) >= 0 for x in sums)
 
 
-def _windows(g: Composer, x: Tensor, axis: int, count: int, step: int) -> Tensor:
+def windows(g: Composer, x: Tensor, axis: int, count: int, step: int) -> Tensor:
     """Two axes for one, where [p, r] is x[step * p + r]: copies of x end to end, cut into rows a step longer."""
     dims = x.get_dim()
     before, length, after = dims[:axis], dims[axis], dims[axis + 1 :]
@@ -126,7 +127,7 @@ def _spread(g: Composer, x: Tensor, axis: int, index: _Affine) -> Tensor:
     x = g.sliced(x, axis, index.ends[0], index.ends[1] + 1)
     for at, (place, step) in enumerate(index.steps.items(), axis):
         is_last = at == axis + len(index.steps) - 1
-        x = g.sliced(x, at, None, None, abs(step)) if is_last else _windows(g, x, at, place.extent, abs(step))
+        x = g.sliced(x, at, None, None, abs(step)) if is_last else windows(g, x, at, place.extent, abs(step))
         if step < 0:
             x = g.slice(x, [*[slice(None)] * at, slice(None, None, -1)])
         if place.divisor > 1:

@@ -11,6 +11,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from dnnjit.frontends.torch import rewrites, tracing
+from dnnjit.frontends.torch.aten.decomposition import decompositions
 from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.options import BackendOptions
@@ -43,7 +44,7 @@ def backend(
         bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),
         inference_compiler=inference,
         partition_fn=partition,
-        decompositions=rewrites.decompositions() | forms.decompositions(),
+        decompositions=decompositions(rewrites.decompositions() | forms.decompositions()),
         keep_inference_input_mutations=True,
     )
     # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.

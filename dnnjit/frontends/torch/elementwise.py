@@ -1,8 +1,7 @@
-"""Rules for ATen's pointwise operators, views and reductions."""
+"""Rules for ATen's common pointwise operators and views."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +11,14 @@ import torch
 
 from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared import layers
-from dnnjit.frontends.shared.composer import Composer, Ints
+from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
 _VECTOR_LOOP_BYTES = 64
 
 
-def _pointwise(names: str, formula: Callable[..., Any], integers: bool = False) -> None:
+def pointwise(names: str, formula: Callable[..., Any], integers: bool = False) -> None:
     """`formula` takes the translation and then the operator's arguments."""
 
     @rule(*names.split(), integers=integers)
@@ -27,17 +26,13 @@ def _pointwise(names: str, formula: Callable[..., Any], integers: bool = False) 
         return t.laid_out(formula(t, *map(t.operand, arguments)), t.result.dims, *arguments)
 
 
-def _same(names: str, method: str, integers: bool = False) -> None:
-    _pointwise(names, lambda g, *arguments: g.apply(method, *arguments), integers)
-
-
-def _bitwise(method: str, t: Translation, *masks: Tensor) -> Any:
-    return t.apply(method, *masks) if t.result.dtype is torch.bool else refuse("it works on the bits of integers")
+def same(names: str, method: str, integers: bool = False) -> None:
+    pointwise(names, lambda g, *arguments: g.apply(method, *arguments), integers)
 
 
 def _elu(g: Any, x: Any, alpha: float, scale: float, input_scale: float) -> Any:
     if input_scale != 1:
-        refuse("its input_scale is not 1")
+        return g.scaled(g.binary_select(x, g.mul(g.expm1(g.mul(x, input_scale)), alpha), g.cmp_gt(x, 0)), scale)
     return g.scaled(g.elu(x, alpha), scale)
 
 
@@ -49,54 +44,50 @@ def _is_linear(g: Any, x: Any, beta: float, threshold: float) -> Any:
     return g.cmp_gt(g.scaled(x, beta), threshold)
 
 
-for _name in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "log1p", "reciprocal", "rsqrt", "sin", "sqrt"):
-    _same(_name, _name)
-for _name in ("tan", "relu", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
-    _same(_name, _name)
-for _name in ("neg", "logical_and", "logical_or", "logical_not"):
-    _same(_name, _name, integers=True)
-for _name, _method in {"and.Tensor": "and", "or.Tensor": "or", "not": "not"}.items():
-    _pointwise(f"bitwise_{_name}", functools.partial(_bitwise, f"logical_{_method}"), integers=True)
+for _name in ("cos", "erf", "exp", "log", "log1p", "reciprocal", "rsqrt", "sin", "sqrt"):
+    same(_name, _name)
+for _name in ("tan", "sigmoid", "tanh", "hardsigmoid", "hardswish"):
+    same(_name, _name)
+for _name in ("abs", "ceil", "floor", "neg", "relu", "logical_and", "logical_or", "logical_not"):
+    same(_name, _name, integers=True)
 for _name, _method in {"eq": "eq", "ne": "neq", "gt": "gt", "ge": "ge", "lt": "lt", "le": "le"}.items():
-    _same(f"{_name}.Tensor {_name}.Scalar", f"cmp_{_method}", integers=True)
-_same("mul.Tensor mul.Scalar", "mul", integers=True)
-_same("div.Tensor div.Scalar true_divide.Tensor", "div")
-_same("maximum", "max", integers=True)
-_same("minimum", "min", integers=True)
-_same("pow.Tensor_Tensor", "pow")
-_same("silu", "swish")
-_same("silu_backward", "swish_backward")
-_pointwise("leaky_relu", _leaky_relu)
-_pointwise("add.Tensor add.Scalar", lambda g, a, b, alpha: g.add(a, g.scaled(b, alpha)), integers=True)
-_pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, g.scaled(b, alpha)), integers=True)
-_pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, g.scaled(a, alpha)), integers=True)
-_pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(g.scaled(a, factor), b)))
-_pointwise("where.self", lambda g, mask, a, b: g.binary_select(a, b, mask), integers=True)
-_pointwise(
+    same(f"{_name}.Tensor {_name}.Scalar", f"cmp_{_method}", integers=True)
+same("mul.Tensor mul.Scalar", "mul", integers=True)
+same("div.Tensor div.Scalar true_divide.Tensor", "div")
+same("maximum", "max", integers=True)
+same("minimum", "min", integers=True)
+same("silu", "swish")
+same("silu_backward", "swish_backward")
+pointwise("leaky_relu", _leaky_relu)
+pointwise("add.Tensor add.Scalar", lambda g, a, b, alpha: g.add(a, g.scaled(b, alpha)), integers=True)
+pointwise("sub.Tensor sub.Scalar", lambda g, a, b, alpha: g.sub(a, g.scaled(b, alpha)), integers=True)
+pointwise("rsub.Tensor rsub.Scalar", lambda g, a, b, alpha: g.sub(b, g.scaled(a, alpha)), integers=True)
+pointwise("addcmul", lambda g, c, a, b, factor: g.add(c, g.mul(g.scaled(a, factor), b)), integers=True)
+pointwise("addcdiv", lambda g, c, a, b, factor: g.add(c, g.div(g.scaled(a, factor), b)))
+pointwise("where.self", lambda g, mask, a, b: g.binary_select(a, b, mask), integers=True)
+pointwise(
     "masked_fill.Scalar masked_fill.Tensor", lambda g, x, mask, value: g.binary_select(value, x, mask), integers=True
 )
-_pointwise("hardtanh", Translation.clamped)
-_pointwise("clamp", Translation.clamped, integers=True)
-_pointwise("clamp_min", lambda g, x, least: g.max(x, least), integers=True)
-_pointwise("clamp_max", lambda g, x, most: g.min(x, most), integers=True)
-_pointwise("pow.Tensor_Scalar", Translation.raised)
-_pointwise("elu", _elu)
-_pointwise("gelu", lambda g, x, form: (g.gelu if form == "none" else g.gelu_approx_tanh)(x))
-_pointwise(
+pointwise("clamp clamp.Tensor hardtanh", Translation.clamped, integers=True)
+pointwise("clamp_min clamp_min.Tensor", lambda g, x, least: g.max(x, least), integers=True)
+pointwise("clamp_max clamp_max.Tensor", lambda g, x, most: g.min(x, most), integers=True)
+pointwise("elu", _elu)
+pointwise("gelu", lambda g, x, form: (g.gelu if form == "none" else g.gelu_approx_tanh)(x))
+pointwise(
     "gelu_backward", lambda g, dy, x, form: (g.gelu_backward if form == "none" else g.gelu_approx_tanh_backward)(dy, x)
 )
-_pointwise("softplus", lambda g, x, beta, top: g.binary_select(x, g.softplus(x, beta), _is_linear(g, x, beta, top)))
-_pointwise(
+pointwise("softplus", lambda g, x, beta, top: g.binary_select(x, g.softplus(x, beta), _is_linear(g, x, beta, top)))
+pointwise(
     "softplus_backward",
     lambda g, dy, x, beta, top: g.binary_select(dy, g.softplus_backward(dy, x, beta), _is_linear(g, x, beta, top)),
 )
 # A flat part stops even an infinite gradient, and NaN fails every comparison: so these choose just as eager code does.
-_pointwise("threshold_backward", lambda g, dy, x, threshold: g.binary_select(0, dy, g.cmp_le(x, threshold)))
-_pointwise("leaky_relu_backward", lambda g, dy, x, slope, _: g.binary_select(dy, g.mul(dy, slope), g.cmp_gt(x, 0)))
-_pointwise("hardsigmoid_backward", lambda g, dy, x: g.binary_select(g.mul(dy, 1 / 6), 0, g.cmp_lt(g.abs(x), 3)))
+pointwise("threshold_backward", lambda g, dy, x, threshold: g.binary_select(0, dy, g.cmp_le(x, threshold)))
+pointwise("leaky_relu_backward", lambda g, dy, x, slope, _: g.binary_select(dy, g.mul(dy, slope), g.cmp_gt(x, 0)))
+pointwise("hardsigmoid_backward", lambda g, dy, x: g.binary_select(g.mul(dy, 1 / 6), 0, g.cmp_lt(g.abs(x), 3)))
 # These two are given the forward result, where dnnjit's own take the forward input.
-_pointwise("sigmoid_backward", lambda g, dy, y: g.mul(dy, g.mul(y, g.sub(1, y))))
-_pointwise("tanh_backward", lambda g, dy, y: g.mul(dy, g.sub(1, g.mul(y, y))))
+pointwise("sigmoid_backward", lambda g, dy, y: g.mul(dy, g.mul(y, g.sub(1, y))))
+pointwise("tanh_backward", lambda g, dy, y: g.mul(dy, g.sub(1, g.mul(y, y))))
 
 
 def _either(t: Translation, x: Tensor, edge: float, below: Any, above: Any, *, is_open: bool = False) -> Any:
@@ -115,23 +106,21 @@ def _hardswish_backward(t: Translation, dy: Tensor, x: Tensor) -> Any:
     return _either(t, x, 3, ramp, dy, is_open=True)
 
 
-_pointwise("hardtanh_backward", lambda g, dy, x, a, b: _either(g, x, a, 0, g.binary_select(0, dy, g.cmp_ge(x, b))))
-_pointwise("hardswish_backward", _hardswish_backward)
+pointwise("hardtanh_backward", lambda g, dy, x, a, b: _either(g, x, a, 0, g.binary_select(0, dy, g.cmp_ge(x, b))))
+pointwise("hardswish_backward", _hardswish_backward)
 
 
 @rule("elu_backward")
 def _elu_backward(t: Translation, dy: Tensor, alpha: float, scale: float, input_scale: float, *rest: Any) -> Tensor:
     is_result, x = rest
-    if input_scale != 1:
-        refuse("its input_scale is not 1")
-    slope = t.add(x, alpha * scale) if is_result else t.scaled(t.exp(x), alpha * scale)
+    slope = t.add(x, alpha * scale) if is_result else t.scaled(t.exp(t.scaled(x, input_scale)), alpha * scale)
+    slope = t.scaled(slope, input_scale)
     return t.laid_out(t.mul(dy, _either(t, x, 0, slope, scale)), t.result.dims, dy, x)
 
 
 @rule("clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True, promotes=False)
 def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
-    if t.result.dtype is torch.int64 and x.get_data_type().is_float:
-        refuse("it truncates floats to integers")
+    x = x if t.compute.is_float or not x.get_data_type().is_float else t.cast(x, DataType.INT64)
     return t.laid_out(t.cmp_neq(x, 0) if t.result.dtype is torch.bool else t.identity(x), t.result.dims, x)
 
 
@@ -141,6 +130,7 @@ def _constant(names: str, value: Callable[..., Any]) -> None:
         return t.broadcast(value(*arguments), t.result.dims)
 
 
+_constant("empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided", lambda *_: 0)
 _constant("zeros zeros_like new_zeros", lambda *_: 0)
 _constant("ones ones_like new_ones", lambda *_: 1)
 _constant("scalar_tensor", lambda value, *_: value)
@@ -148,17 +138,10 @@ _constant("full full_like fill.Scalar", lambda _, value, *__: value)
 _constant("new_full", lambda _, __, value, *___: value)
 
 
-def _counting(t: Translation) -> Composer:
-    """Positions are integers, whatever the operator computes in."""
-    g = Composer(t.graph)
-    g.compute = DataType.INT64
-    return g
-
-
 def _range(t: Translation, start: Any, step: Any) -> Any:
+    g = t.counting()
     if not all(isinstance(x, int) for x in (start, step)):
-        refuse("it does not count in whole numbers")
-    g = _counting(t)
+        g.compute = t.compute if t.is_gpu else DataType.DOUBLE
     steps, first = g.scaled(g.gen_index(0, 0).set_dim(t.result.dims), t.operand(step)), t.operand(start)
     return steps if first == 0 else g.add(steps, first)
 
@@ -171,7 +154,7 @@ rule("arange.start_step", integers=True, promotes=False)(lambda t, start, _, ste
 def _triangle(name: str, comparison: str) -> None:
     @rule(name, integers=True)
     def translate(t: Translation, x: Tensor, diagonal: int) -> Any:
-        g = _counting(t)
+        g = t.counting()
         rows, columns = (g.gen_index(0, axis).set_dim(t.result.dims[-2:]) for axis in (0, 1))
         is_kept = g.apply(comparison, g.sub(columns, rows), t.operand(diagonal)).set_data_type(DataType.BOOLEAN)
         return t.logical_and(is_kept, x) if t.result.dtype is torch.bool else t.where(is_kept, x, 0)
@@ -246,19 +229,3 @@ def _slice_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, start: in
 def _select_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, index: int) -> Any:
     kept = [1 if at == axis % len(dims) else size for at, size in enumerate(dims)]
     return _slice_backward(t, t.reshaped(dy, kept), dims, axis, index, index % dims[axis] + 1, 1)
-
-
-def _reduction(names: str, mode: str) -> None:
-    @rule(*names.split())
-    def translate(t: Translation, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
-        dims = x.get_dim()
-        chosen = [axis % len(dims) for axis in axes] if isinstance(axes, Sequence) and axes else range(len(dims))
-        if math.prod(t.result.dims) == math.prod(dims):
-            return t.reshaped(t.broadcast(x, dims), t.result.dims)
-        return t.laid_out(t.reshaped(t.reduced(x, chosen, mode), t.result.dims), t.result.dims, x)
-
-
-_reduction("sum sum.dim_IntList", "ADD")
-_reduction("mean mean.dim", "AVG")
-_reduction("amax max", "MAX")
-_reduction("amin min", "MIN")

@@ -11,6 +11,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+import dnnjit.frontends.torch.aten.arithmetic
+import dnnjit.frontends.torch.aten.movement
+import dnnjit.frontends.torch.aten.reductions
 import dnnjit.frontends.torch.attention.flex
 import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
@@ -27,6 +30,8 @@ _PREPARATION = -1  # the stage that depends on weights alone
 _PLACES = ("cpu", "cuda")
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _ATTENTIONS = (torch.ops.dnnjit.attention.default, torch.ops.higher_order.flex_attention)
+_FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+_FREE.add(aten._unsafe_view)
 _CHECKS = (aten._assert_tensor_metadata.default,)
 
 
@@ -46,13 +51,19 @@ def producer(node: Node) -> Node:
 
 
 def is_view(node: Node) -> bool:
+    """An allocation counts as one, since it computes nothing either."""
     target = producer(node).target
-    return getattr(target, "is_view", False) or target is aten._unsafe_view.default
+    return getattr(target, "is_view", False) or getattr(target, "overloadpacket", None) in _FREE
 
 
 def _is_seed(node: Node) -> bool:
     users = (user for user in node.users if user.target is torch.ops.dnnjit.attention.default)
     return node.target is aten.randint.default and any(user.args[4] is node for user in users)
+
+
+def _gives_nothing(result: object) -> bool:
+    results = result if isinstance(result, tuple) else (result,)
+    return all(isinstance(x, Shaped) and 0 in x.dims for x in results)
 
 
 def _written(node: Node) -> list[Node]:
@@ -241,13 +252,14 @@ class Partition:
     def left_to_torch(self) -> list[tuple[Node, str]]:
         """The computation that dnnjit cannot take.
 
-        Views, allocations, seeds, checks of sizes, write-backs to inputs and the host's scalars give a kernel no work.
+        Views, empty results, seeds, checks of sizes, write-backs and the host's scalars give a kernel no work.
         """
         sizes = self._formulas.example
         return [
             (node, reason)
             for node, reason in self._refusals.items()
-            if node.target not in (operator.getitem, aten.copy_.default, aten.empty_strided.default)
+            if node.target not in (operator.getitem, aten.copy_.default)
+            and not _gives_nothing(sizes[node])
             and not is_view(node)
             and not _is_seed(node)
             and not all(map(sizes.is_host_scalar, [node, *self._operands(node)]))

@@ -59,13 +59,13 @@ def argument_types(target: Any, arguments: Sequence[Any], common: DataType, devi
 
 
 def converted_number(number: float, dtype: DataType) -> float:
-    """As C++ converts it: toward zero to an integer, and by way of float32 to 16 bits."""
+    """As C++ converts it: toward zero to an integer, which wraps, and by way of float32 to 16 bits."""
     if dtype is DataType.BOOLEAN:
         return number != 0
     if (isinstance(number, int) or not dtype.is_float) and not -(2**63) <= number < 2**63:
         raise NotSupportedError(f"int64 cannot hold its argument {number}")
     if not dtype.is_float:
-        return int(number)
+        return int((int(number) - dtype.least) % 2**dtype.bits + dtype.least)
     with np.errstate(over="ignore"):
         rounded = float(np.array(number).astype(compute_type(dtype).numpy).astype(dtype.numpy))
     # The graph rounds a float to 32 bits in the same way, but a rule must see that a factor has become 0.

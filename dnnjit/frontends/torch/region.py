@@ -188,7 +188,9 @@ class Region:
         variables = [(tensor, node) for tensor, node in inputs if tensor in used and node not in self._constants]
         read = {node: tensor for tensor, node in variables}
         may_replace = graph._replaceable()
-        copied_back = {x: old for x, old in piece.in_place.items() if old in read and (read[old], made[x]) not in may_replace}
+        copied_back = {
+            x: old for x, old in piece.in_place.items() if old in read and (read[old], made[x]) not in may_replace
+        }
         variables += [(made.pop(new), old) for new, old in piece.in_place.items() if new not in copied_back]
         outputs = [
             (tensor, node, list(sizes[node].dims), tensor.get_stride()[: len(sizes[node].dims)], sizes[node].dtype)

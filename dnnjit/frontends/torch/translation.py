@@ -1,4 +1,4 @@
-"""Building a dnnjit graph from ATen nodes. The rules are in elementwise, layers, resizing and attention/."""
+"""Building a dnnjit graph from ATen nodes. The modules that import `rule` have the rules."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from dnnjit.frontends.torch.sizes import AS_ON_GPU, ConcreteSizes, Shaped
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
+from dnnjit.operations import OPERATIONS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-# Narrower integers wrap in torch and saturate in dnnjit.
-_EXACT = (torch.int64, torch.bool)
+_EXACT = (torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 
 Translator: TypeAlias = Callable[..., Any]  # takes the translation and then the operator's arguments, by position
 
@@ -56,6 +56,16 @@ def refuse(reason: str) -> NoReturn:
     raise NotSupportedError(reason)
 
 
+def check_types(target: Any, results: Sequence[torch.dtype], operands: Sequence[torch.dtype]) -> set[torch.dtype]:
+    """Refuse the types that an operator's rule cannot take. Gives those that it computes with."""
+    gives_floats = len(results) == 1 and results[0] in FLOATS
+    allowed = FLOATS + (_EXACT if gives_floats or RULES[target].takes_integers else ())
+    unused = {torch.int64} if "with_indices" in str(target) and results[0] in FLOATS else set()
+    if others := (types := {*results, *operands} - unused).difference(allowed):
+        refuse(f"it works on {min(map(str, others))}")
+    return types
+
+
 class _Varying(int):
     """A number that follows the input sizes. Kernels take it as an argument, so that it compiles nothing."""
 
@@ -63,6 +73,7 @@ class _Varying(int):
 class Translation(Composer):
     """Each node's result gets the type that eager code gives it."""
 
+    node: Node
     result: Any  # what the node being translated gives in torch
     is_gpu: bool  # whether it follows torch's GPU kernel, where that and the CPU's differ
 
@@ -95,32 +106,59 @@ class Translation(Composer):
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        self._node, self.result, rule = node, self.sizes[node], RULES[node.target]
+        self.node, self.result, rule = node, self.sizes[node], RULES[node.target]
         if isinstance(node.target, torch._ops.HigherOrderOperator):  # its rule judges the types that it meets
             self.is_gpu = self.result[0].device.type != "cpu" or AS_ON_GPU in node.meta
             self.values[node] = self._typed(rule.translate(self, *map_arg(node.args, self._argument)), self.result)
             return
         results = self.result if isinstance(self.result, tuple) else (self.result,)
         operands = [self.sizes[given] for given in node.all_input_nodes]
-        types = {x.dtype for x in (*results, *operands) if isinstance(x, Shaped)}
-        gives_floats = isinstance(self.result, Shaped) and self.result.dtype in FLOATS
-        allowed = FLOATS + (_EXACT if gives_floats or rule.takes_integers else ())
-        unused = {torch.int64} if "with_indices" in str(node.target) and results[0].dtype in FLOATS else set()
-        if others := types.difference(allowed, unused):
-            refuse(f"it works on {min(map(str, others))}")
+        types = check_types(
+            node.target, *([x.dtype for x in xs if isinstance(x, Shaped)] for xs in (results, operands))
+        )
         on_gpu = any(isinstance(x, Shaped) and x.device.type != "cpu" for x in results)
         self.is_gpu = on_gpu or AS_ON_GPU in node.meta
         given = positional(node)
         arguments = map_arg(given, self._argument)
         if isinstance(self.result, tuple):  # a split, or a layer whose statistics and parameters have their own types
-            self.compute = arithmetic_type(promoted(map(to_data_type, types - unused)))
+            self.compute = arithmetic_type(promoted(map(to_data_type, types)))
             self.values[node] = self._typed(rule.translate(self, *arguments), results)
         else:
             traced = map_arg(given, self.sizes.__getitem__)
             self.compute = arithmetic_type(common := common_type(node.target, traced, self.result))
             dtypes = argument_types(node.target, traced, common, self.result.device, is_gpu=self.is_gpu)
-            tensor = rule.translate(self, *map(self._promoted, arguments, dtypes))
+            arguments, first = list(map(self._promoted, arguments, dtypes)), len(self.graph._nodes)
+            tensor = rule.translate(self, *arguments)
+            if not all(OPERATIONS[added.op].is_view for added in self.graph._nodes[first:]):
+                tensor = self._wrapped(tensor, to_data_type(self.result.dtype))
             self.values[node] = tensor.set_dim(self.result.dims).set_data_type(self.result.dtype)
+
+    def _wrapped(self, x: Tensor, dtype: DataType) -> Tensor:
+        """Integers are computed in int64. torch keeps the low bits of a narrower one, where a graph would saturate."""
+        if dtype.is_float or dtype in (DataType.INT64, DataType.BOOLEAN) or x.get_data_type() is dtype:
+            return x
+        g = self.counting()
+        return self.laid_out(
+            g.add(g.bitwise_and(g.sub(x, dtype.least), 2**dtype.bits - 1), dtype.least), x.get_dim(), x
+        )
+
+    def counting(self) -> Composer:
+        """Positions are integers, whatever the operator computes in."""
+        g = Composer(self.graph)
+        g.compute = DataType.INT64
+        return g
+
+    def cast(self, x: Tensor, dtype: DataType) -> Tensor:
+        """As torch converts: a float to an integer toward zero, and an integer to a narrower one by its low bits."""
+        if (source := x.get_data_type()) is dtype:
+            return x
+        g, y = Composer(self.graph), x
+        g.compute = arithmetic_type(source)
+        if dtype is DataType.BOOLEAN:
+            y = g.cmp_neq(x, 0)
+        elif not (dtype.is_float or dtype.holds(source)):
+            y = self._wrapped(g.truncated(x).set_data_type(DataType.INT64), dtype)
+        return self.laid_out(self.converted(y, dtype, arithmetic_type(dtype)), x.get_dim(), x)
 
     def _typed(self, made: Any, wanted: Any) -> Any:
         if isinstance(wanted, tuple):
@@ -141,15 +179,14 @@ class Translation(Composer):
             return [self._promoted(part, dtype) for part in given]
         if not isinstance(given, Tensor | _Varying):
             return converted_number(given, dtype)
-        if dtype is self.compute or (isinstance(given, Tensor) and not RULES[self._node.target].promotes):
+        if isinstance(given, Tensor) and not RULES[self.node.target].promotes:
+            return given
+        if dtype is self.compute and (dtype.is_float or isinstance(given, int) or not given.get_data_type().is_float):
             return given  # each operation converts what it reads to the type in which it computes
-        x: Tensor = self.operand(given)
-        if x.get_data_type() is dtype:
-            return x
-        return self.laid_out(self.converted(x, dtype, arithmetic_type(dtype)), x.get_dim(), x)
+        return self.cast(self.operand(given), dtype)
 
     def varies(self, argument: int, axis: int) -> bool:
-        return self.sizes.varies(self._node.args[argument], axis)
+        return self.sizes.varies(self.node.args[argument], axis)
 
     def broadcast(self, given: Tensor | float, dims: Sequence[int]) -> Tensor:
         return super().broadcast(self.operand(given), dims)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,31 +25,7 @@ _SAME = (aten.alias, aten.detach, aten.view, aten.expand, aten.clone, aten.lift_
 # These work element by element too, though torch does not tag them so.
 _UNTAGGED = [aten._to_copy, aten.scalar_tensor, aten.full, aten.ones, aten.zeros, aten.new_full, aten.new_ones]
 _UNTAGGED += [aten.new_zeros, aten.full_like, aten.ones_like, aten.zeros_like, aten.masked_fill, aten.rsub]
-
-
-def _quotient(t: Translation, a: Any, b: Any, rounding: str | None) -> Any:
-    if rounding == "trunc" and t.compute.is_float:
-        refuse("it truncates a quotient of floats")
-    return positions.floor_quotient(t, a, b) if rounding == "floor" else t.div(a, b)
-
-
-def _bitwise(method: str) -> Callable[..., Any]:
-    return lambda t, a, b: t.apply(method, a, b) if t.result.dtype is torch.bool else refuse("it works on bits")
-
-
-# Outside these functions they stay with torch, which raises an error when it divides by zero.
-_FORMULAS: dict[Any, Callable[..., Any]] = {
-    aten.floor_divide.default: positions.floor_quotient,
-    aten.exp2.default: lambda t, x: t.pow(2, x),
-    aten.pow.Scalar: lambda t, a, b: t.pow(a, b),
-    aten.logical_xor.default: lambda t, a, b: t.cmp_neq(t.logical_not(a), t.logical_not(b)),
-    aten.bitwise_xor.Tensor: _bitwise("cmp_neq"),
-    aten.bitwise_and.Scalar: _bitwise("logical_and"),
-    aten.bitwise_or.Scalar: _bitwise("logical_or"),
-    **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar), positions.remainder),
-    **dict.fromkeys((aten.fmod.Tensor, aten.fmod.Scalar), lambda t, a, b: t.mod(a, b)),
-    **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _quotient),
-}
+_UNTAGGED += [aten.floor_divide]
 
 
 class _Row(NamedTuple):
@@ -127,7 +103,7 @@ class Scalars:
             refuse("its function computes with a row of a table")
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         is_pointwise = torch.Tag.pointwise in target.tags or target.overloadpacket in _UNTAGGED
-        if not (target in _FORMULAS or (target in RULES and (is_pointwise or shapes != {()}))):
+        if not (target in RULES and (is_pointwise or shapes != {()})):
             refuse(f"its function calls {target}")
         if shapes == {()}:
             t.result = Shaped(np.broadcast_shapes(*(x.get_dim() for x in tensors)), (), result.dtype, result.device)
@@ -141,5 +117,5 @@ class Scalars:
         if is_integer and (dtype.bits < 32 or (is_copy and traced[0].dtype.is_floating_point)):
             refuse(f"its function makes a {result.dtype} with {target}")
         t.compute = self._held(common_type(target, traced, result))
-        made: Tensor = (_FORMULAS.get(target) or RULES[target].translate)(t, *arguments)
+        made: Tensor = RULES[target].translate(t, *arguments)
         return made if made in tensors else made.set_data_type(t.compute if dtype.is_float and not is_copy else dtype)

@@ -1,0 +1,80 @@
+"""Decompositions that torch lacks, written in its own operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+# The operator on one tensor, where it has another name than the one on a list.
+_SINGLE = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max", "zero": "zeros_like"}
+
+
+def _for_each(name: str, *arguments: Any, **keywords: Any) -> list[Any]:
+    """What is not a list is the same for every member."""
+    count = next(len(x) for x in arguments if isinstance(x, Sequence))
+    calls = list(zip(*(x if isinstance(x, Sequence) else [x] * count for x in arguments)))
+    operator = getattr(aten, _SINGLE.get(name, name))
+    if name.startswith("addc"):
+        return [operator(*call[:3], **dict(zip(["value"], call[3:]))) for call in calls]
+    return [operator(*call, **keywords) for call in calls]
+
+
+def _foreach_operators() -> dict[Any, Callable[..., Any]]:
+    table: dict[Any, Callable[..., Any]] = {}
+    for name in (x.removeprefix("_foreach_") for x in dir(torch) if x.startswith("_foreach_")):
+        packet = getattr(aten, f"_foreach_{name.removesuffix('_')}")
+        for overload in packet.overloads():
+            if not (name.startswith("addc") and overload == "Tensor"):  # whose tensor is a list of factors
+                table[getattr(packet, overload)] = functools.partial(_for_each, name.removesuffix("_"))
+    return table
+
+
+def _weight_norm_backward(dw: Any, v: Any, g: Any, norms: Any, axis: int) -> tuple[Any, Any]:
+    others = [at for at in range(v.dim()) if at != axis % v.dim()]
+    dw, direction = dw.to(norms.dtype), v / norms
+    dg = (dw * direction).sum(others, keepdim=True) if others else dw * direction
+    return (g / norms * (dw - direction * dg)).to(v.dtype), dg.to(g.dtype)
+
+
+def _weight_norm(v: Any, g: Any, axis: int = 0) -> tuple[Any, Any]:
+    others = [at for at in range(v.dim()) if at != axis % v.dim()]
+    squares = v.to(torch.promote_types(v.dtype, torch.float32)).square()
+    norms = (squares.sum(others, keepdim=True) if others else squares).sqrt()
+    return (v * (g / norms)).to(v.dtype), norms
+
+
+COMPOUNDS = _foreach_operators() | {
+    aten._weight_norm_interface.default: _weight_norm,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+}
+
+
+def _cat(parts: Sequence[Any], axis: int = 0) -> Any:
+    """A key-value cache starts as a tensor with no elements, which still counts towards the result's type."""
+    full = [x for x in parts if not statically_known_true(x.numel() == 0)]
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in parts))
+    return torch.cat([x.to(dtype) for x in full], axis) if 0 < len(full) < len(parts) else NotImplemented
+
+
+def _slice_backward(dy: Any, dims: Sequence[Any], axis: int, start: Any, stop: Any, step: Any) -> Any:
+    return NotImplemented if step == 1 else dy.new_zeros(dims).slice_scatter(dy, axis, start, stop, step)
+
+
+def _adaptive_pooling(x: Any, pooled: Sequence[Any]) -> Any:
+    sizes = list(zip(x.shape[-2:], pooled))
+    is_uneven = any(statically_known_true(size % count != 0) for size, count in sizes)
+    return decomposition_table[aten._adaptive_avg_pool2d.default](x, pooled) if is_uneven else NotImplemented
+
+
+# Of operators whose rules take the usual cases. Each gives NotImplemented for those.
+SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
+    aten.cat.default: _cat,
+    aten.slice_backward.default: _slice_backward,
+    aten._adaptive_avg_pool2d.default: _adaptive_pooling,
+}

@@ -1,0 +1,121 @@
+"""Rules for the operators that reorder a tensor, see it through windows, or replace a part of it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dnnjit._dtypes import DataType, to_data_type
+from dnnjit.frontends.shared import positions
+from dnnjit.frontends.shared.composer import Ints, keeping
+from dnnjit.frontends.torch.translation import Translation, refuse, rule
+from dnnjit.graph.tensor import Tensor
+from dnnjit.ir import layouts
+
+
+@rule("copy", integers=True, promotes=False)
+def _copy(t: Translation, _: Tensor, source: Tensor, *__: Any) -> Tensor:
+    return t.laid_out(t.identity(t.cast(t.operand(source), to_data_type(t.result.dtype))), t.result.dims, source)
+
+
+rule("fill.Tensor", integers=True, promotes=False)(_copy)
+
+
+@rule("flip", integers=True)
+def _flip(t: Translation, x: Tensor, axes: Ints) -> Tensor:
+    dims = x.get_dim()
+    flipped = {axis % len(dims) for axis in axes}
+    return t.laid_out(t.slice(x, [slice(None, None, -1 if at in flipped else 1) for at in range(len(dims))]), dims, x)
+
+
+@rule("roll", integers=True)
+def _roll(t: Translation, x: Tensor, shifts: Ints, axes: Ints) -> Tensor:
+    x = x if axes else t.reshaped(x, [math.prod(x.get_dim())])
+    dims = x.get_dim()
+    for axis, shift in zip(axes or [0], shifts):
+        if cut := -shift % dims[axis]:
+            x = t.laid_out(t.concatenate([t.sliced(x, axis, cut, None), t.sliced(x, axis, 0, cut)], axis), dims, x)
+    return t.reshaped(x, t.result.dims)
+
+
+@rule("slice_scatter", integers=True)
+def _slice_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
+    dims = x.get_dim()
+    axis, replaced = axis % len(dims), range(dims[axis])[start:stop:step]
+    first, end = replaced[0], replaced[-1] + 1
+    if end - first > len(replaced):
+        spread = t.upsample(part, [step if at == axis else 1 for at in range(len(dims))])
+        between, g = t.sliced(x, axis, first, end), t.counting()
+        is_between = g.mod(g.gen_index(0, axis).set_dim(keeping(between.get_dim(), [axis])), step)
+        part = t.where(is_between.set_data_type(DataType.BOOLEAN), between, t.sliced(spread, axis, 0, end - first))
+    before, after = ([t.sliced(x, axis, a, b)] if a < b else [] for a, b in ((0, first), (end, dims[axis])))
+    return t.laid_out(t.concatenate([*before, part, *after], axis), dims, x)
+
+
+@rule("select_scatter", integers=True)
+def _select_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, index: int) -> Any:
+    dims = x.get_dim()
+    dims[axis] = 1
+    return _slice_scatter(t, x, t.reshaped(part, dims), axis, index, index + 1 or None, 1)
+
+
+def _moved_last(t: Translation, x: Tensor, *axes: int) -> Any:
+    return t.transpose(x, [*(axis for axis in range(len(x.get_dim())) if axis not in axes), *axes])
+
+
+@rule("diagonal", integers=True)
+def _diagonal(t: Translation, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    *batch, length = t.result.dims
+    x = _moved_last(t, x, first % (len(batch) + 2), second % (len(batch) + 2))
+    rows, columns = x.get_dim()[-2:]
+    start, step = max(offset, -offset * columns), columns + 1
+    return t.sliced(t.reshaped(x, [*batch, rows * columns]), -1, start, start + (length - 1) * step + 1, step)
+
+
+@rule("diagonal_scatter", integers=True)
+def _diagonal_scatter(t: Translation, x: Tensor, part: Tensor, offset: int, first: int, second: int) -> Any:
+    dims, g = x.get_dim(), t.counting()
+    first, second = first % len(dims), second % len(dims)
+    rows, columns = (g.gen_index(0, axis).set_dim(keeping(dims, [axis])) for axis in (first, second))
+    along = first if offset >= 0 else second  # the axis on which the diagonal starts at 0
+    others = [axis for axis in range(len(dims)) if axis not in (first, second)]
+    *batch, length = part.get_dim()
+    part = t.pad(part, pre_padding=0, post_padding=[*[0] * len(batch), dims[along] - length])
+    order = [*others, along, first + second - along]
+    part = t.transpose(t.reshaped(part, [*batch, dims[along], 1]), [order.index(axis) for axis in range(len(dims))])
+    return t.where(g.cmp_eq(g.sub(columns, rows), t.operand(offset)).set_data_type(DataType.BOOLEAN), part, x)
+
+
+def _windows(t: Translation, x: Tensor, axis: int, count: int, step: int, size: int) -> Tensor:
+    """Two axes for one, where [p, r] is x[step * p + r]."""
+    dims = x.get_dim()
+    if size <= step and count * step <= dims[axis]:  # they do not overlap, so their indices need no remainder
+        x = t.reshaped(t.sliced(x, axis, 0, count * step), [*dims[:axis], count, step, *dims[axis + 1 :]])
+    else:
+        x = positions.windows(t, x, axis, count, step)
+    return t.sliced(x, axis + 1, 0, size)
+
+
+@rule("unfold", integers=True)
+def _unfold(t: Translation, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    axis %= len(x.get_dim())
+    return t.reshaped(_moved_last(t, _windows(t, x, axis, t.result.dims[axis], step, size), axis + 1), t.result.dims)
+
+
+@rule("as_strided", integers=True)
+def _as_strided(t: Translation, x: Tensor, dims: Ints, strides: Ints, offset: int | None) -> Tensor:
+    """It reads memory, which is known only as far as it holds x's own elements."""
+    source = t.node.args[0]
+    shaped, count = t.sizes[source], math.prod(x.get_dim())
+    if offset is not None and (source.op != "call_function" or source.meta["val"]._is_view()):
+        refuse("its input's place in memory may change")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(dims, strides))
+    if not layouts.is_packed(shaped.dims, shaped.strides) or (offset or 0) + span > count:
+        refuse("it may read memory that is not its input's")
+    x = t.transpose(x, layouts.order_of(shaped.dims, shaped.strides) or [0])
+    x = t.sliced(t.reshaped(x, [count]), 0, offset, None)
+    order = sorted(range(len(dims)), key=lambda axis: -strides[axis])
+    for at, axis in enumerate(order):
+        span -= (dims[axis] - 1) * strides[axis]
+        x = _windows(t, x, at, dims[axis], strides[axis], span)
+    return t.reshaped(t.transpose(x, [*map(order.index, range(len(dims))), len(dims)]), dims)
