@@ -263,6 +263,38 @@ def long_concatenation(g, new):
     yield g.relu(g.concatenate([new(2, 1 + at % 3, 5) for at in range(11)], 1))
 
 
+@graph
+def gathering(g, new):
+    x, rows = new(5, 7, 19), new(2, 3, dtype=DataType.INT64)
+    yield g.relu(g.take(x, rows, 1))
+    yield g.take(x, [rows, new(3, dtype=DataType.INT32)])
+    yield g.gather(x, new(4, 7, 21, dtype=DataType.INT32), 2)
+
+
+@graph
+def scattering(g, new):
+    x, index = new(3, 5, 7), new(3, 9, 6, dtype=DataType.INT32)
+    return g.scatter(x, index, new(3, 9, 7), 1), g.scatter_add(x, index, new(3, 9, 6), 1)
+
+
+@graph
+def putting(g, new):
+    x, rows = new(2, 11, 19), new(3, 27, dtype=DataType.INT64)
+    return g.put(x, new(1, dtype=DataType.INT32), 1.5, 1), g.neg(g.put_add(x, rows, new(2, 3, 27, 19), 1))
+
+
+@graph
+def running_sums(g, new):
+    x = new(3, 5, 77)
+    return g.relu(g.cumsum(x)), g.cumsum(x, 1, reverse=True)
+
+
+@graph
+def ordering(g, new):
+    x = new(3, 5, 77)
+    return g.argmax(x), g.argmin(x, 1), *g.topk(x, 3, 1), *g.sort(x)
+
+
 def conversions(g):
     """Every type to every other. Gives the awkward numbers that the inputs should hold."""
     types = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]

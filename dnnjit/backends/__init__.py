@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows
+from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows, Scan, Sort
 
 if TYPE_CHECKING:
     from dnnjit.backends.choice import Choice
@@ -23,6 +23,10 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
             from dnnjit.backends.cpu.attention import attend as cpu_attention
 
             return cpu_attention.emit_attend(kernel, target, choice)
+        if isinstance(kernel.anchor, Scan | Sort):
+            from dnnjit.backends.cpu import sequences as cpu_sequences
+
+            return [cpu_sequences.emit(kernel, target)]
         from dnnjit.backends.cpu import maps, products, reductions
 
         if isinstance(kernel.anchor, Rows):
@@ -37,6 +41,10 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
         from dnnjit.backends.gpu.attention import kernel as gpu_attention
 
         return gpu_attention.emit_attend(kernel, target, choice)
+    if isinstance(kernel.anchor, Scan | Sort):
+        from dnnjit.backends.gpu import sequences as gpu_sequences
+
+        return [gpu_sequences.emit(kernel, target, choice)]
     from dnnjit.backends.gpu import contract, sweep
 
     if isinstance(kernel.anchor, Rows):

@@ -17,6 +17,7 @@ from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
 from dnnjit.compiler.work import work_of
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Map, Reduce, Reduction, Rows
+from dnnjit.ir.index import lookups
 from dnnjit.ir.value import Supplied, Value
 
 
@@ -93,15 +94,25 @@ def _in_place_pairs(kernels: Sequence[Kernel]) -> Iterator[list[int]]:
         for output in kernel.writes:
             if output.role is Role.OUTPUT and output not in written:
                 for value in kernel.reads:
-                    is_last = value.role is Role.INPUT and last_read[value] == at
+                    is_updated = kernel.copied is value and _updates(kernels[last_read[value]], value, output)
+                    is_last = value.role is Role.INPUT and (last_read[value] == at or is_updated)
                     if is_last and _is_read_in_step(kernel, value, output):
                         assert value.position is not None and output.position is not None
                         yield [value.position, output.position]
         written.update(kernel.writes)
 
 
+def _updates(kernel: Kernel, value: Value, output: Value) -> bool:
+    """Whether it is the part of a scatter that follows the copy, and reads only the elements that it changes."""
+    offsets = {load.offset for load in scalar.loads(kernel.exprs) if load.value is value}
+    is_index = any(lookup.source is value for lookup in lookups(kernel.indices))
+    return kernel.writes == (output,) and offsets == {kernel.stores[0].offset} and not is_index
+
+
 def _is_read_in_step(kernel: Kernel, value: Value, output: Value) -> bool:
     if (value.dims, value.dtype.itemsize) != (output.dims, output.dtype.itemsize):
+        return False
+    if any(lookup.source is value for lookup in lookups(kernel.indices)):
         return False
     stores = [store for store in kernel.stores if store.value is output]
     elsewhere = [*kernel.anchor.operands, *(store.expr for store in kernel.input_stores)]

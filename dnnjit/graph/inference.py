@@ -196,6 +196,8 @@ class Inference:
             return io
         if intermediate is not NOT_SET:
             return intermediate
+        if OPERATIONS[node.op].keeps_type:
+            return inputs[0].dtype
         if OPERATIONS[node.op].is_view and len({x.dtype for x in inputs}) == 1:
             return inputs[0].dtype  # the same numbers, in the least room
         if DataType.DOUBLE in (io, compute):
@@ -206,7 +208,8 @@ class Inference:
 def own_types(node: Node) -> dict[Tensor, DataType]:
     """The tensors at those of a node's ports that have a type of their own."""
     operation = OPERATIONS[node.op]
-    pairs = (*zip(node.inputs, operation.inputs), *zip(node.outputs, operation.outputs))
+    ports = operation.inputs + operation.inputs[-1:] * (len(node.inputs) - len(operation.inputs))
+    pairs = (*zip(node.inputs, ports), *zip(node.outputs, operation.outputs))
     return {tensor: port.dtype for tensor, port in pairs if tensor and port.dtype}
 
 

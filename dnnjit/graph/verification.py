@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike, NDArray
 from dnnjit import reference
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role, TensorSpec
-from dnnjit.graph import attention_data
+from dnnjit.graph import attention_data, index_data
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.lifecycle import Lifecycle
 from dnnjit.graph.tensor import Tensor
@@ -144,6 +144,7 @@ class Trial:
         self._spec, self._tensors = resolved.spec, resolved.tensors
         values = {at: given[tensor] for at, tensor in enumerate(self._tensors) if given and tensor in given}
         drawn = attention_data.drawn(self._spec, values, np.random.default_rng(seed))
+        drawn = index_data.drawn(self._spec, np.random.default_rng(seed)) | drawn
         is_open, values = set(range(len(self._tensors))) - values.keys(), drawn | values
         samples = attention_data.samples(self._spec, values)
         self._sources: dict[Tensor, _Storage] = {}

@@ -1,7 +1,8 @@
-"""The four loop structures, what lowering builds from them, and the kernels that fusion makes of those.
+"""The loop structures, what lowering builds from them, and the kernels that fusion makes of those.
 
-An *anchor* is a kernel's loop structure: a map, a reduction, a contraction or attention. The expressions that give its
-operands are its *prologues*, and those that take its results to memory are its *epilogue*.
+An *anchor* is a kernel's loop structure: a map, a reduction, a contraction, attention, a scan or a sort. The
+expressions that give its operands are its *prologues*, and those that take its results to memory are its
+*epilogue*.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from dnnjit._dtypes import DataType
+from dnnjit._spec import Role
 from dnnjit.ir import scalar
 from dnnjit.ir.combiners import Combiner, running_softmax, sums
 from dnnjit.ir.index import Guard, Index, Var, lookups, product
@@ -154,7 +156,56 @@ class Attend:
         return tuple(scalar.register(f"state{at}", self.accumulator) for at in range(len(self.combiner.identity)))
 
 
-Anchor: TypeAlias = Map | Reduce | Contract | Attend
+@dataclass(frozen=True)
+class Scan:
+    """At each point of `axes`, the result is a start plus the terms along `step`, rounded to `dtype`.
+
+    If `step` is one of the axes, those are the terms up to that point. Otherwise they are the first `length`, added in
+    order, and the length may be looked up. Where it is 0, nothing is stored.
+    """
+
+    axes: Axes
+    step: Var
+    length: Index
+    operands: tuple[Expr, ...]  # the term and the start
+    dtype: DataType
+
+    @property
+    def is_running(self) -> bool:
+        return self.step in self.axes
+
+    @property
+    def total(self) -> Expr:
+        return scalar.register("total", self.operands[0].dtype)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return (scalar.cast(self.total, self.dtype),)
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Puts the integers of each row in rising order, equal ones staying as they were, as far as `place` runs.
+
+    The results are where along `over` each came from, and for the last of each run of equal ones the run's length, or
+    else 0. It has no prologue and no epilogue: its operand and its results are packed tensors.
+    """
+
+    rows: Axes
+    place: Var
+    over: Axes
+    operands: tuple[Expr, ...]
+
+    @property
+    def axes(self) -> Axes:
+        return (*self.rows, self.place)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return scalar.register("origin", DataType.INT32), scalar.register("ties", DataType.INT32)
+
+
+Anchor: TypeAlias = Map | Reduce | Contract | Attend | Scan | Sort
 
 
 class Reduction(NamedTuple):
@@ -206,11 +257,12 @@ class Part(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Values that are an anchor's results. Each element comes from exactly one part.
+    """Values that are an anchor's results. Each element comes from one part, or from a later one that overwrites it.
 
     The first has the stage's shape. Another that is the same all along an axis may have a size of 1 there.
 
     Most have one part. A strided data gradient has one for each kind of phase, and a long concatenation has several.
+    A scatter has a copy, and then the elements that change.
     """
 
     node: int
@@ -218,6 +270,11 @@ class Stage(NamedTuple):
     parts: tuple[Part, ...]
     reason: str = ""  # why it starts a kernel, if there is more to say than what it is
     taken: frozenset[int] = frozenset()  # other nodes whose work its anchor has taken in
+    is_closed: bool = False  # no other work may join it
+
+    @property
+    def places(self) -> list[Index]:
+        return [index for part in self.parts for index in (*part.coords, *part.guard)]
 
 
 @dataclass(frozen=True)
@@ -267,6 +324,14 @@ class Kernel:
     def reads(self) -> tuple[Value, ...]:
         found = (expr.value for expr in scalar.walk(self.exprs) if isinstance(expr, scalar.Load | scalar.Argument))
         return tuple(dict.fromkeys([*found, *(lookup.source for lookup in lookups(self.indices))]))
+
+    @property
+    def copied(self) -> Value | None:
+        """An input that it only copies to an output. If the two are one array, it has nothing to do."""
+        match self.anchor, self.stores:
+            case Map(), [Store(expr=scalar.Load(guard=()) as load) as store] if load.offset == store.offset:
+                return load.value if (load.value.role, store.value.role) == (Role.INPUT, Role.OUTPUT) else None
+        return None
 
     @property
     def writes(self) -> tuple[Value, ...]:

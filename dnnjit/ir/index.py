@@ -81,6 +81,8 @@ class Lookup(Atom):
     Then, and where `conditions` fail, the index is the first one past that range, which `is_valid` rules out.
     """
 
+    from_end = False  # whether a negative element has `count` added first
+
     def __init__(self, name: str, source: Any, offset: Index, count: Index, conditions: Guard = (), unit: int = 1):
         self.name, self.source, self.offset, self.count, self.unit = name, source, offset, count, unit
         self.conditions = conditions
@@ -99,6 +101,22 @@ class Lookup(Atom):
     def substitute(self, values: Mapping[Var, Index]) -> Lookup:
         offset, count, *conditions = (index.substitute(values) for index in self.parts)
         return Lookup(self.name, self.source, offset, count, guard(conditions), self.unit)
+
+
+class Subscript(Lookup):
+    """An element of a tensor of indices, which a kernel may have computed.
+
+    Its conditions say that the element belongs to that tensor, and are never simplified. Padding and the lanes past a
+    row's end take coordinates outside it, and whatever lies there must not raise the flag.
+    """
+
+    def __init__(self, source: Any, offset: Index, count: Index, conditions: Guard, from_end: bool = False) -> None:
+        self.from_end = from_end
+        super().__init__("place" if from_end else "position", source, offset, count, conditions)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Subscript:
+        offset, count, *conditions = (index.substitute(values) for index in self.parts)
+        return Subscript(self.source, offset.recombined(), count, tuple(conditions), self.from_end)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -239,8 +257,13 @@ class Index:
     def mean_stride(self, var: Var) -> float:
         """How far a step of `var` moves on average, at typical sizes. Unlike `stride`, it holds for divisions too."""
         steps = max(var.extent.hint - 1, 1)
-        end = self.evaluate(lambda atom: atom.hint if isinstance(atom, Size) else steps * (atom == var))
-        return abs(end - self.hint) / steps
+
+        def leaf(at: int, atom: Atom) -> int:
+            if isinstance(atom, Subscript):  # as if its tensor counted upwards
+                return atom.offset.evaluate(functools.partial(leaf, at))
+            return atom.hint if isinstance(atom, Size) else at * (atom == var)
+
+        return abs(self.evaluate(functools.partial(leaf, steps)) - self.evaluate(functools.partial(leaf, 0))) / steps
 
     def rounding(self, var: Var) -> tuple[Index, int] | None:
         """`x` and `n`, if `var` appears only in a term `x // n * n`."""
@@ -310,6 +333,11 @@ MEMORY = Var("memory", 2)
 def lookups(indices: Iterable[Index]) -> list[Lookup]:
     found = (atom for index in indices if MEMORY in index.vars for atom in index.atoms())
     return list(dict.fromkeys(atom for atom in found if isinstance(atom, Lookup)))
+
+
+def subscripts(indices: Iterable[Index]) -> list[Subscript]:
+    """Each before those that its coordinates use."""
+    return [atom for atom in lookups(indices) if isinstance(atom, Subscript)]
 
 
 def total(addends: Iterable[Index], const: int = 0) -> Index:

@@ -3,6 +3,8 @@
 from dnnjit.operations.attention.entries import Attention
 from dnnjit.operations.convolution import Convolutions
 from dnnjit.operations.entry import OPERATIONS, T
+from dnnjit.operations.indexing.ordering import Ordering
+from dnnjit.operations.indexing.selections import Selections
 from dnnjit.operations.matmul import Products
 from dnnjit.operations.normalization import Normalizations
 from dnnjit.operations.pointwise import Pointwise
@@ -20,10 +22,12 @@ class Operations(
     Convolutions[T],
     Products[T],
     Normalizations[T],
+    Ordering[T],
     Pointwise[T],
     Pooling[T],
     Prelu[T],
     Reductions[T],
+    Selections[T],
     Softmax[T],
     Views[T],
 ):

@@ -63,7 +63,7 @@ def never(attrs: Attrs) -> bool:
 
 @dataclass
 class Operation:
-    """Ports are written "x scale bias? -> y". `?` marks an optional one, `*` a list, and `:int32` a type."""
+    """Ports are written "x scale bias? -> y". `?` marks an optional one, `*` a last list, and `:int32` a type."""
 
     ports: str
     shape: Callable[[Shapes], Sequence[Dims]]  # the outputs' dimensions
@@ -74,6 +74,7 @@ class Operation:
     is_exact_on_integers: Callable[[Attrs], bool] = always
     is_matrix_product: bool = False
     is_view: bool = False  # it computes nothing, so a virtual result keeps its inputs' type
+    keeps_type: bool = False  # a virtual result has that of the first input, since it holds its elements
     only_picks: Callable[[Attrs], bool] = never  # of its inputs' elements, so rounding may come first
     settle: Callable[[Shapes, Sequence[Any]], None] | None = None  # given each port's TensorSpec, or None
     packed_results: Collection[str] = ()  # by name, those that do not follow the data's layout

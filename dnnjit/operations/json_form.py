@@ -58,12 +58,12 @@ def written(node: NodeSpec, keys: Iterable[str]) -> Json:
 
 
 def attributes(**kinds: type) -> JsonForm:
-    """For an operation whose attributes are its method's parameters: each an int, a float or a list of integers."""
+    """For an operation whose attributes are its method's parameters: each a plain value or a list of integers."""
 
     def value(fields: Fields, key: str) -> object:
         if kinds[key] is list:
             return fields.integers(key)
-        return fields.number(key) if kinds[key] is float else fields.get(key, int)
+        return fields.number(key) if kinds[key] is float else fields.get(key, kinds[key])
 
     return JsonForm("", lambda node, _: written(node, kinds), lambda node: {k: value(node.fields, k) for k in kinds})
 

@@ -42,6 +42,10 @@ class Lowering:
             element = scalar.read(value, [ZERO if d == 1 else c for c, d in zip(padded[len(coords) :], value.dims)])
         return scalar.cast(element, dtype or self.compute)
 
+    def definition(self, value: Value) -> Expr | None:
+        """Over the value's own axes, if an earlier node gave it one."""
+        return next((x.expr for x in reversed(self._program) if isinstance(x, Define) and x.value is value), None)
+
     def define(self, value: Value | None, expr: Callable[[tuple[Index, ...]], Expr]) -> None:
         if value is not None:
             self._program.append(Define(self._node, value, scalar.cast(expr(value.coords), value.dtype)))
@@ -54,8 +58,8 @@ class Lowering:
         self.define(value, expr)
         return value
 
-    def add_stage(self, results: Sequence[Value], part: Part, reason: str = "") -> None:
-        self._program.append(Stage(self._node, tuple(results), (part,), reason))
+    def add_stage(self, results: Sequence[Value], *parts: Part, reason: str = "", is_closed: bool = False) -> None:
+        self._program.append(Stage(self._node, tuple(results), parts, reason, is_closed=is_closed))
 
     def stage(self, dims: Sequence[Index], order: Sequence[int], parts: Sequence[Part]) -> tuple[Value, ...]:
         results = tuple(Value.temporary(result.dtype, dims, order) for result in parts[0].anchor.results)

@@ -30,6 +30,7 @@ class Call:
     compute: DataType
     input_types: tuple[DataType, ...]  # of the operands that are present, before their conversion to compute
     output_dims: tuple[tuple[int, ...] | None, ...]
+    output_types: tuple[DataType, ...] = ()  # of the results that are present
 
     def places(self, dims: tuple[int, ...]) -> tuple[Any, ...]:
         """Each element's index along each axis. In a sample of a larger graph, they are those that it has there."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.reference import _attention, _contraction, _movement, _normalization, _pooling, _softmax  # noqa: F401
+from dnnjit.reference import _attention, _contraction, _indexing, _movement, _normalization, _pooling, _softmax  # noqa: F401
 from dnnjit.reference._call import OPERATIONS, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval
@@ -53,7 +53,12 @@ def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Int
         compute,
         tuple(tensors[i].dtype for i in node.inputs if i is not None),
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
+        tuple(tensors[i].dtype for i in node.outputs if i is not None),
     )
+    if OPERATIONS[node.op].__module__ == _indexing.__name__:  # no compute type may round what they move or compare
+        made = OPERATIONS[node.op](call, *(values[i] for i in node.inputs if i is not None))
+        pairs = zip(node.outputs, made if isinstance(made, tuple) else (made,))
+        return {i: convert(y, tensors[i].dtype) for i, y in pairs if i is not None}
     whole = _INDEX_PORTS.get(node.op, ())
     held = [DataType.INT64 if at in whole else compute for at in range(len(node.inputs + node.outputs))]
     operands = (None if i is None else _cast(values[i], tensors[i].dtype, dtype) for i, dtype in zip(node.inputs, held))

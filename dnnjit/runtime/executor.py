@@ -150,7 +150,7 @@ class Executor:
                 else:
                     frame.run(stream)
         except BadIndexError as error:
-            raise GraphError(self._bad_index(ports, contents, stream) or str(error)) from None
+            raise BadIndexError(self._bad_index(ports, contents, stream) or str(error)) from None
         finally:
             self._frames.append(frame)
         for at, array in located.items() if located else ():

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dnnjit._spec import GraphSpec, NodeSpec
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.attention.ports import ragged_tensors
+from dnnjit.operations.indexing.selections import indexed_axes
 
 _INDEX_PORTS = ("seq_len_q", "seq_len_kv", "page_table_k", "page_table_v")
 
@@ -32,8 +34,12 @@ def only_looked_up(spec: GraphSpec) -> set[int]:
 
 def suspicion(spec: GraphSpec, labels: Sequence[str]) -> str:
     """What can be said without the tensors' contents."""
-    names = " or ".join(labels[at] for at in sorted(_looked_up(spec)))
-    return f"a length, page number or ragged offset in {names} was out of range, so attention's results are wrong"
+    indexed = dict.fromkeys(labels[at] for node in spec.nodes for at, _ in indexed_axes(spec, node))
+    causes = [f"an index in {' or '.join(list(indexed)[:8])}{' or another' * (len(indexed) > 8)}"] * bool(indexed)
+    if names := " or ".join(labels[at] for at in sorted(_looked_up(spec))):
+        causes.append(f"a length, page number or ragged offset in {names}")
+    whose = "the graph's" if indexed else "attention's"
+    return f"{', or '.join(causes)} was out of range, so {whose} results are wrong"
 
 
 class Inquiry(NamedTuple):
@@ -46,12 +52,20 @@ class Inquiry(NamedTuple):
 
     def first_problem(self) -> str | None:
         """Each check trusts those before it. Alignment is last, since kernels with run-time sizes may ask for less."""
-        checks = (self._lengths, self._starts, self._pages, self._alignments)
+        checks = (self._indices, self._lengths, self._starts, self._pages, self._alignments)
         return next((problem for check in checks for node in self.spec.nodes for problem in check(node)), None)
 
     def _numbers(self, position: int | None) -> list[int]:
         found = None if position is None else self.read(position)
         return [] if found is None else found.ravel().tolist()
+
+    def _indices(self, node: NodeSpec) -> Iterator[str]:
+        for at, size in indexed_axes(self.spec, node):
+            least = -size * node.attrs["from_end"]
+            if (found := self.read(at)) is not None:
+                for place in np.argwhere((found < least) | (found >= size))[:1].tolist():
+                    said = f"{self.labels[at]} has {found[tuple(place)]} at {place}"
+                    yield f"{said}, which is out of range: {node.op} takes {least} to {size - 1} there"
 
     def _lengths(self, node: NodeSpec) -> Iterator[str]:
         ports = _ports(node)

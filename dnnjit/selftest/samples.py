@@ -70,6 +70,15 @@ def _weight_gradient(x: list[int], dy: list[int], dw: list[int], **geometry: Any
     return lambda g, given: [g.conv_wgrad(given(x), given(dy), **geometry).set_dim(dw)]
 
 
+def _embedding(g: Graph, given: _Given) -> _Results:
+    rows = g.take(given([50, 96]), given([3, 11], DataType.INT64))
+    return g.layernorm("inference", rows, given([1, 1, 96]), given([1, 1, 96]))
+
+
+def _scattered_sums(g: Graph, given: _Given) -> _Results:
+    return [g.put_add(given([50, 40]), given([3, 70], DataType.INT32), given([3, 70, 40]))]
+
+
 def _matmul(a: list[int], b: list[int]) -> _Body:
     return lambda g, given: [g.matmul(given(a), given(b))]
 
@@ -258,6 +267,12 @@ _FAMILIES: dict[str, list[Sample]] = {
         Sample("dropout", _attention(40, 70, 32, is_backward=True, dropout=(0.25, 7, 1)), channels="first"),
     ],
     "decoding": [Sample("paged, with split keys", _paged_decoding, _BF16, "first", split_k=2)],
+    "indices": [
+        Sample("embedding and norm", _embedding, is_dynamic=True),
+        Sample("scattered sums", _scattered_sums, _BF16),
+        Sample("running sums", lambda g, given: [g.cumsum(x := given([3, 9, 150])), g.cumsum(x, 1)], _F32),
+        Sample("top values", lambda g, given: g.topk(given([3, 700]), 20), _F32),
+    ],
     "prepared-weights": [
         Sample("ragged", _RAGGED, binds=True),
         Sample("3x3", _forward([2, 32, 9, 9], [40, 32, 3, 3], padding=1), _F32, "first", binds=True),

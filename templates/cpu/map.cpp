@@ -1,5 +1,8 @@
 {% extends "cpu/kernel.cpp" %}
 {% block body %}
+{% if twins %}
+    if ({{ name_of(twins[0]) }} == {{ name_of(twins[1]) }}) return;  // in place
+{% endif %}
     const i64 row = quotient(task, {{ index(blocks.col_blocks) }}) * {{ index(blocks.rows) }}, row_end = min(row + {{ index(blocks.rows) }}, {{ index(rows) }});
     const i64 col = modulo(task, {{ index(blocks.col_blocks) }}) * {{ blocks.cols }}, col_end = min(col + {{ blocks.cols }}, {{ index(cols) }});
 {% for value in transposed %}

@@ -36,9 +36,9 @@ INLINE Mask only_if(bool holds) { return -Mask(holds) & ALL; }
 INLINE Ints truth(Mask mask) { return ((Ints{} + 1) << LANES & i32(mask)) != 0; }
 
 // An index from memory, over UNIT. If it is not wanted, or out of range, it is the first past the range.
-template <int UNIT, class T> INLINE i64 look_up(const T* table, i64 at, bool is_wanted, i64 count, i32* flag) {
+template <int UNIT, bool FROM_END = false, class T> INLINE i64 look_up(const T* table, i64 at, bool is_wanted, i64 count, i32* flag) {
     if (is_wanted) {
-        const i64 found = table[at];
+        const i64 found = table[at] + (FROM_END && table[at] < 0 ? count : 0);
         if (found >= 0 && found < count && found % UNIT == 0) return found / UNIT;
         *flag = 1;
     }

@@ -1,7 +1,7 @@
 """Runs fused kernels in NumPy, so that lowering and fusion are tested with no compiler and no back end.
 
 It is stricter than a device. A load must be in bounds and of something that an earlier kernel wrote, and each element
-of a result must be written exactly once.
+of a result must be written exactly once, or by a scatter twice.
 """
 
 import math
@@ -15,8 +15,8 @@ from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows
-from dnnjit.ir.index import Lookup, Size
+from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows, Scan, Sort
+from dnnjit.ir.index import Lookup, Size, lookups
 from dnnjit.ir.value import Ragged
 from tests.support import judge
 
@@ -88,6 +88,7 @@ class _Points:
             return self.index(atom.count) - 1
         (found,) = self.evaluate([scalar.load(atom.source, atom.offset, atom.conditions)])
         is_wanted, count = self.holds(atom.conditions), self.index(atom.count)
+        found = found + count * (atom.from_end & (found < 0))
         assert np.all(~is_wanted | ((found >= 0) & (found < count) & (found % atom.unit == 0))), "out of range"
         return np.where(is_wanted, found // atom.unit, -(-np.maximum(count, 0) // atom.unit))
 
@@ -143,7 +144,10 @@ class _Points:
             mask, offsets = self.places(store.value, store.offset, store.guard)
             data, writes = self._machine.memory(store.value)
             data[offsets] = numbers[mask]
-            np.add.at(writes, offsets, 1)
+            if lookups(store.guard) and writes.all():  # a scatter, after its copy
+                assert len(set(offsets.tolist())) == len(offsets), "two points of a scatter land together"
+            else:
+                np.add.at(writes, offsets, 1)
 
 
 class _Machine:
@@ -176,7 +180,27 @@ class _Machine:
             results = self._merged(anchor, terms) if isinstance(anchor, Reduce) else [_sum_of_products(anchor, *terms)]
         elif isinstance(anchor, Attend):
             results = self._attended(anchor)
+        elif isinstance(anchor, Sort):
+            results = self._sorted(anchor)
+        elif isinstance(anchor, Scan):
+            return _Points(self, anchor.axes, [(anchor.total, self._scanned(anchor))]).store(kernel.stores)
         _Points(self, anchor.axes, zip(anchor.results, results)).store(kernel.stores)
+
+    def _scanned(self, anchor):
+        points = _Points(self, anchor.axes + (anchor.step,) * (not anchor.is_running))
+        terms, start = points.evaluate(anchor.operands)
+        if anchor.is_running:
+            return start + np.cumsum(terms, anchor.axes.index(anchor.step), terms.dtype)
+        is_taken = points.index(anchor.step.index) < points.index(anchor.length)
+        return start[..., 0] + np.where(is_taken, terms, 0).sum(-1, terms.dtype)
+
+    def _sorted(self, anchor):
+        (keys,) = _Points(self, anchor.rows + anchor.over).evaluate(anchor.operands)
+        keys = keys.reshape(*keys.shape[: len(anchor.rows)], -1)
+        origins = keys.argsort(kind="stable")[..., : self.size(anchor.place.extent)]
+        kept = np.take_along_axis(keys, origins, -1)
+        equal = kept[..., None] == kept[..., None, :]
+        return origins, equal.sum(-1) * (np.triu(equal).sum(-1) == 1)
 
     def run_rows(self, kernel):
         assert not set(kernel.reads) & set(kernel.writes)

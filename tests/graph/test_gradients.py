@@ -1,5 +1,7 @@
 """Each operation's gradient rule, element by element against central differences of the float64 reference."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,13 @@ def attention_with_captures(g, new):
         sliding_window_length=2,
         score_mod=lambda g, score: g.mul(g.tanh(g.div(g.add(score, shift), cap)), cap),
     )[0]
+
+
+def places(g, count, *dims):
+    """Indices that repeat, of which some are negative."""
+    exactly, index = {"compute_data_type": "int64"}, g.gen_index(0, 0).set_dim([math.prod(dims)])
+    index = g.sub(g.mod(g.mul(index, index, **exactly), count + 1, **exactly), 1, **exactly)
+    return g.reshape(index).set_dim(dims).set_data_type("int64")
 
 
 CASES = {
@@ -111,6 +120,17 @@ CASES = {
     "slice": lambda g, new: g.slice(new(3, 6, 7), [slice(1, 2), slice(4, 0, -3), slice(1, None, 2)]),
     "upsample": lambda g, new: g.upsample(new(2, 2, 3), [2, 1, 3]),
     "pad": lambda g, new: g.pad(new(2, 3), pre_padding=[1, 0], post_padding=2, value=3),
+    "gather": lambda g, new: g.gather(new(3, 4), places(g, 4, 2, 5), 1),
+    "take": lambda g, new: g.take(new(2, 4, 3, 2), [places(g, 4, 2, 3), places(g, 3, 3)], 1),
+    "scatter": lambda g, new: g.scatter(new(3, 4), places(g, 4, 2, 5), new(3, 6), 1),
+    "scatter_add": lambda g, new: g.scatter_add(new(3, 4), places(g, 4, 2, 5), new(1, 5), 1),
+    "put": lambda g, new: g.put(new(2, 4, 2), places(g, 4, 2, 3), new(2, 2, 3, 2), 1),
+    "put_add": lambda g, new: g.put_add(new(4, 2), places(g, 4, 5), new(5, 1)),
+    "cumsum": lambda g, new: g.cumsum(g.cumsum(new(*IMAGE), 1), reverse=True),
+    "argmax": lambda g, new: g.gather(x := new(*IMAGE), g.argmax(x), -1),
+    "argmin": lambda g, new: g.gather(x := new(*IMAGE), g.argmin(x, 1), 1),
+    "topk": lambda g, new: g.topk(new(*IMAGE), 2)[0],
+    "sort": lambda g, new: g.sort(new(*IMAGE), 1)[0],
     "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
 }
 

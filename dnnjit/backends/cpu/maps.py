@@ -58,6 +58,7 @@ def emit_map(kernel: Kernel, target: CpuTarget, purpose: Purpose = Purpose.MAIN)
         cols=length,
         blocks=blocks,
         transposed=transposed,
+        twins=kernel.copied and (kernel.copied, *kernel.writes),
     )
 
 

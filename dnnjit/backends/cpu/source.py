@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
@@ -12,6 +13,8 @@ from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, P
 from dnnjit.backends.templates import render
 from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Lookup, Size, Var, below, guard
 from dnnjit.ir.value import FLAG, Value
+
+_NOTHING: Mapping[Atom, str] = MappingProxyType({})
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -37,11 +40,11 @@ class Source:
         kind = "size" if isinstance(given, Size) else "out" if given in self.written else "in"
         return self._names.setdefault(given, f"{kind}{len(self._names)}")
 
-    def index(self, index: IndexLike) -> str:
-        """C++ for an index. It needs no parentheses around it."""
+    def index(self, index: IndexLike, known: Mapping[Atom, str] = _NOTHING) -> str:
+        """C++ for an index. It needs no parentheses around it. `known` has the lookups that have been made."""
         index = Index.of(index)
         terms = [
-            " * ".join([*map(self._atom, atoms), *([str(abs(factor))] if abs(factor) != 1 else [])])
+            " * ".join([*(self._atom(x, known) for x in atoms), *([str(abs(factor))] if abs(factor) != 1 else [])])
             for atoms, factor in index.terms.items()
         ]
         signs = [" - " if factor < 0 else " + " for factor in (*index.terms.values(), index.const)]
@@ -50,22 +53,22 @@ class Source:
         text = "".join(sign + term for sign, term in zip(signs, terms)).removeprefix(" + ")
         return text if text.isidentifier() or text.isdigit() else f"({text.strip()})"
 
-    def _atom(self, atom: Atom) -> str:
+    def _atom(self, atom: Atom, known: Mapping[Atom, str]) -> str:
         if isinstance(atom, Division):
             function = "modulo" if atom.is_remainder else "quotient"
-            return f"{function}({self.index(atom.numerator)}, {self.index(atom.divisor)})"
+            return f"{function}({self.index(atom.numerator, known)}, {self.index(atom.divisor)})"
         if isinstance(atom, Lookup):
-            return self._lookup(atom)
+            return known.get(atom) or self.lookup(atom, known)
         assert isinstance(atom, Var | Size)
         return atom.name if isinstance(atom, Var) else self.name(atom)
 
-    def _lookup(self, atom: Lookup) -> str:
+    def lookup(self, atom: Lookup, known: Mapping[Atom, str]) -> str:
         if atom.source.role is Role.BY_VALUE:
             return self.name(atom.source)
         conditions = guard([*atom.conditions, below(atom.offset, atom.source.span)])
-        wanted = " && ".join(f"{self.index(condition)} >= 0" for condition in conditions) or "true"
-        arguments = f"{self.name(atom.source)}, {self.index(atom.offset)}, {wanted}, {self.index(atom.count)}"
-        return f"look_up<{atom.unit}>({arguments}, {self.name(FLAG)})"
+        wanted = " && ".join(f"{self.index(condition, known)} >= 0" for condition in conditions) or "true"
+        arguments = f"{self.name(atom.source)}, {self.index(atom.offset, known)}, {wanted}, {self.index(atom.count)}"
+        return f"look_up<{atom.unit}{', true' * atom.from_end}>({arguments}, {self.name(FLAG)})"
 
     def scratch(self, dtype: DataType, count: int) -> str:
         """C++ for a pointer to that many elements of the thread's own memory."""

@@ -11,7 +11,7 @@ from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.source import Source
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Store
-from dnnjit.ir.index import NEVER, ZERO, Guard, Index, Var
+from dnnjit.ir.index import NEVER, ZERO, Atom, Guard, Index, Subscript, Var, subscripts
 from dnnjit.ir.primitives import PRIMITIVES, spell
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
@@ -48,13 +48,36 @@ class Statements:
         """Every load comes before every store, so an output may be the very array of an input."""
         stores = [store for store in stores if store.guard != NEVER]
         self._stored, self._innermost = {store.value for store in stores}, depth
-        # The stores advance side by side, so that a load which they share soon frees its register.
-        for expr in itertools.chain(*itertools.zip_longest(*(scalar.walk([store.expr]) for store in stores))):
+        self.compute([store.expr for store in stores])
+        self.lines[depth] += [self._store(store) for store in stores]
+
+    def compute(self, exprs: Sequence[Expr]) -> list[str]:
+        """Gives their names. They advance side by side, so that a load which they share soon frees its register."""
+        for expr in itertools.chain(*itertools.zip_longest(*(scalar.walk([root]) for root in exprs))):
             if expr is not None and expr not in self._known:
                 text, own = self._text(expr)
                 inner = max([own, *(self._known[arg][1] for arg in expr.args)])
                 self._define(expr, f"Vec<{expr.dtype.cpu}>", "v", text, inner)
-        self.lines[depth] += [self._store(store) for store in stores]
+        return [self._known[expr][0] for expr in exprs]
+
+    def hold(self, expr: Expr, name: str, depth: int) -> None:
+        """Say that a variable of that loop has an expression's value."""
+        self._known[expr] = name, depth
+
+    def index(self, index: Index) -> str:
+        return self._source.index(index, self._looked_up([index]))
+
+    def _looked_up(self, indices: Iterable[Index]) -> dict[Atom, str]:
+        """The compiler would not move a lookup out of a loop, since it may store the flag."""
+        return {atom: self._subscript(atom) for atom in subscripts(indices)}
+
+    def _subscript(self, atom: Subscript) -> str:
+        by_lane = self._lane in atom.vars
+        if atom not in self._known:
+            text = self._source.lookup(atom, self._looked_up(atom.parts))
+            text = f"by_lane<i64>([&](i64 lane) {{ return {text}; }})" if by_lane else text
+            self._define(atom, "auto", "at", text, _depth([atom.index]))
+        return self._known[atom][0] + "[lane]" * by_lane
 
     def leave(self, depth: int) -> list[str]:
         """Take the lines of a loop that has ended."""
@@ -71,7 +94,8 @@ class Statements:
         return self._tiles.get(value) or self._source.name(value)
 
     def _at_first_lane(self, index: Index) -> str:
-        return self._source.index(index.substitute({self._lane: ZERO}))
+        """Empty if the other lanes do not follow from it."""
+        return "" if index.stride(self._lane) is None else self.index(index.substitute({self._lane: ZERO}))
 
     def _mask(self, conditions: Guard, live: str = "") -> str:
         masks = [live] if live else []
@@ -80,7 +104,7 @@ class Statements:
             if step == 0:
                 text = f"only_if({start} >= 0)"
             elif step is None or step.value is None:
-                text = f"lanes_where([&](i64 lane) {{ return {self._source.index(condition)} >= 0; }})"
+                text = f"lanes_where([&](i64 lane) {{ return {self.index(condition)} >= 0; }})"
             elif step.const > 0:
                 text = f"ALL & ~first(({step.const - 1} - {start}) / {step.const})"
             else:
@@ -103,8 +127,8 @@ class Statements:
         if step == 2:
             return f"load_even({pointer} + {start}, {mask})"
         if step is not None:
-            return f"gather({pointer} + {start}, {self._source.index(step)}, {mask})"
-        element = f"({mask}) >> lane & 1 ? {pointer}[{self._source.index(load.offset)}] : 0"
+            return f"gather({pointer} + {start}, {self.index(step)}, {mask})"
+        element = f"({mask}) >> lane & 1 ? {pointer}[{self.index(load.offset)}] : 0"
         return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})"
 
     def _store(self, store: Store) -> str:
@@ -113,16 +137,16 @@ class Statements:
         if step == 1:
             return f"store({pointer} + {start}, {value}{', ' + mask if mask else ''});"
         if step is not None:
-            return f"scatter({pointer} + {start}, {self._source.index(step)}, {value}, {mask or 'ALL'});"
-        element = f"{pointer}[{self._source.index(store.offset)}] = {value}[lane];"
+            return f"scatter({pointer} + {start}, {self.index(step)}, {value}, {mask or 'ALL'});"
+        element = f"{pointer}[{self.index(store.offset)}] = {value}[lane];"
         return f"for (i64 lane = 0; lane < L; ++lane) if (({mask or 'ALL'}) >> lane & 1) {element}"
 
     def _index_value(self, index: Index, c_type: str) -> str:
         step = index.stride(self._lane)
         if step is None:
-            return f"by_lane<{c_type}>([&](i64 lane) {{ return {self._source.index(index)}; }})"
+            return f"by_lane<{c_type}>([&](i64 lane) {{ return {self.index(index)}; }})"
         start = f"splat<{c_type}>({self._at_first_lane(index)})"
-        return start if step == 0 else f"{start} + convert<{c_type}, i32>(LANES) * {c_type}({self._source.index(step)})"
+        return start if step == 0 else f"{start} + convert<{c_type}, i32>(LANES) * {c_type}({self.index(step)})"
 
     def _text(self, expr: Expr) -> tuple[str, int]:
         """C++ for one node, and the depth that its own indices need."""

@@ -147,7 +147,11 @@ class Scope:
             return kind, atom.name, f"{kind}({source.by_value(atom.source)})"
         wanted = self.guard(guard([*atom.conditions, below(atom.offset, atom.source.span)])) or "true"
         arguments = f"{source.pointer(atom.source)}, {self.index(atom.offset)}, {wanted}, {self.index(atom.count)}"
-        return kind, atom.name, f"look_up<{kind}, {atom.unit}>({arguments}, {source.pointer(FLAG)})"
+        return (
+            kind,
+            atom.name,
+            f"look_up<{kind}, {atom.unit}{', true' * atom.from_end}>({arguments}, {source.pointer(FLAG)})",
+        )
 
     def _is_plain(self, atom: Division) -> bool:
         """Whether a signed division is as cheap as an unsigned one."""

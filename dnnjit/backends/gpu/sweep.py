@@ -67,6 +67,7 @@ def emit_map(kernel: Kernel, target: GpuTarget, choice: Choice, purpose: Purpose
         body=body,
         end=body.index(items + left),
         tail=tail,
+        twins=kernel.copied and [source.pointer(value) for value in (kernel.copied, *kernel.writes)],
     )
 
 

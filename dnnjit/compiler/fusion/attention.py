@@ -13,7 +13,7 @@ from dnnjit.compiler.fusion.attention_masks import conjuncts, with_plain_mask
 from dnnjit.compiler.fusion.groups import reads, sources
 from dnnjit.ir import combiners, scalar
 from dnnjit.ir.anchors import Attend, Contract, Define, Part, Product, Reduce, Stage, extent
-from dnnjit.ir.index import ONE, ZERO, Index, Var
+from dnnjit.ir.index import ONE, ZERO, Index, Var, subscripts
 from dnnjit.ir.masks import TRUE
 from dnnjit.ir.rewrites import attention_as_reduction
 from dnnjit.ir.scalar import Expr, Op, Read
@@ -123,6 +123,7 @@ class _Former:
                 is_small = read.value.count.hint < size
                 is_derived = any(each.value in self._maker for each in reads([expr]))
                 is_left = is_small and (is_derived or scalar.is_costly([expr]))
+                is_left |= bool(subscripts(scalar.indices([expr])))
                 done[waiting.pop()] = read if is_left or len(scalar.walk([expr])) > _MAX_TERMS else expr
                 if done[read] is expr:
                     self._take(read)

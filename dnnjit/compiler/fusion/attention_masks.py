@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from dnnjit.compiler.fusion.groups import reads
@@ -13,14 +13,8 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend
 from dnnjit.ir.index import Index
 from dnnjit.ir.masks import FALSE, TRUE, is_bound
-from dnnjit.ir.scalar import BOOLEAN, Const, Expr, Op
-
-_ARITHMETIC: dict[str, Callable[..., Index]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-}
+from dnnjit.ir.positions import as_index
+from dnnjit.ir.scalar import Const, Expr, Op
 
 
 def with_plain_mask(anchor: Attend) -> Attend:
@@ -122,27 +116,6 @@ def _unmasked(score: Expr) -> Iterator[Expr]:
             )
 
 
-def _as_index(expr: Expr) -> Index | None:
-    """Arithmetic on positions, if its type holds it exactly. Integers are taken to hold any run-time size."""
-    index: Index | None = None
-    match expr:
-        case scalar.IndexValue():
-            index = expr.index
-        case Const() if expr.dtype is not BOOLEAN and math.isfinite(expr.number) and expr.number == int(expr.number):
-            index = Index.of(int(expr.number))
-        case Op(name="convert", args=(x,)):
-            index = _as_index(x)
-        case Op(name="select", args=(Op(name="lt", args=sides), Const() as limit, x)) if limit in sides:
-            index = _as_index(x) if abs(limit.number) in (2**31 - 1, 2**31) else None  # saturating to 32 bits
-        case Op(name=name, args=args) if name in _ARITHMETIC:
-            operands = [found for found in map(_as_index, args) if found is not None]
-            index = _ARITHMETIC[name](*operands) if len(operands) == len(args) else None
-    if index is None:
-        return None
-    reach = max(-index.lo, index.hi)
-    return index if reach < 2**expr.dtype.precision or (reach == math.inf and not expr.dtype.is_float) else None
-
-
 def _as_bounds(condition: Expr) -> list[Index] | None:
     """Indices that are all at least 0 just where the condition holds."""
     if isinstance(condition, scalar.Where):
@@ -160,7 +133,7 @@ def _as_bounds(condition: Expr) -> list[Index] | None:
             lesser = [x, -x]
         case _:
             lesser = [small]
-    indices = [found for found in map(_as_index, [large, *lesser]) if found is not None]
+    indices = [found for found in map(as_index, [large, *lesser]) if found is not None]
     if len(indices) <= len(lesser):
         return None
     gaps = [indices[0] - other - int(comparison.name == "lt") for other in indices[1:]]

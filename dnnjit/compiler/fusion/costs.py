@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from dnnjit.compiler.fusion.groups import Waiting, reads, sources
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Anchor, Contract, Define, Map, Stage, extent
-from dnnjit.ir.index import Division
+from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Scan, Sort, Stage, extent
+from dnnjit.ir.index import Division, subscripts
 from dnnjit.ir.value import Value
 
 # These bound a kernel's compile time and its arguments. Views of views could otherwise grow exponentially.
@@ -33,6 +33,8 @@ class Costs:
             return FULL
         if self._launches_are_cheap and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
             return "it is costly, and a larger tensor would repeat it"
+        if source.value.count.hint < reader.count.hint and _looks_up_each_element(source):
+            return "it looks up each element, and a larger tensor would repeat that"
         return ""
 
     def of_rows(self, count: int, length: int) -> str:
@@ -46,8 +48,12 @@ class Costs:
     def of_prologue(self, anchor: Anchor, operand: int, source: Waiting) -> str:
         if _is_full(source):
             return FULL
+        if isinstance(anchor, Sort):
+            return "a sort reads its keys from memory"
+        if isinstance(anchor, Contract | Attend) and subscripts(scalar.indices([source.expr])):
+            return "a product would look up its indices for every tile"
         operations = sum(isinstance(expr, scalar.Op) for expr in scalar.walk([source.expr]))
-        if not operations or isinstance(anchor, Map):
+        if not operations or isinstance(anchor, Map | Scan):
             return ""
         count, readers = source.value.count.hint, self._readers[source.value]
         operands = {read.value for read in reads([source.expr])}
@@ -67,6 +73,12 @@ class Costs:
         if uses > count and sum(value.count.hint >= count for value in operands) > 1:
             return "it would fetch several tensors for every tap"
         return ""
+
+
+def _looks_up_each_element(source: Waiting) -> bool:
+    value = source.value
+    innermost = [value.axes[axis] for axis in value.order if value.dims[axis] != 1][-1:]
+    return any(not each.vars.isdisjoint(innermost) for each in subscripts(scalar.indices([source.expr])))
 
 
 def _is_full(source: Waiting) -> bool:

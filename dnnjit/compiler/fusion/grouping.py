@@ -12,14 +12,21 @@ from functools import partial
 
 from dnnjit._spec import Role
 from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
-from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, reads, used_by
+from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, looked_up, reads, used_by
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Contract, Define, Map, Part, Reduce, Stage, extent
-from dnnjit.ir.index import ZERO, Index, Var
+from dnnjit.ir.anchors import Attend, Contract, Define, Map, Part, Reduce, Scan, Stage, extent
+from dnnjit.ir.index import ZERO, Index, Var, lookups
 from dnnjit.ir.scalar import Expr, Read
 from dnnjit.ir.value import Value
 
-_KINDS = {Contract: "a matrix product", Reduce: "a reduction", Map: "a concatenation", Attend: "attention"}
+_KINDS = {
+    Contract: "a matrix product",
+    Reduce: "a reduction",
+    Map: "a concatenation",
+    Attend: "attention",
+    Scan: "a running sum",
+}
+_INDICES = "indices are looked up in memory"
 
 
 class Grouper:
@@ -43,6 +50,7 @@ class Grouper:
 
     def add_stage(self, stage: Stage) -> None:
         parts, nodes = [], stage.taken | {stage.node}
+        self._store_indices(stage.places)
         for part in stage.parts:
             operands = []
             for at, operand in enumerate(part.anchor.operands):
@@ -74,7 +82,7 @@ class Grouper:
             if group.stage is not None or len(group.nodes) >= MAX_NODES:
                 continue
             renaming = group.outputs.align(anchor.operands, anchor.axes + anchor.over)
-            if renaming is None:
+            if renaming is None or self._makes_indices(group, anchor.operands):
                 continue
             axes, over = (_renamed(axes, renaming) for axes in (anchor.axes, anchor.over))
             anchor = Reduce(axes, over, anchor.combiner, tuple(group.outputs.adopt(anchor.operands, renaming)))
@@ -88,6 +96,7 @@ class Grouper:
         self, exprs: Sequence[Expr], refusal: Callable[[Waiting], str]
     ) -> tuple[list[Expr], frozenset[int], str]:
         """Take in the waiting values that `exprs` read, or have them stored if there is a reason to refuse."""
+        self._store_indices(scalar.indices(exprs))
         for read in reads(exprs):
             if (source := self._waiting.get(read.value)) and (refused := refusal(source)):
                 self._store(replace(source, reason=refused))
@@ -101,6 +110,14 @@ class Grouper:
 
         nodes = frozenset(node for source in taken for node in source.nodes)
         return scalar.rewrite(exprs, expanded), nodes, next((s.reason for s in taken if s.reason), "")
+
+    def _store_indices(self, indices: Sequence[Index]) -> None:
+        for lookup in lookups(indices):
+            if source := self._waiting.get(lookup.source):
+                self._store(replace(source, reason=source.reason or _INDICES))
+
+    def _makes_indices(self, group: Group, exprs: Sequence[Expr]) -> bool:
+        return any(self._producer.get(value) is group for value in looked_up(exprs))
 
     def _latest_source(self, exprs: Sequence[Expr]) -> Group | None:
         sources = [self._producer[value] for value in used_by(exprs) if value in self._producer]
@@ -120,6 +137,10 @@ class Grouper:
         score_function = group.stage.taken if group.stage else frozenset()  # which has a limit of its own
         if len((group.nodes | work.nodes) - score_function) > MAX_NODES or len(group.operands | used) > 2 * MAX_READS:
             return FULL
+        if self._makes_indices(group, [work.expr]):
+            return _INDICES
+        if group.stage and group.stage.is_closed:
+            return "the kernel before it takes no other work"
         own = {value for value in used if self._producer.get(value) is group}
         for sweep in (group.outputs, group.inputs):
             if sweep is None or not own <= sweep.members.keys():

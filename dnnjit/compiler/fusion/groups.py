@@ -18,12 +18,17 @@ def reads(exprs: Iterable[Expr]) -> list[Read]:
 
 def sources(step: Define | Stage) -> set[Value]:
     exprs = [step.expr] if isinstance(step, Define) else [x for part in step.parts for x in part.anchor.operands]
-    return used_by(exprs)
+    return used_by(exprs) | {lookup.source for lookup in lookups(step.places if isinstance(step, Stage) else ())}
+
+
+def looked_up(exprs: Sequence[Expr]) -> set[Value]:
+    """The tensors of indices. They are read from memory, so an earlier kernel must have stored them."""
+    return {lookup.source for lookup in lookups(scalar.indices(exprs))}
 
 
 def used_by(exprs: Sequence[Expr]) -> set[Value]:
     """Those that are read, and those that indices are looked up in."""
-    return {*(read.value for read in reads(exprs)), *(lookup.source for lookup in lookups(scalar.indices(exprs)))}
+    return {*(read.value for read in reads(exprs)), *looked_up(exprs)}
 
 
 def _digits(coord: Index, dim: Index) -> list[Var] | None:

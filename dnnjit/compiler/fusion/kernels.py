@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dnnjit._spec import Role
-from dnnjit.compiler.fusion.groups import Group, Sweep, reads
+from dnnjit.compiler.fusion.groups import Group, Sweep, looked_up, reads
 from dnnjit.ir import index, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Map, Part, Reduce, Store
 from dnnjit.ir.index import Guard, Index, Var
@@ -55,6 +55,8 @@ def _along_rows(group: Group, earlier: Group) -> Part | None:
         return None
     renaming = earlier.outputs.align(reduction.operands, reduction.axes + reduction.over)
     if renaming is None or not any(read.value in earlier.outputs.members for read in reads(reduction.operands)):
+        return None
+    if looked_up([*reduction.operands, *group.outputs.members.values()]):
         return None
     placement = dict(zip(earlier.outputs.axes, source.coords))
     moved = {axis: coord.substitute(placement) for axis, coord in renaming.items()}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from dnnjit._spec import Role
 from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
+from dnnjit.compiler.fusion.groups import looked_up
 from dnnjit.compiler.fusion.kernels import Fused
 from dnnjit.ir import rows, scalar
 from dnnjit.ir.anchors import Axes, Kernel, Map, Reduce, Reduction, Rows, Store, extent, with_exprs, with_results
@@ -256,6 +257,8 @@ def _are_in_step(members: Sequence[_Member]) -> bool:
     at_hand = {(store.value, store.offset) for each in members for store in (*each.point_stores, *each.row_stores)}
     columns = {store.value for each in members for store in each.column_stores}
     for each in members:
+        if not stored.isdisjoint(looked_up(each.exprs)):
+            return False
         if any(load.value in columns for load in scalar.loads(store.expr for store in each.column_stores)):
             return False
         loads = scalar.loads(each._replace(column_stores=()).exprs)

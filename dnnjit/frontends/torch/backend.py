@@ -14,6 +14,7 @@ from dnnjit.frontends.torch import rewrites, tracing
 from dnnjit.frontends.torch.aten.decomposition import decompositions
 from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
+from dnnjit.frontends.torch.indexing import losses
 from dnnjit.frontends.torch.options import BackendOptions
 
 
@@ -29,6 +30,7 @@ def backend(
         visible = num_fwd_outputs
         flex.drop_block_tables(joint)
         rewrites.save_less(joint)
+        losses.save_logits(joint)
         rewrites.settle_types(joint, as_on_gpu=as_on_gpu)
         return default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
 

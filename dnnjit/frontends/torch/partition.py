@@ -17,6 +17,9 @@ import dnnjit.frontends.torch.aten.reductions
 import dnnjit.frontends.torch.attention.flex
 import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
+import dnnjit.frontends.torch.indexing.losses
+import dnnjit.frontends.torch.indexing.ordering
+import dnnjit.frontends.torch.indexing.selections
 import dnnjit.frontends.torch.layers
 import dnnjit.frontends.torch.resizing  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError

@@ -80,7 +80,8 @@ def _node(
 
     def ports(described: Sequence[PortName], positions: Sequence[int | None]) -> Json:
         given = [None if at is None else uids[at] for at in positions]
-        named = {form.key(p.name): given if p.is_list else uid for p, uid in zip(described, [*given, None, None])}
+        listed = given[len(described) - 1 :]
+        named = {form.key(p.name): listed if p.is_list else uid for p, uid in zip(described, [*given, None, None])}
         return {k: uid for k, uid in named.items() if uid is not None or (form.writes_absent_ports and PREFIX not in k)}
 
     is_native = form.hipdnn_type and form.hipdnn_can_say(node, tensors)

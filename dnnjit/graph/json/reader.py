@@ -172,7 +172,8 @@ class Reader:
         if inlined := operation.json.inlined:
             at = [port.name for port in operation.inputs].index(inlined.port)
             operands[at] = operands[at] or self._number(fields, inlined)
-        operands = [operands] if operation.inputs[0].is_list else operands
+        if operation.inputs[last := len(operation.inputs) - 1].is_list:
+            operands = [*operands[:last], operands[last:]]
         dims = self._dims(node.outputs[0]) or self._dims(next(iter(node.inputs), None))
         keywords = operation.json.read(reading := Reading(fields, dims, operands))
         keywords |= {"name": fields.get("name", str, ""), "compute_data_type": fields.data_type("compute_data_type")}

@@ -41,7 +41,7 @@ class _Attention:
             return x
         copy = Value.temporary(x.dtype, x.dims)
         anchor = Map(copy.axes, (self.node.read(x, copy.coords, x.dtype),))
-        self.node.add_stage([copy], Part(anchor, copy.coords), "indices are looked up in it")
+        self.node.add_stage([copy], Part(anchor, copy.coords), reason="indices are looked up in it")
         return copy
 
     def length(self, side: int, sample: Index) -> Index:

@@ -29,7 +29,7 @@ class Extent(NamedTuple):
     count_slot: int | None = None  # if it has one, `nbytes` is an element's, and that slot has their number
 
 
-class BadIndexError(GraphError):
+class BadIndexError(GraphError, IndexError):
     """A kernel raised its flag: an index that it looked up in memory was out of range."""
 
 

@@ -265,9 +265,9 @@ def test_an_empty_row_gives_what_each_softmax_gives(tmp_path):
 def test_scores_wait_for_a_mask_that_torch_makes(tmp_path):
     def function(q, k, v, lengths):
         scores = q @ k.mT
-        return scores.masked_fill((lengths + 1).cumsum(0) > 9, -math.inf).softmax(-1) @ v
+        return scores.masked_fill((lengths + 1).cummax(0).values > 9, -math.inf).softmax(-1) @ v
 
-    with pytest.warns(FallbackWarning, match="cumsum"):
+    with pytest.warns(FallbackWarning, match="cummax"):
         check(compiled(function, fallback=True, record=tmp_path), function, [*signed(Q, KV, KV), torch.arange(SKV)])
     assert launches(tmp_path) == (2, 1)
 

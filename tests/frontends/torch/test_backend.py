@@ -98,21 +98,21 @@ def test_inputs_that_trade_values_or_move_them_are_written_back():
         assert_close(actual, expected)
 
 
-def with_a_sort(x, w):
-    return F.conv2d(F.conv2d(x, w).relu().view(2, -1).sort().values.view(2, 4, 6, 6).tanh(), w)
+def with_a_scan(x, w):
+    return F.conv2d(F.conv2d(x, w).relu().view(2, -1).logcumsumexp(1).view(2, 4, 6, 6).tanh(), w)
 
 
 def test_what_is_left_to_torch_is_reported_and_right(tmp_path):
     x, w = image(), torch.randn(4, 4, 1, 1)
-    with pytest.warns(FallbackWarning, match=r"1 of the inference graph's operations:\n  1 x aten.sort.default \(dnn"):
-        actual = compiled(with_a_sort, fallback=True, record=tmp_path)(x, w)
-    assert_close(actual, with_a_sort(x.double(), w.double()))
+    with pytest.warns(FallbackWarning, match=r"1 of the inference graph's operations:\n  1 x aten.logcumsumexp"):
+        actual = compiled(with_a_scan, fallback=True, record=tmp_path)(x, w)
+    assert_close(actual, with_a_scan(x.double(), w.double()))
     assert len(recorded(tmp_path, "inference")) == 2
 
 
 def test_without_fallback_it_is_an_error():
-    with pytest.raises(Exception, match=r"NotSupportedError: the option fallback is off.*\n.*aten.sort"):
-        compiled(with_a_sort)(image(), torch.randn(4, 4, 1, 1))
+    with pytest.raises(Exception, match=r"NotSupportedError: the option fallback is off.*\n.*aten.logcumsumexp"):
+        compiled(with_a_scan)(image(), torch.randn(4, 4, 1, 1))
 
 
 def test_torch_gets_saved_tensors_in_the_layout_that_it_traced():
