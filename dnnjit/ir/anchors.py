@@ -311,6 +311,17 @@ class Kernel:
         """The same work with the statistics as a kernel of their own."""
         return [replace(self, statistics=None), self.statistics] if self.statistics else [self]
 
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Kernel:
+        """With `change` applied to every subexpression, from the leaves up."""
+        apply, anchor = functools.partial(scalar.rewrite, change=change), self.anchor
+        if isinstance(anchor, Rows):
+            reductions = tuple(each._replace(operands=tuple(apply(each.operands))) for each in anchor.reductions)
+            anchor = replace(anchor, reductions=reductions)
+        else:
+            anchor = replace(anchor, operands=tuple(apply(anchor.operands)))
+        stores, input_stores = (tuple(with_exprs(each, apply)) for each in (self.stores, self.input_stores))
+        return Kernel(anchor, stores, input_stores, self.statistics and self.statistics.rewritten(change))
+
     @property
     def exprs(self) -> list[Expr]:
         return [*self.anchor.operands, *(store.expr for store in self.input_stores + self.stores)]

@@ -6,14 +6,7 @@ constexpr int ROWS = {{ dots.height }}, COLS = {{ cols }}, SEGMENT = {{ dots.seg
 constexpr int RESULTS = (ROWS * COLS + L - 1) / L * L;
 alignas(64) static const Element PADDING[SEGMENT] = {};
 
-// Lane i of the result is the sum of the lanes of sums[i], for N of them.
-template <int N> INLINE Floats lane_sums(const Floats* sums) {
-    if constexpr (N == 1) return *sums;
-    else {
-        const Floats a = lane_sums<N / 2>(sums), b = lane_sums<N / 2>(sums + N / 2);
-        return SHUFFLE(a, b, {{ range(0, 2 * lanes, 2) | join(", ") }}) + SHUFFLE(a, b, {{ range(1, 2 * lanes, 2) | join(", ") }});
-    }
-}
+{% include "cpu/lane_sums.h" %}
 
 template <class Find> INLINE void multiply(Find find, const float* weights, float* results) {
     Floats sums[RESULTS] = {};

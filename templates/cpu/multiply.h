@@ -30,8 +30,8 @@ INLINE Sums multiply_add(Words a, Words b, Sums sums) {
 }
 
 // results = start + rows x panel. Each row is some segments of words. Meanwhile it prefetches the next panel from `ahead`,
-// and a few lines from each place that is `wanted`, up to a null. All at once, they would stall it.
-template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
+// `pace` bytes a step, and a few lines from each place that is `wanted`, up to a null. All at once, they would stall it.
+template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted, i64 pace) {
     const auto start_of = [&](int i) { return load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS); };
     Sums sums[M][VECTORS];
 #pragma GCC unroll 32
@@ -48,13 +48,13 @@ template <int M> static __attribute__((noinline)) void multiply(const Element* c
         }
         panel += PANEL;
     };
-    constexpr int UNROLL = 4;
+    constexpr int UNROLL = 4, LINES = (UNROLL * {{ prefetch_step }} + 63) / 64;
     do {
         i64 k = 0;
         for (; k + UNROLL <= words; k += UNROLL) {
 #pragma GCC unroll 4
-            for (int line = 0; line < UNROLL * {{ prefetch_step }}; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            ahead += UNROLL * {{ prefetch_step }};
+            for (int line = 0; line < LINES; ++line) __builtin_prefetch(ahead + line * (UNROLL * pace / max(LINES, 1)), 0, 2);
+            ahead += UNROLL * pace;
 {% if prefetch_bytes %}
             if (*wanted) {
 #pragma GCC unroll 4
@@ -77,11 +77,11 @@ INLINE bool takes_fewer(i64 left) { return {{ "modulo(left, ROWS) && left < ROWS
 INLINE i64 rows_to_take(i64 left) { return min(left, ROWS - takes_fewer(left)); }
 
 // Multiplies the next of `left` rows.
-INLINE void multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted) {
+INLINE void multiply_some(i64 left, const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted, i64 pace = {{ prefetch_step }}) {
 {% if registers.rows > 1 and is_ragged %}
-    if (takes_fewer(left)) return multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted);
+    if (takes_fewer(left)) return multiply<ROWS - 1>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted, pace);
 {% endif %}
-    multiply<ROWS>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted);
+    multiply<ROWS>(rows, segments, words, panel, start, start_pitch, results, ahead, wanted, pace);
 }
 
 alignas(64) static const Sum NO_SUMS[PANEL] = {};

@@ -15,6 +15,7 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
     const i64 row = row_block * {{ blocks.rows }}, height = min({{ index(rows) }} - row, {{ blocks.rows }}), row_end = row + height;
     const i64 first_col = col_block * {{ blocks.panels }} * PANEL, last_col = min(first_col + {{ blocks.panels }} * PANEL, {{ index(cols) }});
     const i64 first_k = min(split * {{ index(share) }}, {{ index(depth) }}), last_k = min(first_k + {{ index(share) }}, {{ index(depth) }});
+    const i64 pace = {{ "min(quotient(PANEL * sizeof(Word) * ROWS + height - 1, height), %d)" % prefetch_step if is_paced else prefetch_step }};
     const auto table = (const Element**){{ scratch(pointer, table_pitch * segments) }};
     const auto sums = {{ scratch(registers.accumulator, row_pitch * registers.panel * (blocks.panels if keeps_sums else 1)) }};
 {% if not flow.rows.segment %}
@@ -78,7 +79,7 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
                 for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - totals[n / L]);
             }
 {% endif %}
-            for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * {{ prefetch_step }}) {
+            for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * pace) {
                 Sum* const results = block{{ " + m * PANEL" if keeps_sums or writes_transposed }};
                 const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
                 taken = rows_to_take(height - m);
@@ -90,7 +91,7 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
                 for (i64 at = 0; at < ROWS * {{ row_prefetches }} && col == first_col; ++at) *last++ = (const char*)table[m + taken + at % ROWS] + at / ROWS * {{ prefetch_bytes }};
 {% endif %}
                 *last = nullptr;
-                multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead, wanted);
+                multiply_some(height - m, table + m, segments, words, panel, start, k != first_k ? PANEL : 0, results, ahead, wanted, pace);
 {% if not writes_transposed %}
                 if (k_end == last_k) write(arguments, {{ write_batch }}, row + m, row + m + taken, col, col_end, results - ((row + m) * PANEL + col));
 {% endif %}

@@ -8,6 +8,7 @@ A *segment* is a contiguous stretch of a row that is read in place. Costs are ro
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ PREPARING_COST = 3.7  # of an element that a launch of its own prepares, with no
 TASK_COST = 1500
 _WAKING_COST = 3000
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
+_TOKENS = (256, 32, 1024)
 MAX_ROWS = 8  # each takes a general register for its pointer
 _INSTRUCTIONS = {
     DataType.FLOAT: "vfmadd231ps",
@@ -74,6 +76,7 @@ class Operand:
     is_weights: bool
     along_depth: bool  # whether its reader's vectors run along the summed axes
     cost: float  # of reading an element
+    counts: tuple[int, ...]  # of its rows or columns, at each of the sizes that a schedule must suit
     segment: int = 0  # if it is used where it lies: the contiguous elements behind each pointer
 
 
@@ -136,6 +139,14 @@ def element_type(anchor: Contract, target: CpuTarget, choice: Choice) -> DataTyp
     return anchor.accumulator
 
 
+def typical_counts(anchor: Contract) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of rows and of columns, the main case first. A linear layer meets anything from a sentence to a large batch."""
+    rows, cols = extent(anchor.rows), extent(anchor.cols)
+    if rows.value is None and cols.value and len(anchor.over) == 1 and extent(anchor.batch) == 1:
+        return _TOKENS, (cols.const,) * len(_TOKENS)
+    return (rows.hint,), (cols.hint,)
+
+
 def sweep_direction(accesses: Accesses, rows: Axes, cols: Axes, lanes: int, penalty: float) -> tuple[float, bool]:
     """The cost of an element of a tile, and whether to sweep it transposed, at an extra `penalty`."""
     return min(
@@ -186,7 +197,7 @@ def _with_longer_runs(expr: Expr, axes: Axes, lanes: int) -> Expr:
 def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Dataflow]:
     """The best order of the axes for each choice of the operand that supplies the rows."""
     lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
-    sides, depth = (anchor.rows, anchor.cols), extent(anchor.over).hint
+    sides, depth, counts = (anchor.rows, anchor.cols), extent(anchor.over).hint, typical_counts(anchor)
     exprs = [scalar.cast(operand, element) for operand in anchor.operands]
     # The taps are summed over, except in a weight gradient.
     exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
@@ -194,7 +205,7 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
 
     def options(r: int, c: int) -> Iterator[Dataflow]:
         registers = register_tile(element, anchor.accumulator, extent(sides[r]), extent(sides[c]), target)
-        m, n, group = extent(sides[r]).hint, extent(sides[c]).hint, registers.group
+        m, n, group = counts[r][0], counts[c][0], registers.group
         interleave = 0.1 * (group > 1)
         for over, rows, cols in itertools.product(
             orders(anchor.over, lanes, *read),
@@ -204,10 +215,10 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             cost, transposed = sweep_direction(read[r], rows, over, lanes, 0.1 + interleave)
             segment = segment_of(exprs[r], read[r], over, group)
             row_side = Operand(
-                exprs[r], rows, anchor.b_is_weights and r == 1, not transposed, 0 if segment else cost, segment
+                exprs[r], rows, anchor.b_is_weights and r == 1, not transposed, cost * (not segment), counts[r], segment
             )
             cost, transposed = sweep_direction(read[c], over, cols, lanes, TRANSPOSE_COST / group - interleave)
-            col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, transposed, cost + interleave)
+            col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, transposed, cost + interleave, counts[c])
             cost, transposed = sweep_direction(written, rows, cols, lanes, TRANSPOSE_COST)
             cost = registers.cost(m, n, depth) + cost * m * n
             for side, own, other in ((row_side, m, n), (col_side, n, m)):
@@ -220,7 +231,9 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
 def with_packed_rows(flow: Dataflow, expr: Expr) -> Dataflow:
     """The dataflow once its rows have been packed in the order in which they are used, and `expr` loads them."""
     segment = segment_of(expr, Accesses.of([expr]), flow.over, flow.registers.group)
-    return replace(flow, rows=Operand(expr, flow.rows.axes, True, True, 0 if segment else 0.1, segment))
+    return replace(
+        flow, rows=Operand(expr, flow.rows.axes, True, True, 0 if segment else 0.1, flow.rows.counts, segment)
+    )
 
 
 def even_sizes(total: int, most: int, threads: int) -> list[int]:
@@ -248,13 +261,12 @@ def depth_for(flow: Dataflow, splits: int, target: CpuTarget) -> int:
 
 def blockings(flow: Dataflow, target: CpuTarget, choice: Choice) -> list[Blocking]:
     registers, rows, cols = flow.registers, flow.rows, flow.cols
-    m, n, k = (extent(axes).hint for axes in (rows.axes, cols.axes, flow.over))
+    m, n, k = rows.counts[0], cols.counts[0], extent(flow.over).hint
     size, batch, all_panels = registers.element.itemsize, extent(flow.batch).hint, -(-n // registers.panel)
     unit = rows.segment or target.vector_bytes // 4 * registers.group
     found = []
-    for splits in (
-        [min(choice.split_k, -(-k // unit))] if choice.split_k else [1, *split_counts(k, m * n * batch, target)]
-    ):
+    worth_trying = split_counts(k, m * n * batch, target) * (len(rows.counts) == 1)
+    for splits in [min(choice.split_k, -(-k // unit))] if choice.split_k else [1, *worth_trying]:
         units = -(-k // (unit * splits))
         depth = depth_for(flow, splits, target)
         passes = -(-units * unit // depth)
@@ -264,14 +276,26 @@ def blockings(flow: Dataflow, target: CpuTarget, choice: Choice) -> list[Blockin
             for panels in even_sizes(
                 all_panels, CACHE_BYTES // result_bytes if keeps_sums else all_panels, target.threads
             ):
-                width, share = panels * registers.panel, units * unit
-                each = registers.cost(max(height, registers.rows), width, share)
-                each += height * share * (rows.cost + STREAM_COST * size)
-                each += width * share * (cols.cost * (not cols.is_weights) + STREAM_COST * size)
-                each += height * width * 0.6 * (splits > 1)
-                tasks = batch * splits * -(-m // height) * -(-all_panels // panels)
-                found.append(Blocking(height, panels, depth, splits, parallel_cost(tasks, each, target.threads)))
+                blocks = Blocking(height, panels, depth, splits, 0)
+                costs = [
+                    _cost(flow, blocks, units * unit, *case, target) * m * n / math.prod(case)
+                    for case in zip(rows.counts, cols.counts)
+                ]
+                found.append(replace(blocks, cost=sum(costs) / len(costs)))
     return sorted(found, key=lambda blocks: blocks.cost)
+
+
+def _cost(flow: Dataflow, blocks: Blocking, share: int, m: int, n: int, target: CpuTarget) -> float:
+    """With `m` rows and `n` columns, and `share` of the depth in each task."""
+    registers, size = flow.registers, flow.registers.element.itemsize
+    all_panels = -(-n // registers.panel)
+    height, width = min(blocks.rows, m), min(blocks.panels, all_panels) * registers.panel
+    each = registers.cost(max(height, registers.rows), width, share)
+    each += height * share * (flow.rows.cost + STREAM_COST * size)
+    each += width * share * (flow.cols.cost * (not flow.cols.is_weights) + STREAM_COST * size)
+    each += height * width * 0.6 * (blocks.splits > 1)
+    tasks = extent(flow.batch).hint * blocks.splits * -(-m // blocks.rows) * -(-all_panels // blocks.panels)
+    return parallel_cost(tasks, each, target.threads)
 
 
 def split_counts(depth: int, results: int, target: CpuTarget) -> list[int]:

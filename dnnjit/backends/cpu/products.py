@@ -18,6 +18,7 @@ from dnnjit.backends.cpu.row_pointers import add_row_finder
 from dnnjit.backends.cpu.source import Source, round_up, tile
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
+from dnnjit.backends.cpu.thin import emit_thin, thin_schedule
 from dnnjit.backends.cpu.winograd import emit_winograd
 from dnnjit.backends.cpu.winograd_schedule import Winograd, winograd_schedules
 from dnnjit.backends.launch import Launch, Purpose
@@ -37,6 +38,21 @@ _PACKED_WORDS = 128  # of depth, in each task that packs weights
 def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
+    if not (thin := thin_schedule(kernel, anchor, target, choice)):
+        return _emit_many(kernel, anchor, target, choice)
+    few = [emit_thin(kernel, anchor, thin, target)]
+    few += emit_reduce(kernel.statistics, target) if kernel.statistics else []
+    if thin.is_used == 1:
+        return few
+    # Both are compiled at once, and at any size those of one kind have no tasks.
+    return [*_only_if(thin.is_used, few), *_only_if(1 - thin.is_used, _emit_many(kernel, anchor, target, choice))]
+
+
+def _only_if(is_used: Index, launches: Sequence[Launch]) -> list[Launch]:
+    return [replace(launch, grid=(launch.grid[0] * is_used, *launch.grid[1:])) for launch in launches]
+
+
+def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Launch]:
     if untiled := _untiled(kernel, anchor, target):
         return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
     ranked = sorted(_schedules(kernel, anchor, target, choice), key=lambda option: option[0])
@@ -57,7 +73,7 @@ def _schedules(
         for flow in product_schedule.dataflows(kernel, operands, target, choice):
             blockings = product_schedule.blockings(flow, target, choice)
             if operands is not anchor:  # Tasks may pack weights in their own caches, if no two pack the same.
-                blockings = [blocks for blocks in blockings if blocks.rows >= extent(flow.rows.axes).hint]
+                blockings = [blocks for blocks in blockings if blocks.rows >= flow.rows.counts[0]]
             whole = flow.cost * extent(anchor.batch).hint / target.threads
             for blocks in blockings[:_BLOCKINGS_KEPT]:
                 yield (whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)
@@ -236,6 +252,8 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
     whole = domain if blocks.splits == 1 and not writes_transposed else None
     states, rest = add_statistics(source, kernel.statistics, whole, rows.ceil_div(blocks.rows))
 
+    fewest_rows = 2 * registers.rows if len(flow.rows.counts) > 1 else blocks.rows  # that prefetches must keep up with
+
     # Neighbouring tasks share the larger operand's block, so that it comes from memory once.
     grid = [("col_block", cols.ceil_div(blocks.panels * registers.panel)), ("row_block", rows.ceil_div(blocks.rows))]
     grid = grid[:: 1 if rows.hint >= cols.hint else -1]
@@ -270,7 +288,8 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
         row_pitch=row_pitch,
         depth_pitch=depth_pitch,
         step=1 if flow.rows.segment or flow.rows.along_depth else row_pitch,
-        prefetch_step=registers.prefetch_step(blocks.rows) if packed else 0,
+        prefetch_step=registers.prefetch_step(min(blocks.rows, fewest_rows)) if packed else 0,
+        is_paced=fewest_rows < blocks.rows,
         is_ragged=blocks.rows % registers.rows != 0 or rows.multiple_of % registers.rows != 0,
         keeps_sums=share.hi > blocks.depth,
         writes_transposed=writes_transposed,

@@ -68,11 +68,13 @@ def add_reader(source: Source, name: str, domain: Domain, expr: Expr, pitch: Ind
     add_sweep(source, name, domain, [Store(destination, domain.position(pitch), expr)], [destination])
 
 
-def add_writer(source: Source, name: str, domain: Domain, stores: Sequence[Store], dtype: DataType, pitch: int) -> None:
-    """Add a sweep that takes a tile of a product's results through an epilogue."""
-    results = tile(dtype)
-    loaded = {scalar.register("state0", dtype): scalar.load(results, domain.position(pitch))}
-    add_sweep(source, name, domain, with_results(stores, loaded), [results])
+def add_writer(
+    source: Source, name: str, domain: Domain, stores: Sequence[Store], dtype: DataType, pitch: int, count: int = 1
+) -> None:
+    """Add a sweep that takes a tile of each of a product's results through an epilogue."""
+    tiles, at = [tile(dtype) for _ in range(count)], domain.position(pitch)
+    loaded = {scalar.register(f"state{number}", dtype): scalar.load(each, at) for number, each in enumerate(tiles)}
+    add_sweep(source, name, domain, with_results(stores, loaded), tiles)
 
 
 class _Side:

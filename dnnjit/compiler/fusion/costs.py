@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from dnnjit.compiler.fusion.groups import Waiting, reads, sources
+from dnnjit.compiler.fusion.groups import Waiting, aliased, reads, sources
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Scan, Sort, Stage, extent
+from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Reduce, Scan, Sort, Stage, extent
 from dnnjit.ir.index import Division, subscripts
 from dnnjit.ir.value import Value
 
@@ -26,10 +26,26 @@ FULL = "the kernel before it is full"
 class Costs:
     def __init__(self, program: Sequence[Define | Stage], launches_are_cheap: bool) -> None:
         self._launches_are_cheap = launches_are_cheap
-        self._readers = Counter(value for step in program for value in sources(step))
+        self._readers = Counter[Value]()
+        for step in reversed(program):
+            if isinstance(step, Define) and (source := aliased(step)):
+                self._readers[source] += self._readers[step.value]
+            else:
+                self._readers.update(sources(step))
+        self._reduced = {
+            value: extent(anchor.over)
+            for step in program
+            if isinstance(step, Stage) and isinstance(anchor := step.parts[0].anchor, Reduce)
+            for value in step.results
+        }
+        for step in program:  # what is made of those alone, such as an inverse deviation
+            if isinstance(step, Define):
+                for read in reads([step.expr]):
+                    if read.value in self._reduced and read.value.count == step.value.count:
+                        self._reduced[step.value] = self._reduced[read.value]
 
     def of_definition(self, reader: Value, source: Waiting) -> str:
-        if _is_full(source):
+        if is_full(source):
             return FULL
         if self._launches_are_cheap and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
             return "it is costly, and a larger tensor would repeat it"
@@ -46,7 +62,7 @@ class Costs:
         return ""
 
     def of_prologue(self, anchor: Anchor, operand: int, source: Waiting) -> str:
-        if _is_full(source):
+        if is_full(source):
             return FULL
         if isinstance(anchor, Sort):
             return "a sort reads its keys from memory"
@@ -69,6 +85,9 @@ class Costs:
             return "it depends only on weights, so it can be done once"
         if readers > 1:
             return "it has several readers, and a matrix product would repeat it for every tile"
+        length = source.value.dims[source.value.order[-1]]
+        if any(self._reduced.get(value) == length and value.count * length == source.value.count for value in operands):
+            return "it follows a reduction of its rows, whose kernel can store it"
         uses = extent((*anchor.batch, *(anchor.cols if operand else anchor.rows), *anchor.over)).hint
         if uses > count and sum(value.count.hint >= count for value in operands) > 1:
             return "it would fetch several tensors for every tap"
@@ -81,7 +100,7 @@ def _looks_up_each_element(source: Waiting) -> bool:
     return any(not each.vars.isdisjoint(innermost) for each in subscripts(scalar.indices([source.expr])))
 
 
-def _is_full(source: Waiting) -> bool:
+def is_full(source: Waiting) -> bool:
     terms = scalar.walk([source.expr])
     found = [term for term in terms if isinstance(term, scalar.Read)]
     if len(source.nodes) >= MAX_NODES or len(found) >= MAX_READS or len(terms) >= _MAX_TERMS:

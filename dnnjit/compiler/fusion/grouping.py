@@ -11,8 +11,8 @@ from dataclasses import replace
 from functools import partial
 
 from dnnjit._spec import Role
-from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs
-from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, looked_up, reads, used_by
+from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs, is_full
+from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, aliased, looked_up, reads, used_by
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend, Contract, Define, Map, Part, Reduce, Scan, Stage, extent
 from dnnjit.ir.index import ZERO, Index, Var, lookups
@@ -38,6 +38,11 @@ class Grouper:
         self._last_reader: dict[Value, Group] = {}
 
     def add_definition(self, step: Define) -> None:
+        if aliased(step) in self._waiting:
+            (expr,), nodes, _ = self._taken_in([step.expr], only_aliases=True)
+            if not is_full(alias := Waiting(step.value, expr, nodes | {step.node}, "", is_alias=True)):
+                self._waiting[step.value] = alias
+                return
         (expr,), nodes, reason = self._inline([step.expr], partial(self._costs.of_definition, step.value))
         work = Waiting(step.value, expr, nodes | {step.node}, reason)
         if group := self._latest_source([expr]):
@@ -97,19 +102,25 @@ class Grouper:
     ) -> tuple[list[Expr], frozenset[int], str]:
         """Take in the waiting values that `exprs` read, or have them stored if there is a reason to refuse."""
         self._store_indices(scalar.indices(exprs))
+        exprs, views, _ = self._taken_in(exprs, only_aliases=True)
         for read in reads(exprs):
             if (source := self._waiting.get(read.value)) and (refused := refusal(source)):
                 self._store(replace(source, reason=refused))
-        taken = [self._waiting[read.value] for read in reads(exprs) if read.value in self._waiting]
+        exprs, nodes, reason = self._taken_in(exprs)
+        return exprs, views | nodes, reason
+
+    def _taken_in(self, exprs: Sequence[Expr], only_aliases: bool = False) -> tuple[list[Expr], frozenset[int], str]:
+        found = (self._waiting.get(read.value) for read in reads(exprs))
+        taken = {source.value: source for source in found if source and (source.is_alias or not only_aliases)}
 
         def expanded(expr: Expr) -> Expr:
-            if isinstance(expr, Read) and expr.value in self._waiting:
-                source = self._waiting[expr.value].expr
-                return scalar.substitute([source], dict(zip(expr.value.axes, expr.coords)))[0]
+            if isinstance(expr, Read) and expr.value in taken:
+                return scalar.substitute([taken[expr.value].expr], dict(zip(expr.value.axes, expr.coords)))[0]
             return expr
 
-        nodes = frozenset(node for source in taken for node in source.nodes)
-        return scalar.rewrite(exprs, expanded), nodes, next((s.reason for s in taken if s.reason), "")
+        nodes = frozenset(node for source in taken.values() for node in source.nodes)
+        reason = next((source.reason for source in taken.values() if source.reason), "")
+        return scalar.rewrite(exprs, expanded) if taken else list(exprs), nodes, reason
 
     def _store_indices(self, indices: Sequence[Index]) -> None:
         for lookup in lookups(indices):
@@ -156,6 +167,9 @@ class Grouper:
 
     def _store(self, work: Waiting) -> None:
         del self._waiting[work.value]
+        if work.is_alias:
+            (expr,), nodes, _ = self._taken_in([work.expr])
+            work = Waiting(work.value, expr, work.nodes | nodes, work.reason)
         for group in self._neighbours([work.expr]):
             is_spare = group.stage is None or group.inputs is not None
             if is_spare and not self._join(work, group):

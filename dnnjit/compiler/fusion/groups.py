@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from dnnjit._spec import Role
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Define, Stage
 from dnnjit.ir.index import ONE, ZERO, Index, Var, lookups
@@ -29,6 +30,14 @@ def looked_up(exprs: Sequence[Expr]) -> set[Value]:
 def used_by(exprs: Sequence[Expr]) -> set[Value]:
     """Those that are read, and those that indices are looked up in."""
     return {*(read.value for read in reads(exprs)), *looked_up(exprs)}
+
+
+def aliased(step: Define | Stage) -> Value | None:
+    """The value whose very memory a step's result would be a copy of, as after most reshapes and transposes."""
+    if not (isinstance(step, Define) and isinstance(read := step.expr, Read)) or step.value.role is Role.OUTPUT:
+        return None
+    view, source = step.value, read.value
+    return source if view.count == source.count and view.offset(view.coords) == source.offset(read.coords) else None
 
 
 def _digits(coord: Index, dim: Index) -> list[Var] | None:
@@ -65,6 +74,7 @@ class Waiting:
     expr: Expr
     nodes: frozenset[int]
     reason: str
+    is_alias: bool = False  # of a value that was waiting too. Readers judge that one, so that it is stored only once
 
 
 @dataclass
