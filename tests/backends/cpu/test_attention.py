@@ -136,7 +136,7 @@ def test_kernels_for_run_time_lengths_serve_any(queries, keys):
     ("level", "case"),
     at_every_level(
         ("avx2", Case(heads=GROUPED, queries=150, keys=300, sizes=(12, 12), right=0, bottom_right=True, left=100)),
-        ("avx512", Case(queries=140, keys=520, sizes=(20, 20), mask="ij", has_nans=True, is_dynamic=True)),
+        ("avx512", Case(queries=140, keys=520, sizes=(20, 20), score="holes", has_nans=True, is_dynamic=True)),
     ),
     ids=str,
 )
