@@ -68,13 +68,15 @@ class NodeSpec:
 class GraphSpec:
     tensors: tuple[TensorSpec, ...]
     nodes: tuple[NodeSpec, ...]
+    # The position of each tensor whose sizes have names, with a number for each name and None for each constant.
+    named: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
 
     @functools.cached_property
     def key(self) -> str:
         """The graph hash."""
         tensors = [(t.role.value, t.dtype.value, t.dims, t.strides, t.alignment, t.value) for t in self.tensors]
         nodes = [(n.op, n.inputs, n.outputs, sorted(n.attrs.items()), n.compute.value) for n in self.nodes]
-        return hashlib.sha256(repr((tensors, nodes, *self.ragged)).encode()).hexdigest()
+        return hashlib.sha256(repr((tensors, nodes, *self.ragged, *self.named)).encode()).hexdigest()
 
     @property
     def ragged(self) -> list[tuple[int, int]]:

@@ -256,6 +256,7 @@ def views(g, new):
 def padded(g, new):
     x = g.pad(g.relu(new(2, 5, 3, 7)), pre_padding=[0, 1, 2, 0], post_padding=[0, 2, 0, 3], value=-1.3)
     yield from (x, g.conv_fprop(g.pad(x, [0, 0, 1, 0]), new(3, 8, 2, 3)))
+    yield g.crop(g.crop(x, 2, from_end=True).set_dim([2, 8, 4, 10]), 3).set_dim([2, 8, 4, 9])
 
 
 @graph

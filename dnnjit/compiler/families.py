@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ Dim: TypeAlias = int | str | tuple[int | str, ...]
 _ROW_MULTIPLE = 8  # elements in the widest access to a 16-bit tensor
 _LARGE = 2**14  # pixels in a batch, from which large tiles fill a GPU
 _TYPICAL_PIXELS = {False: 2**10, True: 2**16}
+_SIDES = (64, 128, 4096)  # the least typical length of a named size, and the greatest if small and if large
 _WIDE = 2**29  # elements, from which 32-bit offsets are not sure to be enough
 
 
@@ -37,6 +39,16 @@ def _factors(dim: Dim) -> tuple[int | str, ...]:
     return dim if isinstance(dim, tuple) else (dim,)
 
 
+def _names(dims: Sequence[Dim]) -> list[str]:
+    return [x for dim in dims for x in _factors(dim) if isinstance(x, str)]
+
+
+def _at(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(dim, tuple):
+        return math.prod(_at(factor, sizes) for factor in dim)
+    return sizes[dim] if isinstance(dim, str) else dim
+
+
 class Family:
     """The graphs that share kernels with this one: itself alone, unless shapes are dynamic."""
 
@@ -48,7 +60,7 @@ class Family:
         self._sizes: dict[str, int] = {}
         self._rows: set[str] = set()
         self.key = spec.key
-        if is_dynamic:
+        if is_dynamic or spec.named:
             self._name_sizes(SymbolicSizes(spec, has_products))
 
     @property
@@ -79,31 +91,84 @@ class Family:
         for at, tensor in enumerate(self.spec.tensors):
             dims = self._dims[at] = tuple(map(named, symbolic.dims[at]))
             if dims != tensor.dims:
-                self._rows.update(d for d, stride in zip(dims, tensor.strides) if isinstance(d, str) and stride == 1)
+                if not self.spec.named:  # or a model would stall at its first length of each kind
+                    self._rows.update(d for d, step in zip(dims, tensor.strides) if isinstance(d, str) and step == 1)
                 is_packed = layouts.is_packed(tensor.dims, tensor.strides)
                 self._strides[at] = None if is_packed else tuple(self._name(s) if s > 1 else s for s in tensor.strides)
             layout = (self._strides[at], layouts.order_of(tensor.dims, tensor.strides))
             described.append((tensor.role.value, tensor.dtype.value, dims, layout, tensor.alignment, tensor.value))
         if self._sizes:
-            facts = (described, GraphSpec((), self.spec.nodes).key, *self.spec.ragged)
+            facts = (
+                described,
+                GraphSpec((), self.spec.nodes).key,
+                *self.spec.ragged,
+                *["named"] * bool(self.spec.named),
+            )
             self.key = hashlib.sha256(repr(facts).encode()).hexdigest()
 
-    def _run_time_dims(self) -> Iterator[list[str]]:
-        return ([x for dim in dims for x in _factors(dim) if isinstance(x, str)] for dims in self._dims)
+    @functools.cached_property
+    def _shapes(self) -> dict[int, list[str]]:
+        """For one tensor of each distinct shape and layout, its run-time sizes."""
+        distinct = {shape: at for at, shape in reversed(list(enumerate(zip(self._dims, self._strides))))}
+        found = {at: _names(self._dims[at]) for at in sorted(distinct.values())}
+        # A mask's square says nothing of how many tokens there are.
+        return {at: list(dict.fromkeys(names)) for at, names in found.items()} if self.spec.named else found
 
-    def variant(self, is_gpu: bool) -> Variant:
-        if not self.is_dynamic:
+    def varies(self, at: int) -> bool:
+        return self._dims[at] != self.spec.tensors[at].dims
+
+    def tensor(self, at: int, sizes: Mapping[str, int]) -> TensorSpec:
+        """As it is at other sizes."""
+        own, strides = self.spec.tensors[at], self._strides[at]
+        if not self.varies(at):
+            return own
+        dims = tuple([_at(dim, sizes) for dim in self._dims[at]])
+        if strides is None:
+            strides = layouts.packed(dims, layouts.order_of(own.dims, own.strides))
+        steps = tuple([1 if dim == 1 else _at(stride, sizes) for dim, stride in zip(dims, strides)])
+        return TensorSpec(own.role, own.dtype, dims, steps, own.alignment, own.value, own.ragged_offset)
+
+    @functools.cached_property
+    def _named(self) -> set[tuple[int | None, int, Dim]]:
+        """Each size that was declared: its name's number, its value in this graph, and what it has become."""
+        return {
+            triple for at, names in self.spec.named for triple in zip(names, self.spec.tensors[at].dims, self._dims[at])
+        }
+
+    def resized(self, named: Sequence[int], strides: Mapping[int, Sequence[int]]) -> dict[str, int] | None:
+        """The sizes of the member that has these named sizes, and some tensors these strides. None if there is none.
+
+        The caller vouches that they suit every operation, and that no attribute or constant depends on them.
+        """
+        sizes = {dim: named[name] for name, _, dim in self._named if name is not None and isinstance(dim, str)}
+        for at, given in strides.items():
+            sizes |= {name: step for name, step in zip(self._strides[at] or (), given) if isinstance(name, str)}
+        if len(sizes) < len(self._sizes) or min(named) < 1 or min(sizes.values(), default=1) < 1:
+            return None
+        if any(_at(dim, sizes) != (own if name is None else named[name]) for name, own, dim in self._named):
+            return None
+        for at, given in strides.items():
+            tensor = self.tensor(at, sizes)
+            if any(dim > 1 and step != wanted for dim, step, wanted in zip(tensor.dims, given, tensor.strides)):
+                return None
+        return sizes
+
+    def variant(self, is_gpu: bool, sizes: Mapping[str, int] | None = None) -> Variant:
+        if not self.is_dynamic or (self.spec.named and not is_gpu):
             return Variant()
-        pixels = max(math.prod(self._sizes[name] for name in names) for names in self._run_time_dims())
-        elements = max(
-            max(tensor.nbytes // tensor.dtype.itemsize, math.prod(tensor.dims)) for tensor in self.spec.tensors
-        )
-        whole = bool(self._rows) and all(self._sizes[name] % _ROW_MULTIPLE == 0 for name in self._rows)
-        return Variant(pixels >= _LARGE or not is_gpu, whole and is_gpu, elements >= _WIDE)
+        sizes = sizes or self._sizes
+        pixels = max(math.prod(sizes[name] for name in names) for names in self._shapes.values())
+        tensors = (self.tensor(at, sizes) for at in self._shapes)
+        elements = max(max(tensor.nbytes // tensor.dtype.itemsize, math.prod(tensor.dims)) for tensor in tensors)
+        whole = bool(self._rows) and all(sizes[name] % _ROW_MULTIPLE == 0 for name in self._rows)
+        is_large = pixels >= _LARGE or not is_gpu or bool(self.spec.named and elements >= _WIDE)
+        return Variant(is_large, whole and is_gpu, elements >= _WIDE)
 
     def variants(self, is_gpu: bool) -> list[Variant]:
-        """Those that sizes short of 2^29 elements can need, and this graph's own."""
+        """This graph's own, and those that other sizes can need: without names, only sizes short of 2^29 elements."""
         own = self.variant(is_gpu)
+        if self.spec.named and self.is_dynamic and is_gpu:
+            return list(dict.fromkeys([own, Variant(), Variant(True), Variant(True, is_wide=True)]))
         if not (self.is_dynamic and is_gpu):
             return list(dict.fromkeys([own, Variant(own.is_large)]))
         others = (Variant(large, whole and bool(self._rows)) for large in (False, True) for whole in (False, True))
@@ -119,9 +184,13 @@ class Family:
     def values(self, variant: Variant) -> list[Value]:
         """The tensors, with symbols whose hints depend on the variant alone, so that the source does too."""
         batches = {x for dims in self._dims if len(dims) > 2 for x in _factors(dims[0])}
-        most = max(self._run_time_dims(), key=len)
+        if self.spec.named:  # where a batch is 1, tokens take its place in some tensors
+            batches = {x for dims in self._dims for x in _factors(dims[0])}
+            batches -= {x for dims in self._dims if len(dims) > 2 for x in _names(dims[1:])}
+        most = max(self._shapes.values(), key=len)
         pixels = _TYPICAL_PIXELS[variant.is_large] // (4 if batches.intersection(most) else 1)
         side = round(pixels ** (1 / max(1, len(set(most) - batches))))
+        side = min(max(side, _SIDES[0]), _SIDES[1 + variant.is_large]) if self.spec.named else side
 
         def symbol(size: int | str, hint: int) -> Index:
             if isinstance(size, int):

@@ -14,6 +14,7 @@ from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
+from dnnjit.compiler.repeats import Emitter
 from dnnjit.compiler.work import work_of
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Map, Reduce, Reduction, Rows
@@ -23,7 +24,7 @@ from dnnjit.ir.value import Supplied, Value
 
 def make_recipe(family: Family, variant: Variant, target: backends.Target, choice: Choice) -> Recipe:
     fused = fused_kernels(family.spec, family.values(variant), is_gpu=not isinstance(target, CpuTarget))
-    choice = replace(choice, is_wide=variant.is_wide)
+    emit = Emitter(target, replace(choice, is_wide=variant.is_wide))
     sources: dict[str, int] = {}
     temporaries: dict[Value, int] = {}
     groups: dict[tuple[tuple[int, ...], str], int] = {}
@@ -47,7 +48,7 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
     for work in fused:
         is_first_pass = isinstance(work.kernel.anchor, Reduce) and last_work[work.nodes[-1]] is not work
         group = groups.setdefault((work.nodes, work.reason), len(groups))
-        launches = backends.emit(work.kernel, target, choice)
+        launches = emit(work.kernel)
         for emitted, amount in zip(launches, work_of(work.kernel, launches)):
             made = named(emitted, family.spec, work.nodes, is_first_pass)
             alternatives = max(alternatives, made.alternatives)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
-from dnnjit._spec import GraphSpec
+from dnnjit._spec import GraphSpec, Role
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.shapes import Dims, Shapes, Sizes
 
@@ -13,7 +14,7 @@ class Symbol(int):
     """A size, with its value in the graph at hand. Symbols that are known to be equal have one root."""
 
     parent: Symbol | None = None
-    factors: tuple[Symbol, ...] = ()  # of a root that is known to be their product
+    factors: tuple[Symbol, ...] = ()  # of a root that is known to be their product, or a constant multiple of that
 
     @property
     def root(self) -> Symbol:
@@ -40,6 +41,13 @@ def _symbols(sizes: Iterable[int]) -> list[Symbol]:
 
 def _leaf_ids(symbols: Iterable[Symbol]) -> set[int]:
     return {id(leaf) for symbol in symbols for leaf in symbol.leaves}
+
+
+def _whole(fewer: list[Symbol], more: list[Symbol], constant: set[int]) -> Symbol | None:
+    """Of two equal products, the size that is a multiple of all that may vary on the other side."""
+    ours, theirs = ([x for x in side if id(x.root) not in constant] for side in (fewer, more))
+    lone = [side[0] for side in (ours, theirs) if len(side) == 1]
+    return max(lone) if lone and ours and theirs and (len(lone) == 1 or lone[0] != lone[1] or not constant) else None
 
 
 def _attention_products(spec: GraphSpec) -> dict[int, dict[str, str]]:
@@ -71,15 +79,17 @@ def _attention_products(spec: GraphSpec) -> dict[int, dict[str, str]]:
 class SymbolicSizes(Sizes):
     """Each size of each tensor, as a product of symbols that are either constant or left to run time.
 
-    A size of 1 broadcasts, so it is no symbol. Channels, on axis 1, are constant unless a rule frees them.
+    A size of 1 broadcasts, so it is no symbol. In a graph that names its sizes, the names say which vary. In any
+    other, channels, on axis 1, are constant unless a rule frees them.
     """
 
     def __init__(self, spec: GraphSpec, has_products: bool) -> None:
         self._fixed: list[Symbol] = []
+        self._preferred: list[Symbol] = []
         self._freed: list[Symbol] = []
         self._products: list[tuple[list[Symbol], list[Symbol]]] = []
         self.dims = [tuple(map(self.new, tensor.dims)) for tensor in spec.tensors]
-        products = _attention_products(spec)
+        products = {} if spec.named else _attention_products(spec)
         for index, node in enumerate(spec.nodes):
             inputs, outputs = ([() if at is None else self.dims[at] for at in x] for x in (node.inputs, node.outputs))
             shapes = Shapes(
@@ -87,20 +97,55 @@ class SymbolicSizes(Sizes):
             )
             for dims, given in zip(outputs, OPERATIONS[node.op].shape(shapes)):
                 shapes.same(dims, given)
+        names = self._apply_names(spec)
+        self._known = _leaf_ids(self._fixed) if names else set()  # to be constant, before any product is taken apart
         # The least first, so that each product's factors have been taken apart.
-        for whole, factors in sorted(self._products, key=lambda sides: sides[0][0]):
-            if not (has_products and len(whole) == 1 and self._factorize(whole[0].root, factors)):
-                self.fix(*whole, *factors)
-        channels = _symbols(dims[1] for dims in self.dims if len(dims) > 1)
-        self._constant = (_leaf_ids(channels) - _leaf_ids(self._freed)) | _leaf_ids(self._fixed)
+        for sides in sorted(self._products, key=lambda sides: math.prod(sides[0])):
+            if not (has_products and self._equate(*sides)):
+                self.fix(*sides[0], *sides[1])
+        self._constant = _leaf_ids(self._fixed)
+        if names:
+            self._settle_unnamed(spec, _leaf_ids(names))
+        else:
+            channels = _symbols(dims[1] for dims in self.dims if len(dims) > 1)
+            self._constant |= (_leaf_ids(channels) - _leaf_ids(self._freed)) | _leaf_ids(self._preferred)
 
-    def _factorize(self, whole: Symbol, factors: list[Symbol]) -> bool:
-        """False if it is already a product of other numbers."""
-        leaves = [leaf for factor in factors for leaf in factor.leaves]
-        whole.factors = whole.factors or tuple(leaves)
-        if whole.leaves != leaves:
+    def _apply_names(self, spec: GraphSpec) -> list[Symbol]:
+        """Gives the sizes that have names. Those of one name become one, except where a reshape takes them apart."""
+        declared, named = dict(spec.named), []
+        for at, tensor in enumerate(spec.tensors if declared else ()):
+            names = declared.get(at, [None] * len(tensor.dims) * (tensor.role is Role.INPUT))
+            self.fix(*(size for size, name in zip(self.dims[at], names) if name is None))
+            named += [(name, x) for x, name in zip(self.dims[at], names) if name is not None and isinstance(x, Symbol)]
+        constant, first = _leaf_ids(self._fixed), dict[int, Symbol]()
+        wholes = {id(whole.root) for sides in self._products if (whole := _whole(*sides, constant))}
+        for name, size in named:
+            if id(size.root) not in wholes and id(size.root) not in constant:
+                first.setdefault(name, size).unite(size)
+        return [size for _, size in named]
+
+    def _settle_unnamed(self, spec: GraphSpec, named: set[int]) -> None:
+        """A size with no name varies only if it is computed from one that does."""
+        for node in spec.nodes:
+            if not any(self.varying(size) for at in node.inputs if at is not None for size in self.dims[at]):
+                made = _symbols(size for at in node.outputs if at is not None for size in self.dims[at])
+                self._constant |= _leaf_ids(made) - named
+
+    def _open(self, symbols: Iterable[Symbol]) -> list[Symbol]:
+        return [leaf for symbol in symbols for leaf in symbol.leaves if id(leaf) not in self._known]
+
+    def _equate(self, fewer: list[Symbol], more: list[Symbol]) -> bool:
+        """Make the two products equal at every size, if their factors can be matched."""
+        if self._known and sorted(map(id, self._open(fewer))) == sorted(map(id, self._open(more))):
+            return True
+        if not (whole := _whole(fewer, more, self._known)):
             return False
-        for ours, theirs in zip(whole.leaves, leaves):
+        factors = self._open(more if any(whole is x for x in fewer) else fewer)
+        if not whole.root.factors and all(x is not whole.root for x in factors) and whole % math.prod(factors) == 0:
+            whole.root.factors = tuple(factors)
+        if not factors or (leaves := self._open([whole])) != factors:
+            return False
+        for ours, theirs in zip(leaves, factors):
             ours.unite(theirs)
         return True
 
@@ -120,6 +165,9 @@ class SymbolicSizes(Sizes):
 
     def fix(self, *sizes: int) -> None:
         self._fixed += _symbols(sizes)
+
+    def prefer_fixed(self, *sizes: int) -> None:
+        self._preferred += _symbols(sizes)
 
     def free(self, *sizes: int) -> None:
         self._freed += _symbols(sizes)

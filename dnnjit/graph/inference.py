@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
@@ -42,6 +43,7 @@ class Resolved:
         if ragged:
             check_ragged(nodes, ragged, found)
             found |= {x: replace(found[x], ragged_offset=position[offsets]) for x, offsets in ragged.items()}
+        self.size_names, named = _numbered_names(found)
         self.spec = GraphSpec(
             tuple(found.values()),
             tuple(
@@ -54,10 +56,27 @@ class Resolved:
                 )
                 for node, spec in zip(nodes, finished)
             ),
+            named,
         )
 
     def __getitem__(self, tensor: Tensor) -> TensorSpec:
         return self._inference.found.get(tensor) or self._inference.describe(tensor)
+
+
+def _numbered_names(found: Mapping[Tensor, TensorSpec]) -> tuple[list[str], tuple[Any, ...]]:
+    """The names of run-time sizes, and `GraphSpec.named`."""
+    first: dict[str, tuple[int, int, Tensor]] = {}
+    named = []
+    for at, (tensor, spec) in enumerate(found.items()):
+        if (names := tensor._declared.dim_names) is None:
+            continue
+        if len(names) != len(spec.dims):
+            raise GraphError(f"{tensor} has the dimensions {list(spec.dims)} but {len(names)} names, {list(names)}")
+        for name, size in zip(names, spec.dims):
+            if name is not None and (known := first.setdefault(name, (len(first), size, tensor)))[1] != size:
+                raise GraphError(f"the size {name!r} is {known[1]} in {known[2]}, but {size} in {tensor}")
+        named.append((at, tuple(None if name is None else first[name][0] for name in names)))
+    return list(first), tuple(named) if first else ()
 
 
 class Inference:

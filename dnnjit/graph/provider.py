@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dnnjit import _settings, cache
@@ -59,7 +59,7 @@ class Provider:
             self._platforms = [target.name for target in device.targets]
         else:
             self._platforms = ["sim-" * device.name.startswith("sim:") + device.architecture.partition(":")[0]]
-        if self.family.has_products and self._bundles and not self._is_in(self._bundles):
+        if self.family.has_products and not spec.named and self._bundles and not self._is_in(self._bundles):
             self._use_a_narrower_family()
 
     def _use_a_narrower_family(self) -> None:
@@ -122,6 +122,17 @@ class Provider:
         """It is not yet built."""
         bundled = self._bundled("plan", self.variant, "default") if self._bundles and choice == Choice() else None
         return self._plan(bundled or self._fresh_recipe(choice, self.variant))
+
+    def sizes_for(self, named: Sequence[int], strides: Mapping[int, Sequence[int]]) -> dict[str, int] | None:
+        """As `Family.resized`, if this graph's plans serve that member."""
+        sizes = self.family.resized(named, strides)
+        return sizes if sizes and self.family.variant(self._is_gpu, sizes) == self.variant else None
+
+    def compile_other_variants(self) -> None:
+        """So that no later size stalls, short of those that need 64-bit offsets."""
+        others = [x for x in self.family.variants(self._is_gpu) if x != self.variant and not x.is_wide]
+        if others and not self._is_in(self._bundles) and not _settings.flag("DNNJIT_NO_COMPILE"):
+            self._compile([source for x in others for source in self._fresh_recipe(Choice(), x).sources])
 
     def _records_key(self, variant: Variant) -> cache.Key:
         return self._key("tuning", variant, {"the target": self._platforms[0]})

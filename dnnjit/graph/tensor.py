@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -26,6 +26,7 @@ class Declared:
     alignment: int = 16
     value: float | None = None
     ragged_offset: Tensor | None = None
+    dim_names: tuple[str | None, ...] | None = None
 
 
 @dataclass
@@ -98,6 +99,16 @@ class Tensor:
         if min(dims) < 1:
             raise GraphError(f"{self} has the dimensions {list(dims)}; each must be 1 or more")
         return self._declare(dims=dims)
+
+    def get_dim_names(self) -> list[str | None] | None:
+        return None if self._declared.dim_names is None else list(self._declared.dim_names)
+
+    def set_dim_names(self, names: Sequence[str | None] | None) -> Self:
+        """For each axis, the name of a size that is left to run time, or None for a constant one."""
+        is_list = isinstance(names, Sequence) and not isinstance(names, str)
+        if names is not None and not (is_list and all(name is None or isinstance(name, str) for name in names)):
+            raise GraphError(f"the dimensions' names of {self} must be a list of strings and Nones, not {names!r}")
+        return self._declare(dim_names=None if names is None else tuple(names))
 
     def get_stride(self) -> list[int]:
         return list(self._declared.strides or self._graph._described(self).strides)

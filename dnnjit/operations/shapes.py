@@ -29,6 +29,9 @@ class Sizes:
     def fix(self, *sizes: int) -> None:
         """The lowering needs these as constants."""
 
+    def prefer_fixed(self, *sizes: int) -> None:
+        """Kernels are better with these as constants, which they are unless they have names."""
+
     def free(self, *sizes: int) -> None:
         """These count rows or tokens, so they vary even where they stand in the place of channels."""
 

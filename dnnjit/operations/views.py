@@ -78,8 +78,10 @@ def _blocks(before: Sequence[int], after: Sequence[int], attrs: Attrs) -> list[t
 def _reshaped(node: Lowering, at: Coords) -> Coords:
     (x,), (y,) = node.inputs, node.outputs
     coords = [ZERO] * len(x.dims)
-    # A block with a run-time size is one axis on one side, so any stand-in for the size finds the same blocks.
-    before, after = ([dim.evaluate(lambda size: 2) for dim in value.dims] for value in (x, y))
+    # With these for its run-time sizes, two products are equal only if they are at every size.
+    sizes = dict.fromkeys(atom for dim in x.dims for atom in dim.atoms())
+    stand_ins = {size: 2 ** (2 ** (6 + at)) + 1 for at, size in enumerate(sizes)}  # Fermat's numbers share no factor
+    before, after = ([dim.evaluate(stand_ins.__getitem__) for dim in value.dims] for value in (x, y))
     for ours, theirs in _blocks(before, after, node.attrs):
         flat = total(at[axis] * product(y.dims[a] for a in theirs[n + 1 :]) for n, axis in enumerate(theirs))
         for axis in reversed(ours[1:]):
@@ -157,6 +159,26 @@ def _read_slice(node: Reading) -> Json:
     starts, steps = node.fields.integers("start"), node.fields.integers("step")
     stops = [start + step * count for start, step, count in zip(starts, steps, node.dims)]
     return {"slices": [slice(at, None if stop < 0 else stop, step) for at, stop, step in zip(starts, stops, steps)]}
+
+
+def _crop_shape(node: Shapes) -> list[Dims]:
+    x, y, axis = node.inputs[0], node.given, node.axis(len(node.inputs[0]))
+    if y is None:
+        node.fail("set the output's dimensions with set_dim")
+    if len(y) != len(x) or y[axis] > x[axis] or not node.same(x[:axis] + x[axis + 1 :], y[:axis] + y[axis + 1 :]):
+        node.fail(f"the output {list(y)} must be {node.show(0)}, but for having no more along axis {axis}")
+    return [y]
+
+
+def _cropped(node: Lowering, at: Coords) -> Coords:
+    (x,), (y,) = node.inputs, node.outputs
+    return [coord + (whole - kept) * node.attrs["from_end"] for coord, whole, kept in zip(at, x.dims, y.dims)]
+
+
+def _crop_gradient(node: Backward) -> list[Any]:
+    lost = [whole - kept for whole, kept in zip(node.inputs[0].get_dim(), node.loss.get_dim())]
+    before, after = (lost, 0) if node.attrs["from_end"] else (0, lost)
+    return [node.g.pad(node.loss, pre_padding=before, post_padding=after)]
 
 
 def _upsample_shape(node: Shapes) -> list[Dims]:
@@ -269,6 +291,11 @@ class Views(Entries[T]):
         integers([bound for part in bounds for bound in part if bound is not None], "a slice's bounds")
         plain = tuple(tuple(None if bound is None else int(bound) for bound in part) for part in bounds)
         return self._add("slice", [input], options, slices=plain)
+
+    @_picking("x -> y", _crop_shape, _view(_cropped), _crop_gradient, attributes(axis=int, from_end=int))
+    def crop(self, input: T, axis: int, from_end: bool = False, **options: Unpack[Options]) -> T:
+        """The first or last elements along an axis, as many as the result's set_dim gives. Both counts may vary."""
+        return self._add("crop", [input], options, axis=integers([axis], "axis")[0], from_end=int(bool(from_end)))
 
     @_picking("x -> y", _upsample_shape, _view(_upsampled), _upsample_gradient, attributes(factor=list))
     def upsample(self, input: T, factor: Sequence[int], **options: Unpack[Options]) -> T:

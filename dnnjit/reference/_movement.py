@@ -33,6 +33,12 @@ def slice_(call: Call, x: Interval) -> Interval:
     return x.map(lambda end: end[index])
 
 
+@defines("crop")
+def crop(call: Call, x: Interval) -> Interval:
+    index = tuple(slice(-size, None) if call.attrs["from_end"] else slice(size) for size in call.dims)
+    return x.map(lambda end: end[index])
+
+
 @defines("upsample")
 def upsample(call: Call, x: Interval) -> Interval:
     index = np.ix_(*(np.arange(size) // factor for factor, size in zip(call.attrs["factor"], call.dims, strict=True)))

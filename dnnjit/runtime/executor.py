@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from dnnjit._errors import DeviceError, GraphError
 from dnnjit._spec import Role
+from dnnjit.compiler.families import Family
 from dnnjit.compiler.memory import rounded_up
 from dnnjit.compiler.recipe import Step
 from dnnjit.ir.layouts import packed
@@ -78,15 +80,31 @@ class Executor:
         slots = self._launcher.tensor_slots
         self._wanted = [self._ports[at] for at in sorted(slots) if at not in self._fixed]
         self._slots = [slots[port.position] for port in self._wanted]
-        places = {port.position: (at, port) for at, port in enumerate(self._wanted)}
-        self._by_key = {key: places[position] for key, position in names.positions.items() if position in places}
+        places = {port.position: at for at, port in enumerate(self._wanted)}
+        self._places = {key: places[position] for key, position in names.positions.items() if position in places}
         self._blank: list[Any] = [None] * len(self._wanted)
         # A call's contents end with the capacities of these.
         self._ragged = [at for at, port in enumerate(self._wanted) if port.is_ragged]
         self._slots += [self._launcher.capacity_slots[self._wanted[at].position] for at in self._ragged]
+        self._start()
+
+    def _start(self) -> None:
         self._frames = [self._new_frame()]
-        self._arenas = Arenas(device, self._launcher.workspace_bytes)
+        self._arenas = Arenas(self._device, self._launcher.workspace_bytes)
         self._stages: dict[tuple[int, int], Arenas] = {}
+
+    def _resized(self, family: Family, sizes: Mapping[str, int]) -> Executor:
+        """For another member of the plan's family, with the same code and prepared weights. It takes no workspace."""
+        other, plan = copy.copy(self), self._plan.resized(family, sizes)
+        other._plan, other._launcher = plan, self._launcher.resized(plan)
+        other._wanted = [
+            Port(x.position, plan.tensors[x.position], x.label, x.device, x.misalignment + 1)
+            if family.varies(x.position)
+            else x
+            for x in self._wanted
+        ]
+        other._start()
+        return other
 
     def _new_frame(self) -> Frame:
         frame = self._launcher.new_frame(self._fixed, self._suspicion)
@@ -106,13 +124,13 @@ class Executor:
             items = {**self._bound_outputs, **tensor_dict}.items()
         is_plain = self._is_host and handle is None and self._handle._device is not None
         stream = 0 if is_plain else self._stream(tensor_dict, handle)
-        contents, by_key = self._blank.copy(), self._by_key
+        contents, places, wanted = self._blank.copy(), self._places, self._wanted
         located: dict[int, Array] = {}
         for key, given in items:
-            if (found := by_key.get(key)) is None:
+            if (at := places.get(key)) is None:
                 self._check_unwanted(key, given)
                 continue
-            at, port = found
+            port = wanted[at]
             if contents[at] is not None:
                 port.fail("is given twice")
             # The commonest case is written out here, since a call would be a good part of a small launch.
@@ -334,7 +352,7 @@ class Executor:
                 staging.copy_in(device, port, array, memory.address, stream)
                 self._fixed[port.position], owners[port.position] = memory.address, [memory, array.owner]
 
-        once, always = split_constant_work(plan.steps, set(self._fixed))
+        once, always = split_constant_work(plan, set(self._fixed))
         prepared = prepare(plan, once, always, self._fixed, origins, {} if shared is None else shared, stream)
         read = {x.of for step in always for x in step.arguments if x.kind == "tensor"}
         still_read = [at for at in owners if at in read]

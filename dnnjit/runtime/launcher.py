@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
+import copy
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
 
 from dnnjit._errors import GraphError
-from dnnjit._spec import TensorSpec
 from dnnjit.compiler import memory
 from dnnjit.compiler.recipe import Argument, Step
 from dnnjit.runtime.devices.base import Call, Extent, Run, Slots
@@ -32,55 +32,69 @@ class Launcher:
     """Some of a plan's steps. The temporaries in `placed` have addresses of their own; the rest share a workspace."""
 
     def __init__(self, plan: Plan, steps: Sequence[Step], placed: Mapping[int, int], replays: bool = False) -> None:
-        shared = {at: nbytes for at, nbytes in plan.temporaries.items() if at not in placed}
-        offsets, self.workspace_bytes = plan.offsets, plan.workspace_bytes
-        # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
-        if len(steps) < len(plan.steps) and (own := memory.lay_out(steps, shared))[1] < self.workspace_bytes:
-            offsets, self.workspace_bytes = own
-        self._device, self._plan, self._steps = plan.device, plan, steps
-        self._calls: list[Call] = []
+        self._device, self._all_steps, self._placed = plan.device, steps, placed
+        self._lifetimes = memory.lifetimes(steps, plan.temporaries.keys() - placed.keys())
         # Each ragged tensor has a slot ahead of the arguments, where the simulator finds how far its pointer reaches.
         self.capacity_slots = {at: [slot] for slot, (at, _) in enumerate(plan.spec.ragged)}
-        self._initial = [0] * len(self.capacity_slots)
+        contents = [0] * len(self.capacity_slots)
         self.flag_slots: list[int] = []
         self._seed_slots: list[int] = []
-        self._workspace_slots: list[tuple[int, int]] = []
+        self._number_slots: list[tuple[int, Argument]] = []
+        self._workspace_slots: list[tuple[int, int]] = []  # with their temporaries
         self.tensor_slots: dict[int, list[int]] = collections.defaultdict(list)  # by position
+        self._first_slots = []
         for step in steps:
-            extents: list[Extent | None] = []
-            for slot, x in enumerate(step.arguments, len(self._initial)):
-                extent, content = None, 0
+            self._first_slots.append(len(contents))
+            for slot, x in enumerate(step.arguments, len(contents)):
+                contents.append(placed.get(x.of, 0) if x.kind == "workspace" else 0)
                 if x.kind == "number":
-                    content = plan.number(x) % 2**64
+                    self._number_slots.append((slot, x))
                 elif x.kind == "workspace":
-                    extent, content = Extent(plan.temporaries[x.of], x.is_written, x.of in shared), placed.get(x.of, 0)
-                    if x.of in shared:
-                        self._workspace_slots.append((slot, offsets[x.of]))
-                elif x.kind == "flag":
-                    extent = Extent(4, True)
-                    self.flag_slots.append(slot)
-                elif x.kind == "seed":
-                    self._seed_slots.append(slot)
-                elif x.kind == "capacity":
-                    self.capacity_slots[x.of].append(slot)
+                    self._workspace_slots += [(slot, x.of)] * (x.of not in placed)
+                elif x.kind in ("flag", "seed"):
+                    (self.flag_slots if x.kind == "flag" else self._seed_slots).append(slot)
                 else:
-                    extent = self._extent(plan.tensors[x.of], x) if x.kind == "tensor" else None
-                    self.tensor_slots[x.of].append(slot)
-                extents.append(extent)
-                self._initial.append(content)
-            function, block = plan.functions[step.source, step.name], (step.block[0], step.block[1], step.block[2])
-            first_slot = len(self._initial) - len(extents)
-            self._calls.append(Call(function, plan.grid(step), block, step.scratch, first_slot, tuple(extents)))
+                    (self.capacity_slots if x.kind == "capacity" else self.tensor_slots)[x.of].append(slot)
+        self._initial = (ctypes.c_uint64 * max(len(contents), 1))(*contents)
         self._replays = replays and plan.device.can_capture and len(steps) > 1 and not self._seed_slots
+        layout = plan.offsets, plan.workspace_bytes
+        # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
+        if len(steps) < len(plan.steps) and (own := memory.first_fit(self._lifetimes, plan.temporaries))[1] < layout[1]:
+            layout = own
+        self._fit(plan, *layout)
 
-    def _extent(self, tensor: TensorSpec, x: Argument) -> Extent:
+    def _fit(self, plan: Plan, offsets: Mapping[int, int], workspace_bytes: int) -> None:
+        """All that depends on the sizes."""
+        self._plan, self._offsets, self.workspace_bytes = plan, offsets, workspace_bytes
+        self._steps: list[Step] = []
+        self._calls: list[Call] = []
+        for step, first_slot in zip(self._all_steps, self._first_slots):
+            if min(grid := plan.grid(step)) > 0:
+                function, (x, y, z) = plan.functions[step.source, step.name], step.block
+                extents = tuple(map(self._extent, step.arguments)) if self._device.checks_extents else ()
+                self._calls.append(Call(function, grid, (x, y, z), step.scratch, first_slot, extents))
+                self._steps.append(step)
+
+    def resized(self, plan: Plan) -> Launcher:
+        launcher = copy.copy(self)
+        launcher._fit(plan, *memory.first_fit(self._lifetimes, plan.temporaries))
+        return launcher
+
+    def _extent(self, x: Argument) -> Extent | None:
+        if x.kind == "workspace":
+            return Extent(self._plan.temporaries[x.of], x.is_written, x.of not in self._placed)
+        if x.kind != "tensor":
+            return Extent(4, True) if x.kind == "flag" else None
+        tensor = self._plan.tensors[x.of]
         if x.of in self.capacity_slots:
             return Extent(tensor.dtype.itemsize, x.is_written, count_slot=self.capacity_slots[x.of][0])
         return Extent(tensor.nbytes, x.is_written)
 
     def new_frame(self, fixed: Mapping[int, int], suspicion: str = "") -> Frame:
         """With the given tensors' slots filled. `suspicion` is the message for a raised flag."""
-        slots = (ctypes.c_uint64 * max(len(self._initial), 1))(*self._initial)
+        slots = type(self._initial).from_buffer_copy(self._initial)
+        for slot, x in self._number_slots:
+            slots[slot] = self._plan.number(x) % 2**64
         for position, content in fixed.items():
             for slot in self.tensor_slots.get(position, ()):
                 slots[slot] = content
@@ -110,6 +124,7 @@ class Launcher:
         return seeded
 
     def set_workspace(self, frame: Frame, address: int) -> None:
-        for slot, offset in self._workspace_slots:
-            frame.slots[slot] = address + offset
+        slots, offsets = frame.slots, self._offsets
+        for slot, temporary in self._workspace_slots:
+            slots[slot] = address + offsets[temporary]
         frame.workspace = address

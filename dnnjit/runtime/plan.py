@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from dnnjit._spec import GraphSpec
+from dnnjit._spec import GraphSpec, TensorSpec
 from dnnjit.compiler import memory
+from dnnjit.compiler.families import Family
 from dnnjit.compiler.recipe import Argument, Formula, Recipe, Step, derive, evaluate
 from dnnjit.runtime.devices.base import Device
 
@@ -17,27 +20,66 @@ def _loaded(device: Device, binary: bytes, name: str) -> object:
     return device.load(binary, name)
 
 
+class _Tensors(Sequence[TensorSpec]):
+    """A family's tensors at other sizes. Few are ever asked for."""
+
+    def __init__(self, family: Family, sizes: Mapping[str, int]) -> None:
+        self._count, self._at = len(family.spec.tensors), functools.cache(lambda at: family.tensor(at, sizes))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._at(at)
+
+
 class Plan:
     def __init__(self, recipe: Recipe, spec: GraphSpec, sizes: Mapping[str, int], device: Device) -> None:
-        self.recipe, self.spec, self.tensors, self.device, self._sizes = recipe, spec, spec.tensors, device, sizes
-        self.steps = [step for step in recipe.steps if min(self.grid(step)) > 0]
-        self.temporaries = {at: max(evaluate(nbytes, sizes), 0) for at, nbytes in enumerate(recipe.temporaries)}
+        self.recipe, self.spec, self.device = recipe, spec, device
+        self.tensors: Sequence[TensorSpec] = spec.tensors
+        self._texts: dict[int, str] = {}  # of the recipe's formulas, by their ids: a model repeats a few many times
+        self._set_sizes(sizes)
+        # With names, a step that has nothing to do now may have at other sizes.
+        self.steps = [step for step in recipe.steps if spec.named or min(self.grid(step)) > 0]
         self.offsets, self.workspace_bytes = memory.lay_out(self.steps, self.temporaries)
         # What callers are asked for has room to align any address.
         self.workspace_size = self.workspace_bytes and self.workspace_bytes + memory.ALIGNMENT
         self.binaries: list[bytes] | None = None  # one for each source, once built
         self.functions: dict[tuple[int, str], object] = {}
 
+    def _set_sizes(self, sizes: Mapping[str, int]) -> None:
+        self._sizes, self._amounts = sizes, dict[str, int]()
+        self.temporaries = {at: max(self.amount(nbytes), 0) for at, nbytes in enumerate(self.recipe.temporaries)}
+
+    def resized(self, family: Family, sizes: Mapping[str, int]) -> Plan:
+        """For `Executor.resized`, which lays out a workspace of its own."""
+        plan = copy.copy(self)
+        plan.tensors = _Tensors(family, sizes)
+        plan._set_sizes(sizes)
+        return plan
+
+    def amount(self, given: Formula) -> int:
+        """The value of one of the recipe's formulas."""
+        if type(given) is int:
+            return given
+        text = self._texts.get(id(given)) or self._texts.setdefault(id(given), repr(given))
+        if (number := self._amounts.get(text)) is None:
+            number = self._amounts[text] = evaluate(given, self._sizes)
+        return number
+
     def grid(self, step: Step) -> tuple[int, int, int]:
-        x, y, z = (evaluate(extent, self._sizes) for extent in step.grid)
+        x, y, z = map(self.amount, step.grid)
         return x, y, z
 
     def number(self, argument: Argument) -> int:
-        number = evaluate(argument.of, self._sizes)
-        return derive(argument.form, number if argument.form == "value" else max(number, 1))
+        number = self.amount(argument.of)
+        return number if argument.form == "value" else derive(argument.form, max(number, 1))
 
-    def amount(self, given: Formula) -> int:
-        return evaluate(given, self._sizes)
+    def varies(self, step: Step) -> bool:
+        """Whether it would differ in a resized plan."""
+        numbers = (x.of for x in step.arguments if x.kind == "number")
+        temporaries = (self.recipe.temporaries[x.of] for x in step.arguments if x.kind == "workspace")
+        return bool(self.spec.named) and not all(isinstance(x, int) for x in (*step.grid, *numbers, *temporaries))
 
     def load(self, binaries: list[bytes]) -> None:
         """Raises DeviceError, and stays unbuilt, if the device refuses any."""

@@ -16,7 +16,7 @@ Shared: TypeAlias = MutableMapping[str, Memory]
 """Prepared temporaries by their origins. It holds only while no array that was bound with it changes or is freed."""
 
 
-def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[list[Step], list[Step]]:
+def split_constant_work(plan: Plan, constants: set[int]) -> tuple[list[Step], list[Step]]:
     """The steps that only make temporaries from the constant tensors, and the others."""
 
     def is_constant(x: Argument) -> bool:
@@ -24,7 +24,8 @@ def split_constant_work(steps: Sequence[Step], constants: set[int]) -> tuple[lis
             return x.of in constants and not x.is_written
         return x.kind in ("workspace", "number")
 
-    varies = [not all(map(is_constant, step.arguments)) for step in steps]
+    steps = plan.steps
+    varies = [not all(map(is_constant, step.arguments)) or plan.varies(step) for step in steps]
     users: dict[int, list[int]] = collections.defaultdict(list)
     for at, step in enumerate(steps):
         for x in step.arguments:

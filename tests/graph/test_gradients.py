@@ -119,6 +119,7 @@ CASES = {
     "transpose": lambda g, new: g.transpose(new(*IMAGE), [1, 2, 0]),
     "slice": lambda g, new: g.slice(new(3, 6, 7), [slice(1, 2), slice(4, 0, -3), slice(1, None, 2)]),
     "upsample": lambda g, new: g.upsample(new(2, 2, 3), [2, 1, 3]),
+    "crop": lambda g, new: g.crop(g.crop(new(4, 5), 1).set_dim([4, 3]), 0, from_end=True).set_dim([2, 3]),
     "pad": lambda g, new: g.pad(new(2, 3), pre_padding=[1, 0], post_padding=2, value=3),
     "gather": lambda g, new: g.gather(new(3, 4), places(g, 4, 2, 5), 1),
     "take": lambda g, new: g.take(new(2, 4, 3, 2), [places(g, 4, 2, 3), places(g, 3, 3)], 1),

@@ -14,7 +14,7 @@ from dnnjit._json import TYPE_NAMES, Fields, json_number
 from dnnjit._spec import NodeSpec, TensorSpec
 from dnnjit.graph.builder import MAX_NODES, Builder
 from dnnjit.graph.inference import Resolved
-from dnnjit.graph.json.reader import RAGGED_KEY, VALUE_TYPES, Reader
+from dnnjit.graph.json.reader import NAMES_KEY, RAGGED_KEY, VALUE_TYPES, Reader
 from dnnjit.graph.tensor import Tensor
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.entry import PortName
@@ -46,6 +46,8 @@ def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:
     }
     if (offsets := tensor.get_ragged_offset()) and not offsets.get_is_virtual():
         written[RAGGED_KEY] = offsets.get_uid()
+    if (names := tensor.get_dim_names()) is not None:
+        written[NAMES_KEY] = names
     if spec.value is None:
         return written
     if math.isfinite(spec.value):

@@ -29,6 +29,7 @@ VALUE_TYPES = {
     DataType.BOOLEAN: "BoolValue",
 }
 RAGGED_KEY = "ragged_offset" + SUFFIX
+NAMES_KEY = PREFIX + "dim_names"
 _OPERATION_OF_TYPE = {
     kind: op for op, operation in OPERATIONS.items() for kind in (operation.json.hipdnn_type, PREFIX + op) if kind
 }
@@ -149,6 +150,8 @@ class Reader:
             tensor.set_dim(self._dims(uid))
         tensor.set_stride(fields.integers("strides", [])).set_data_type(dtype := fields.data_type("data_type"))
         tensor.set_alignment(fields.get("alignment", int, 16)).set_is_virtual(fields.get("virtual", bool, False))
+        if NAMES_KEY in fields.present:
+            tensor.set_dim_names(fields.get(NAMES_KEY, list))
         value = fields.number("value" if "value" in fields.present else PREFIX + "value")
         if fields.get("is_runtime_pass_by_value", bool, False):
             tensor.set_is_pass_by_value(True)

@@ -41,7 +41,7 @@ class Call(NamedTuple):
     block: tuple[int, int, int]
     scratch: int
     first_slot: int
-    arguments: tuple[Extent | None, ...]  # None for a number
+    arguments: tuple[Extent | None, ...]  # None for a number. Empty unless the device checks them
 
 
 class Memory(Protocol):
@@ -85,6 +85,7 @@ class Device(abc.ABC):
     _target: Target
     dlpack: tuple[int, int] = (1, 0)  # DLPack's device type and number; (1, 0) for one that works in host memory
     can_execute: bool = True
+    checks_extents = False
     can_capture: bool = False
 
     @property

@@ -95,6 +95,7 @@ def _poison_workspace(calls: Sequence[Call], slots: Slots) -> None:
 
 class SimDevice(Device):
     _target: GpuTarget
+    checks_extents = True
 
     def __init__(self, architecture: str) -> None:
         self._target = gpu_target(architecture)
