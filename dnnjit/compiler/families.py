@@ -143,7 +143,7 @@ class Family:
         sizes = {dim: named[name] for name, _, dim in self._named if name is not None and isinstance(dim, str)}
         for at, given in strides.items():
             sizes |= {name: step for name, step in zip(self._strides[at] or (), given) if isinstance(name, str)}
-        if len(sizes) < len(self._sizes) or min(named) < 1 or min(sizes.values(), default=1) < 1:
+        if len(sizes) < len(self._sizes) or min([1, *named, *sizes.values()]) < 1:
             return None
         if any(_at(dim, sizes) != (own if name is None else named[name]) for name, own, dim in self._named):
             return None

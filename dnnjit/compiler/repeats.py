@@ -15,6 +15,8 @@ from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import Division, Index, Lookup, Var
 from dnnjit.ir.value import Supplied, Value
 
+_DERIVED = ("key", "vars", "lo", "hi")  # a lookup's attributes that follow from its others
+
 
 class _Structure:
     """Equal for kernels that differ only in which values and variables they have."""
@@ -40,7 +42,7 @@ class _Structure:
             return "part", self._places[given]
         if isinstance(given, Combiner):
             return self._of((given.identity, rows.formula(given)))
-        return self._fields(given) if dataclasses.is_dataclass(given) else given  # type: ignore[no-any-return]
+        return self._fields(given) if dataclasses.is_dataclass(given) else given
 
     def _fields(self, given: Any) -> Hashable:
         return type(given), *[self._of(getattr(given, field.name)) for field in dataclasses.fields(given)]
@@ -53,7 +55,7 @@ class _Structure:
         elif isinstance(given, Division):
             described = self._of((given.numerator, given.divisor, given.is_remainder))
         elif isinstance(given, Lookup):
-            described = type(given), self._of(tuple(x for name, x in vars(given).items() if name not in _DERIVED))
+            described = self._of((type(given), *(x for name, x in vars(given).items() if name not in _DERIVED)))
         elif isinstance(given, Value):
             described = self._fields(dataclasses.replace(given, position=None if given.position is None else 0))
             self.values.append(given)
@@ -61,9 +63,6 @@ class _Structure:
             described = self._fields(given)
         self._places[given] = len(self._parts)
         self._parts.append(described)
-
-
-_DERIVED = ("key", "vars", "lo", "hi")
 
 
 class Emitter:

@@ -126,7 +126,7 @@ class Provider:
     def sizes_for(self, named: Sequence[int], strides: Mapping[int, Sequence[int]]) -> dict[str, int] | None:
         """As `Family.resized`, if this graph's plans serve that member."""
         sizes = self.family.resized(named, strides)
-        return sizes if sizes and self.family.variant(self._is_gpu, sizes) == self.variant else None
+        return sizes if sizes is not None and self.family.variant(self._is_gpu, sizes) == self.variant else None
 
     def compile_other_variants(self) -> None:
         """So that no later size stalls, short of those that need 64-bit offsets."""

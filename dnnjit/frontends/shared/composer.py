@@ -44,6 +44,9 @@ class Composer:
         # The graph would give float32 to a result with no type of its own.
         return result.set_data_type(self.compute) if self.compute in (DataType.INT32, DataType.INT64) else result
 
+    def dims(self, tensor: Tensor) -> list[int]:
+        return tensor.get_dim()
+
     def image(self, tensor: Tensor, dims: Ints | None = None) -> Tensor:
         """Declare an image. Unless it is an input or an output, it lies channels last if it reaches memory."""
         dims = tensor.get_dim() if dims is None else dims

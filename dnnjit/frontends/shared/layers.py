@@ -142,7 +142,7 @@ def adaptive_pooling(g: Composer, x: Tensor, dy: Tensor | None, pooled: Ints) ->
 
 def repeated(g: Composer, x: Tensor, counts: Ints) -> Tensor:
     """As `np.tile`, with a count for each of the result's axes."""
-    pairs = list(zip(counts, aligned(tuple(x.get_dim()), len(counts))))
+    pairs = list(zip(counts, aligned(tuple(g.dims(x)), len(counts))))
     spread = g.broadcast(g.reshaped(x, [n for _, size in pairs for n in (1, size)]), [*itertools.chain(*pairs)])
     return g.reshaped(spread, [count * size for count, size in pairs])
 
@@ -152,7 +152,7 @@ def padded(g: Composer, x: Tensor, widths: Mapping[int, Ints], value: Any) -> Te
     original, dtype = x, x.get_data_type()
     for axis, (before, after) in widths.items():
         x = g.sliced(x, axis, max(-before, 0), min(after, 0) or None)
-        dims = x.get_dim()
+        dims = g.dims(x)
         first, last = (
             [g.broadcast(value, [*dims[:axis], size, *dims[axis + 1 :]]).set_data_type(dtype)] if size > 0 else []
             for size in (before, after)

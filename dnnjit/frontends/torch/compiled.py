@@ -11,9 +11,10 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from dnnjit.frontends.torch.built import Values
 from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Partition, Piece
-from dnnjit.frontends.torch.region import KEPT_SHAPES, Region, Values, in_eager_layout, run_in_torch
+from dnnjit.frontends.torch.region import KEPT_SHAPES, Region, in_eager_layout, run_in_torch
 from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas
 from dnnjit.frontends.torch.weights import Prepared, prepared_for
 

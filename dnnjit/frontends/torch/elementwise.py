@@ -12,6 +12,8 @@ import torch
 from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Ints
+from dnnjit.frontends.torch.naming import TO_THE_END, bounds
+from dnnjit.frontends.torch.sizes import Varying
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
@@ -21,7 +23,7 @@ _VECTOR_LOOP_BYTES = 64
 def pointwise(names: str, formula: Callable[..., Any], integers: bool = False) -> None:
     """`formula` takes the translation and then the operator's arguments."""
 
-    @rule(*names.split(), integers=integers)
+    @rule(*names.split(), integers=integers, any_size=True)
     def translate(t: Translation, *arguments: Any) -> Tensor:
         return t.laid_out(formula(t, *map(t.operand, arguments)), t.result.dims, *arguments)
 
@@ -118,14 +120,16 @@ def _elu_backward(t: Translation, dy: Tensor, alpha: float, scale: float, input_
     return t.laid_out(t.mul(dy, _either(t, x, 0, slope, scale)), t.result.dims, dy, x)
 
 
-@rule("clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True, promotes=False)
+@rule(
+    "clone", "_to_copy", "prims::convert_element_type", "lift_fresh_copy", integers=True, promotes=False, any_size=True
+)
 def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
     x = x if t.compute.is_float or not x.get_data_type().is_float else t.cast(x, DataType.INT64)
     return t.laid_out(t.cmp_neq(x, 0) if t.result.dtype is torch.bool else t.identity(x), t.result.dims, x)
 
 
 def _constant(names: str, value: Callable[..., Any]) -> None:
-    @rule(*names.split(), integers=True, promotes=False)
+    @rule(*names.split(), integers=True, promotes=False, any_size=True)
     def translate(t: Translation, *arguments: Any) -> Tensor:
         return t.broadcast(value(*arguments), t.result.dims)
 
@@ -146,13 +150,15 @@ def _range(t: Translation, start: Any, step: Any) -> Any:
     return steps if first == 0 else g.add(steps, first)
 
 
-rule("arange", integers=True, promotes=False)(lambda t, *_: _range(t, 0, 1))
-rule("arange.start", integers=True, promotes=False)(lambda t, start, *_: _range(t, start, 1))
-rule("arange.start_step", integers=True, promotes=False)(lambda t, start, _, step, *__: _range(t, start, step))
+rule("arange", integers=True, promotes=False, any_size=True)(lambda t, *_: _range(t, 0, 1))
+rule("arange.start", integers=True, promotes=False, any_size=True)(lambda t, start, *_: _range(t, start, 1))
+rule("arange.start_step", integers=True, promotes=False, any_size=True)(
+    lambda t, start, _, step, *__: _range(t, start, step)
+)
 
 
 def _triangle(name: str, comparison: str) -> None:
-    @rule(name, integers=True)
+    @rule(name, integers=True, any_size=True)
     def translate(t: Translation, x: Tensor, diagonal: int) -> Any:
         g = t.counting()
         rows, columns = (g.gen_index(0, axis).set_dim(t.result.dims[-2:]) for axis in (0, 1))
@@ -164,68 +170,87 @@ _triangle("tril", "cmp_le")
 _triangle("triu", "cmp_ge")
 
 
-@rule("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "alias", "detach", integers=True)
+@rule(
+    "view",
+    "_unsafe_view",
+    "unsqueeze",
+    "squeeze",
+    "squeeze.dim",
+    "squeeze.dims",
+    "alias",
+    "detach",
+    integers=True,
+    any_size=True,
+)
 def _reshape(t: Translation, x: Tensor, *_: Any) -> Tensor:
     return t.reshaped(x, t.result.dims)
 
 
-@rule("expand", integers=True)
+@rule("expand", integers=True, any_size=True)
 def _expand(t: Translation, x: Tensor, *_: Any) -> Tensor:
     return x if x.get_dim() == list(t.result.dims) else t.broadcast(x, t.result.dims)
 
 
-@rule("permute", integers=True)
+@rule("permute", integers=True, any_size=True)
 def _permute(t: Translation, x: Tensor, axes: Ints) -> Any:
     return t.transpose(x, [axis % len(axes) for axis in axes]) if len(axes) > 1 else x
 
 
-@rule("t", "transpose.int", integers=True)
+@rule("t", "transpose.int", integers=True, any_size=True)
 def _transpose(t: Translation, x: Tensor, first: int = 0, second: int = -1) -> Any:
     axes = list(range(len(x.get_dim())))
     axes[first], axes[second] = axes[second], axes[first]
     return _permute(t, x, axes)
 
 
-rule("slice.Tensor", integers=True)(Translation.sliced)
-rule("repeat", integers=True)(layers.repeated)
+rule("slice.Tensor", integers=True, any_size=True)(Translation.sliced)
+rule("repeat", integers=True, any_size=True)(layers.repeated)
 
 
-@rule("select.int", integers=True)
+def _after(index: int) -> int:
+    return index + 1 or TO_THE_END
+
+
+@rule("select.int", integers=True, any_size=True)
 def _select(t: Translation, x: Tensor, axis: int, index: int) -> Tensor:
-    return t.reshaped(t.sliced(x, axis, index, index + 1 or None), t.result.dims)
+    return t.reshaped(t.sliced(x, axis, index, Varying.derived(_after, index)), t.result.dims)
 
 
-@rule("split.Tensor", "split_with_sizes", integers=True)
+@rule("split.Tensor", "split_with_sizes", integers=True, any_size=True)
 def _split(t: Translation, x: Tensor, _: Any, axis: int) -> list[Tensor]:
-    ends = itertools.accumulate((part.dims[axis] for part in t.result), initial=0)
+    ends = itertools.accumulate((dims[axis] for dims in t.sizes.with_formulas(t.node)), initial=0)
     return [t.sliced(x, axis, start, stop) for start, stop in itertools.pairwise(ends)]
 
 
-@rule("unbind.int", integers=True)
+@rule("unbind.int", integers=True, any_size=True)
 def _unbind(t: Translation, x: Tensor, axis: int) -> list[Tensor]:
     return [t.sliced(x, axis, at, at + 1) for at in range(len(t.result))]
 
 
-@rule("cat", integers=True)
+@rule("cat", integers=True, any_size=True)
 def _cat(t: Translation, parts: Sequence[Tensor], axis: int) -> Tensor:
     return t.laid_out(t.concatenate(list(parts), axis), t.result.dims, *parts)
 
 
-@rule("constant_pad_nd", integers=True)
+@rule("constant_pad_nd", integers=True, any_size=True)
 def _pad(t: Translation, x: Tensor, padding: Ints, value: float) -> Tensor:
     axes = reversed(range(len(t.result.dims)))
-    return layers.padded(t, x, dict(zip(axes, zip(padding[::2], padding[1::2]))), value)
+    if any(isinstance(width, Varying) for width in padding):  # whether it adds or removes may change
+        t.specialize()
+    return layers.padded(t, x, dict(zip(axes, zip(padding[::2], padding[1::2]))), t.operand(value))
 
 
 @rule("slice_backward")
 def _slice_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, start: int, stop: int, step: int) -> Tensor:
     if step != 1:
         refuse("its step is not 1")
-    kept = range(dims[axis])[start:stop]
-    return layers.padded(t, dy, {axis % len(dims): (kept.start, dims[axis] - kept.stop)}, 0)
+    first, end = bounds(dims[axis], start, stop)
+    return layers.padded(t, dy, {axis % len(dims): (first, dims[axis] - end)}, 0)
 
 
 @rule("select_backward")
 def _select_backward(t: Translation, dy: Tensor, dims: Ints, axis: int, index: int) -> Any:
     kept = [1 if at == axis % len(dims) else size for at, size in enumerate(dims)]
-    return _slice_backward(t, t.reshaped(dy, kept), dims, axis, index, index % dims[axis] + 1, 1)
+    return _slice_backward(
+        t, t.declare(t.reshaped(dy, kept), kept), dims, axis, index, Varying.derived(_after, index), 1
+    )

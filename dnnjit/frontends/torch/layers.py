@@ -9,6 +9,7 @@ import dnnjit.frontends.torch.rewrites  # noqa: F401  (defines the dnnjit:: oper
 from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Ints
+from dnnjit.frontends.torch.sizes import Varying
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
@@ -21,13 +22,13 @@ def _geometry(x: Tensor, *given: Ints) -> dict[str, Any]:
     return {key: _each(numbers, len(x.get_dim()) - 2) for key, numbers in zip(("stride", "padding", "dilation"), given)}
 
 
-@rule("convolution")
+@rule("convolution", any_size=True)
 def _convolution(t: Translation, x: Tensor, w: Tensor, bias: Any, *rest: Any) -> Tensor:
     *geometry, transposed, _, _ = rest
     return layers.convolution(t, x, w, bias, t.result.dims, transposed, **_geometry(x, *geometry))
 
 
-@rule("convolution_backward")
+@rule("convolution_backward", any_size=True)
 def _convolution_backward(t: Translation, dy: Tensor, x: Tensor, w: Tensor, _: Any, *rest: Any) -> Any:
     geometry, (transposed, _, _, wanted), dy = _geometry(x, *rest[:3]), rest[3:], t.image(dy)
     # The bias's comes first, so that it can join the kernel that makes dy.
@@ -37,7 +38,7 @@ def _convolution_backward(t: Translation, dy: Tensor, x: Tensor, w: Tensor, _: A
     return dx, dw, dbias
 
 
-@rule("mm")
+@rule("mm", any_size=True)
 def _matrix_product(t: Translation, a: Tensor, b: Tensor) -> Any:
     if not t.varies(0, axis=1):
         return layers.matmul(t, a, b)
@@ -48,7 +49,7 @@ def _matrix_product(t: Translation, a: Tensor, b: Tensor) -> Any:
     return t.reshaped(dw, t.result.dims)
 
 
-@rule("_native_batch_norm_legit_functional")
+@rule("_native_batch_norm_legit_functional", any_size=True)
 def _batchnorm(t: Translation, x: Tensor, scale: Any, bias: Any, *rest: Any) -> Any:
     *running, is_training, momentum, epsilon = rest
     if not is_training:
@@ -56,7 +57,7 @@ def _batchnorm(t: Translation, x: Tensor, scale: Any, bias: Any, *rest: Any) -> 
     return layers.batchnorm(t, x, scale, bias, running, epsilon, momentum)
 
 
-@rule("native_batch_norm_backward")
+@rule("native_batch_norm_backward", any_size=True)
 def _batchnorm_backward(t: Translation, dy: Tensor, x: Tensor, scale: Any, *rest: Any) -> Any:
     running_mean, running_variance, mean, inverse, is_training, epsilon, _ = rest
     if is_training:
@@ -64,28 +65,30 @@ def _batchnorm_backward(t: Translation, dy: Tensor, x: Tensor, scale: Any, *rest
     return layers.inference_batchnorm_backward(t, dy, x, scale, running_mean, running_variance, epsilon)
 
 
-@rule("native_group_norm")
+@rule("native_group_norm", any_size=True)
 def _groupnorm(t: Translation, x: Tensor, scale: Any, bias: Any, *rest: Any) -> Any:
     *_, groups, epsilon = rest
     return layers.GroupNorm(t, x, groups).forward(scale, bias, epsilon)
 
 
-@rule("native_group_norm_backward")
+@rule("native_group_norm_backward", any_size=True)
 def _groupnorm_backward(t: Translation, dy: Tensor, x: Tensor, mean: Any, inverse: Any, scale: Any, *rest: Any) -> Any:
     *_, groups, _ = rest
     return layers.GroupNorm(t, x, groups).backward(dy, scale, mean, inverse)
 
 
-rule("bmm")(layers.matmul)
-rule("addmm", "baddbmm")(layers.addmm)
-rule("_native_batch_norm_legit.no_stats")(lambda t, x, w, b, *rest: _batchnorm(t, x, w, b, None, None, *rest))
-rule("native_layer_norm")(layers.layernorm)
-rule("native_layer_norm_backward")(lambda t, *arguments: layers.layernorm_backward(t, *arguments[:-2]))
+rule("bmm", any_size=True)(layers.matmul)
+rule("addmm", "baddbmm", any_size=True)(lambda t, *arguments: layers.addmm(t, *map(t.operand, arguments)))
+rule("_native_batch_norm_legit.no_stats", any_size=True)(
+    lambda t, x, w, b, *rest: _batchnorm(t, x, w, b, None, None, *rest)
+)
+rule("native_layer_norm", any_size=True)(layers.layernorm)
+rule("native_layer_norm_backward", any_size=True)(lambda t, *arguments: layers.layernorm_backward(t, *arguments[:-2]))
 
 
 def _softmax_rules(name: str) -> None:
-    rule(f"_{name}")(lambda t, x, axis, _: t.laid_out(t.apply(name, x, axis), t.result.dims, x))
-    rule(f"_{name}_backward_data")(
+    rule(f"_{name}", any_size=True)(lambda t, x, axis, _: t.laid_out(t.apply(name, x, axis), t.result.dims, x))
+    rule(f"_{name}_backward_data", any_size=True)(
         lambda t, dy, y, axis, _: t.laid_out(t.apply(f"{name}_backward", dy, y, axis), t.result.dims, y)
     )
 
@@ -94,7 +97,7 @@ _softmax_rules("softmax")
 _softmax_rules("log_softmax")
 
 
-@rule("_safe_softmax")
+@rule("_safe_softmax", any_size=True)
 def _safe_softmax(t: Translation, x: Tensor, axis: int, _: Any) -> Any:
     """A row that is all minus infinity gives zeros."""
     is_empty = t.cmp_eq(t.reduced(x, [axis % len(x.get_dim())], "MAX"), -math.inf).set_data_type(DataType.BOOLEAN)
@@ -103,6 +106,8 @@ def _safe_softmax(t: Translation, x: Tensor, axis: int, _: Any) -> Any:
 
 def _pool(t: Translation, x: Tensor, dy: Any, mode: str, window: Ints, stride: Ints, *rest: Any) -> Tensor:
     (padding, ceil_mode), rank = rest, len(window)
+    if ceil_mode or any(isinstance(n, Varying) for n in (*window, *stride, *padding)):
+        t.specialize()
     return layers.pooling(t, x, dy, mode, window, _each(stride or window, rank), _each(padding, rank), ceil_mode)
 
 
@@ -116,15 +121,19 @@ def _average(t: Translation, x: Tensor, dy: Any, window: Ints, stride: Ints, pad
 
 
 def _pooling_rules(rank: int) -> None:
-    @rule(f"max_pool{rank}d_with_indices")
+    @rule(f"max_pool{rank}d_with_indices", any_size=True)
     def maximum(t: Translation, x: Tensor, window: Ints, stride: Ints, padding: Ints, *rest: Any) -> Any:
         dilation, ceil_mode = rest
         if max(dilation) > 1:
             refuse("it is dilated")
         return _pool(t, x, None, "MAXPOOL", _each(window, rank), stride, padding, ceil_mode), None
 
-    rule(f"avg_pool{rank}d")(lambda t, x, window, *rest: _average(t, x, None, _each(window, rank), *rest))
-    rule(f"avg_pool{rank}d_backward")(lambda t, dy, x, window, *rest: _average(t, x, dy, _each(window, rank), *rest))
+    rule(f"avg_pool{rank}d", any_size=True)(
+        lambda t, x, window, *rest: _average(t, x, None, _each(window, rank), *rest)
+    )
+    rule(f"avg_pool{rank}d_backward", any_size=True)(
+        lambda t, dy, x, window, *rest: _average(t, x, dy, _each(window, rank), *rest)
+    )
     adaptive = layers.adaptive_pooling
     rule(f"_adaptive_avg_pool{rank}d")(lambda t, x, _: adaptive(t, x, None, t.result.dims[-rank:]))
     rule(f"_adaptive_avg_pool{rank}d_backward")(lambda t, dy, x: adaptive(t, x, dy, dy.get_dim()[-rank:]))
@@ -132,4 +141,4 @@ def _pooling_rules(rank: int) -> None:
 
 _pooling_rules(2)
 _pooling_rules(3)
-rule("dnnjit::max_pool_backward")(lambda t, dy, x, *geometry: _pool(t, x, dy, "MAXPOOL", *geometry))
+rule("dnnjit::max_pool_backward", any_size=True)(lambda t, dy, x, *geometry: _pool(t, x, dy, "MAXPOOL", *geometry))

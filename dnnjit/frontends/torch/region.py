@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -15,24 +15,21 @@ from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._files import write_whole
 from dnnjit._forking import Lock
 from dnnjit.frontends.shared.callers import shared_handle, torch_place
+from dnnjit.frontends.torch.built import Built, General, Ports, Translated, Values
 from dnnjit.frontends.torch.memory import Spare
 from dnnjit.frontends.torch.operands import is_plain
 from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Piece
 from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas, Shaped
-from dnnjit.frontends.torch.translation import Translation
 from dnnjit.frontends.torch.tuning import tune
 from dnnjit.frontends.torch.weights import Prepared
 from dnnjit.graph.graph import Graph
-from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import HOST
 from dnnjit.runtime.executor import Executor
 from dnnjit.runtime.handle import Handle, get_stream
 
-Values: TypeAlias = dict[Node, Any]
-_Ports: TypeAlias = list[tuple[Tensor, Node]]
-
 KEPT_SHAPES = 64
+_KEPT_GRAPHS = 8  # of those that serve many shapes
 
 
 def run_in_torch(node: Node, values: Values) -> None:
@@ -45,22 +42,6 @@ def in_eager_layout(tensor: Any, shaped: Shaped) -> Any:
         return tensor
     order = sorted(range(len(shaped.dims)), key=lambda axis: (-shaped.strides[axis], shaped.dims[axis] == 1))
     return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
-
-
-@dataclass(eq=False)
-class _Built:
-    graph: Graph
-    constants: _Ports
-    variables: _Ports  # with the outputs that overwrite them
-    outputs: list[tuple[Tensor, Node, list[int], list[int], torch.dtype]]
-    numbers: dict[Tensor, int]
-    wants_tuning: bool
-    host_scalars: _Ports
-    copied_back: dict[Node, Node]  # new values that a kernel cannot store over the old, which it still needs
-    unbound: Executor | None = None
-
-    def by_value(self, values: Values) -> dict[Tensor, Any]:
-        return self.numbers | {tensor: values[node].item() for tensor, node in self.host_scalars}
 
 
 class Region:
@@ -78,8 +59,8 @@ class Region:
         self._constants = {node for node in piece.inputs if node in constants}
         self._variables = [node for node in piece.inputs if node not in constants]
         self._types = {node: formulas.example[node].dtype for node in [*piece.inputs, *piece.in_place.values()]}
-        self._is_dynamic = any(map(formulas.varies, piece.nodes))
-        self._built: dict[object, _Built | None] = {}
+        self._general: deque[General] = deque(maxlen=_KEPT_GRAPHS)
+        self._built: dict[object, Built | None] = {}
         self._spares = {node: Spare() for node in piece.outputs if node in recycled and device.type == "cpu"}
         # An address is quickest, but a GPU that is given the host's tensors must see that they need copying.
         is_copied = device.type == "cpu" and options.device and self._current_handle().device.dlpack != HOST
@@ -136,71 +117,56 @@ class Region:
         handle = self._current_handle()
         handle.device.synchronize(get_stream(handle))
 
-    def _built_for(self, values: Values, sizes: ConcreteSizes) -> _Built | None:
+    def _built_for(self, values: Values, sizes: ConcreteSizes) -> Built | None:
         key = (sizes.key, *[values[node].stride() for node in self._variables])
         built = self._built.pop(key) if key in self._built else self._build(values, sizes)
         _keep(self._built, key, built)
         return built
 
-    def _unbound(self, built: _Built) -> Executor:
+    def _unbound(self, built: Built) -> Executor:
+        if built.unbound is None and built.origin:
+            built.unbound = built.resize(self._unbound(built.origin))
         if built.unbound is None:
             built.unbound = built.graph._bind_sharing(None, None, self._options.capture)
         return built.unbound
 
-    def _bound(self, built: _Built, values: Values, prepared: Prepared) -> Executor:
-        bindings: dict[_Built, Executor] = prepared.users.setdefault(self, {})
-        if (run := bindings.pop(built, None)) is None:
+    def _bound(self, built: Built, values: Values, prepared: Prepared) -> Executor:
+        bindings: dict[Built, Executor] = prepared.users.setdefault(self, {})
+        if (run := bindings.pop(built, None)) is None and built.origin:
+            run = built.resize(self._bound(built.origin, values, prepared))
+        if run is None:
             constants = {tensor: self._passed(values[node]) for tensor, node in built.constants}
             self._finish()  # binding works on the stream that the graph was built on
             run = built.graph._bind_sharing(constants, prepared.packed, self._options.capture)
         _keep(bindings, built, run)
         return run
 
-    def _tune(self, built: _Built, values: Values, given: _Ports, bound: _Ports) -> None:
+    def _tune(self, built: Built, values: Values, given: Ports, bound: Ports) -> None:
         built.wants_tuning = False
         given = [*given, *(output[:2] for output in built.outputs)]
         pack, constants = ({tensor: values[node] for tensor, node in ports} for ports in (given, bound))
         tune(built.graph, pack, constants, built.by_value(values), self._passed)
 
-    def _build(self, values: Values, sizes: ConcreteSizes) -> _Built | None:
-        piece = self._piece
-        graph = Graph(
-            self._name, torch.float32, handle=self._current_handle(), is_dynamic_shape_enabled=self._is_dynamic
-        )
+    def _build(self, values: Values, sizes: ConcreteSizes) -> Built | None:
+        for general in reversed(self._general):
+            if resized := general.resized(values, sizes):
+                return resized
+        graph = Graph(self._name, torch.float32, handle=self._current_handle())
         self._options.restrict(graph.set_weights_vary(not self._constants))
-        translation = Translation(graph, sizes)
         try:
-            inputs = [(translation.add_input(node, values[node].stride()), node) for node in piece.inputs]
-            for node in piece.nodes:
-                translation.add_node(node)
-            made = {node: translation.add_output(node, any_layout=node in piece.any_layout) for node in piece.outputs}
-            used = set(graph._resolved().tensors)
+            translated = Translated(graph, self._piece, values, sizes)
         except (GraphError, NotSupportedError) as error:
-            self._options.leave_to_torch(f"{len(piece.nodes)} operations at these input sizes: {error}")
+            self._options.leave_to_torch(f"{len(self._piece.nodes)} operations at these input sizes: {error}")
             return None
         if self._options.record is not None:
             folder = Path(self._options.record)
             folder.mkdir(parents=True, exist_ok=True)
             write_whole(folder / f"{self._name}-{graph.key()[:16]}.json", graph.to_json().encode())
-        graph.build()
-        host_scalars = [(tensor, node) for tensor, node in inputs if tensor in used and sizes.is_host_scalar(node)]
-        used -= {tensor for tensor, _ in host_scalars}
-        variables = [(tensor, node) for tensor, node in inputs if tensor in used and node not in self._constants]
-        read = {node: tensor for tensor, node in variables}
-        may_replace = graph._replaceable()
-        copied_back = {
-            x: old for x, old in piece.in_place.items() if old in read and (read[old], made[x]) not in may_replace
-        }
-        variables += [(made.pop(new), old) for new, old in piece.in_place.items() if new not in copied_back]
-        outputs = [
-            (tensor, node, list(sizes[node].dims), tensor.get_stride()[: len(sizes[node].dims)], sizes[node].dtype)
-            for node, tensor in made.items()
-        ]
-        constants = [(tensor, node) for tensor, node in inputs if tensor in used and node in self._constants]
-        numbers = {tensor: number for tensor, number in translation.numbers.items() if tensor in used}
+        built = translated.build(self._constants)
         # A shape that shares its kernels with one that was tuned finds that record too.
-        wants_tuning = self._options.autotune and self._name != "weights" and graph.get_plan_name() != "tuned"
-        return _Built(graph, constants, variables, outputs, numbers, wants_tuning, host_scalars, copied_back)
+        built.wants_tuning = self._options.autotune and self._name != "weights" and graph.get_plan_name() != "tuned"
+        self._general.extend(filter(None, [translated.generalized(built)]))
+        return built
 
     def _run_on_copies(self, unusual: list[Node], values: Values, sizes: ConcreteSizes) -> None:
         """A copy applies a tensor's flags. What a wrapper means, only torch knows."""

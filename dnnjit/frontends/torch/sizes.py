@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# By the names of sympy's classes. Its own substitution would be most of the time that a new shape takes.
+_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "FloorDiv": operator.floordiv,
+    "PythonMod": operator.mod,
+    "Max": max,
+    "Min": min,
+}
 AS_ON_GPU = "dnnjit_as_on_gpu"  # in a node's meta: its CPU tensors stand for a GPU's
 
 
@@ -24,12 +34,60 @@ class Shaped:
     device: torch.device
 
 
+class Varying(int):
+    """A number that follows the input sizes, with its formula: torch's expression, or a function and its arguments."""
+
+    formula: Any
+
+    @staticmethod
+    def of(number: Any, formula: Any) -> Any:
+        if type(number) is not int or isinstance(formula, int):
+            return number
+        made = Varying(number)
+        made.formula = formula
+        return made
+
+    @staticmethod
+    def derived(function: Callable[..., int], *arguments: Any) -> Any:
+        """The function must be the same object at every call."""
+        number = int(function(*(int(x) if isinstance(x, Varying) else x for x in arguments)))
+        if not any(isinstance(x, Varying) for x in arguments):
+            return number
+        return Varying.of(number, _Call(function, tuple(map(formula_of, arguments))))
+
+    def __add__(self, other: int) -> Any:
+        return Varying.derived(operator.add, self, other) if isinstance(other, int) else NotImplemented
+
+    def __sub__(self, other: int) -> Any:
+        return Varying.derived(operator.sub, self, other) if isinstance(other, int) else NotImplemented
+
+    def __rsub__(self, other: int) -> Any:
+        return Varying.derived(operator.sub, other, self) if isinstance(other, int) else NotImplemented
+
+    def __mul__(self, other: int) -> Any:
+        return Varying.derived(operator.mul, self, other) if isinstance(other, int) else NotImplemented
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., int]
+    args: tuple[Any, ...]
+
+
+def formula_of(number: Any) -> Any:
+    return number.formula if isinstance(number, Varying) else number
+
+
 def _described(traced: Any) -> Any:
     if isinstance(traced, torch.Tensor) and traced.layout is torch.strided:
         return Shaped(_described(traced.shape), _described(traced.stride()), traced.dtype, traced.device)
     if isinstance(traced, list | tuple):
         return tuple(map(_described, traced))
-    return traced.node.expr if isinstance(traced, _SYMBOLIC) else traced
+    if not isinstance(traced, _SYMBOLIC):
+        return traced
+    return int(traced.node.expr) if traced.node.expr.is_Integer else traced.node.expr
 
 
 def _free_symbols(described: Any) -> Iterator[Any]:
@@ -99,7 +157,7 @@ class ConcreteSizes:
 
     def __init__(self, described: Mapping[Node, Any], symbols: dict[Any, Any], device: torch.device) -> None:
         self._described, self._symbols, self._device = described, symbols, device
-        self._evaluated: dict[Any, Any] = {}
+        self._evaluated: dict[Any, Any] = dict(symbols)
         self.key = tuple(symbols.values())
 
     def __getitem__(self, node: Node) -> Any:
@@ -117,14 +175,43 @@ class ConcreteSizes:
     def varies(self, node: Node, axis: int) -> bool:
         return next(_free_symbols(self._described[node].dims[axis]), None) is not None
 
+    def with_formulas(self, node: Node) -> Any:
+        """A number, a tensor's dimensions, or a tuple of those, in which each number that varies is `Varying`."""
+
+        def paired(given: Any) -> Any:
+            if isinstance(given, Shaped | tuple):
+                return tuple(map(paired, given.dims if isinstance(given, Shaped) else given))
+            return Varying.of(self._concrete(given), given)
+
+        return paired(self._described[node])
+
+    def is_constant(self, node: Node) -> bool:
+        return next(_free_symbols(self._described[node]), None) is None
+
+    def number(self, formula: Any) -> Any:
+        if isinstance(formula, int) or formula is None:
+            return formula
+        if (number := self._evaluated.get(formula)) is None:
+            number = self._evaluated[formula] = self._evaluate(formula)
+        return number
+
+    def _evaluate(self, formula: Any) -> Any:
+        if isinstance(formula, _Call):
+            return formula.function(*map(self.number, formula.args))
+        if formula.is_Integer:
+            return int(formula)
+        if (function := _ARITHMETIC.get(type(formula).__name__)) and all(x.is_integer for x in formula.args):
+            return function(*map(self.number, formula.args))
+        number = formula.subs(self._symbols)
+        return (bool if number.is_Boolean else int if number.is_Integer else float)(number)
+
     def _concrete(self, given: Any) -> Any:
+        if type(given) is int:
+            return given
         if isinstance(given, Shaped):
             return Shaped(self._concrete(given.dims), self._concrete(given.strides), given.dtype, given.device)
         if isinstance(given, tuple):
             return tuple(map(self._concrete, given))
-        if not hasattr(given, "free_symbols") or not given.free_symbols <= self._symbols.keys():
+        if not hasattr(given, "free_symbols"):
             return given
-        if given not in self._evaluated:
-            number = given.subs(self._symbols)
-            self._evaluated[given] = (bool if number.is_Boolean else int if number.is_Integer else float)(number)
-        return self._evaluated[given]
+        return self.number(given) if given in self._evaluated or given.free_symbols <= self._symbols.keys() else given

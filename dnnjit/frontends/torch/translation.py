@@ -14,8 +14,9 @@ from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import NotSupportedError
 from dnnjit._promotion import promoted
 from dnnjit.frontends.shared.composer import Composer, packed_strides
+from dnnjit.frontends.torch.naming import NamingComposer
 from dnnjit.frontends.torch.promotion import argument_types, arithmetic_type, common_type, converted_number
-from dnnjit.frontends.torch.sizes import AS_ON_GPU, ConcreteSizes, Shaped
+from dnnjit.frontends.torch.sizes import AS_ON_GPU, ConcreteSizes, Shaped, Varying
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
@@ -31,22 +32,27 @@ class Rule(NamedTuple):
     translate: Translator
     takes_integers: bool
     promotes: bool
+    holds_at_any_size: bool = False
 
 
 RULES: dict[object, Rule] = {}
 
 
-def rule(*names: str, integers: bool = False, promotes: bool = True) -> Callable[[Translator], Translator]:
+def rule(
+    *names: str, integers: bool = False, promotes: bool = True, any_size: bool = False
+) -> Callable[[Translator], Translator]:
     """Translate the operators named "op", "op.overload" or "namespace::op" by the decorated function.
 
     A rule with one result gets its arguments converted as eager code converts them: without `promotes`, only numbers.
+    `any_size` promises that sizes decide only the dimensions of what it makes, and numbers that it passes by value.
+    A graph is translated again at each new shape unless all of its rules that meet a varying size say so.
     """
 
     def register(function: Translator) -> Translator:
         for name in names:
             namespace, _, rest = name.rpartition("::")
             target = operator.attrgetter(f"{namespace or 'aten'}.{rest}{'' if '.' in rest else '.default'}")(torch.ops)
-            RULES[target] = Rule(function, integers, promotes)
+            RULES[target] = Rule(function, integers, promotes, any_size)
         return function
 
     return register
@@ -66,11 +72,7 @@ def check_types(target: Any, results: Sequence[torch.dtype], operands: Sequence[
     return types
 
 
-class _Varying(int):
-    """A number that follows the input sizes. Kernels take it as an argument, so that it compiles nothing."""
-
-
-class Translation(Composer):
+class Translation(NamingComposer):
     """Each node's result gets the type that eager code gives it."""
 
     node: Node
@@ -89,7 +91,7 @@ class Translation(Composer):
         tensor = self.graph.tensor(shaped.dims, strides or None, shaped.dtype, name=node.name)
         tensor.set_is_pass_by_value(self.sizes.is_host_scalar(node))
         self.values[node] = self.image(tensor) if len(strides) > 3 and strides[1] == 1 else tensor
-        return tensor
+        return self.declare(tensor, self.sizes.with_formulas(node))
 
     def add_output(self, node: Node, *, any_layout: bool) -> Tensor:
         tensor: Tensor = self.values[node]
@@ -100,9 +102,22 @@ class Translation(Composer):
             strides = layouts.packed(shaped.dims, layouts.order_of(shaped.dims, strides))
         if not tensor.get_is_virtual():
             tensor = self.converted(tensor, dtype := tensor.get_data_type(), arithmetic_type(dtype))
+        self.declare(tensor, self.sizes.with_formulas(node))
         return tensor.set_output(True).set_name(node.name).set_stride(strides or [1])
 
     def add_node(self, node: Node) -> None:
+        self._translate(node)
+        self._declare_all(self.values[node], self.sizes.with_formulas(node))
+        if node.target is not operator.getitem and not RULES[node.target].holds_at_any_size:
+            self.holds_at_any_size &= all(map(self.sizes.is_constant, [node, *node.all_input_nodes]))
+
+    def _declare_all(self, made: Any, dims: Any) -> None:
+        if isinstance(made, Tensor):
+            self.declare(made, dims)
+        for part in zip(made, dims) if isinstance(made, list) else ():
+            self._declare_all(*part)
+
+    def _translate(self, node: Node) -> None:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
@@ -166,24 +181,30 @@ class Translation(Composer):
         return made and wanted and self.reshaped(made, wanted.dims).set_data_type(wanted.dtype)
 
     def _argument(self, node: Node) -> Any:
-        return self.values[node] if node in self.values else self.varying(self.sizes[node])
+        if node in self.values:
+            return self.values[node]
+        number = self.sizes.with_formulas(node)
+        self.holds_at_any_size &= isinstance(number, Varying) or self.sizes.is_constant(node)
+        return number
 
     @staticmethod
     def varying(number: Any) -> Any:
-        return _Varying(number) if type(number) is int else number
+        """For a number whose formula is not known."""
+        return Varying.of(number, None)
 
     def _promoted(self, given: Any, dtype: DataType | None) -> Any:
         if given is None or dtype is None:
             return given
         if isinstance(given, Sequence):
             return [self._promoted(part, dtype) for part in given]
-        if not isinstance(given, Tensor | _Varying):
+        if not isinstance(given, Tensor | Varying):
             return converted_number(given, dtype)
         if isinstance(given, Tensor) and not RULES[self.node.target].promotes:
             return given
         if dtype is self.compute and (dtype.is_float or isinstance(given, int) or not given.get_data_type().is_float):
             return given  # each operation converts what it reads to the type in which it computes
-        return self.cast(self.operand(given), dtype)
+        made = self.cast(self.operand(given), dtype)
+        return self.declare(made, self.dims(given)) if isinstance(given, Tensor) else made
 
     def varies(self, argument: int, axis: int) -> bool:
         return self.sizes.varies(self.node.args[argument], axis)
@@ -192,10 +213,12 @@ class Translation(Composer):
         return super().broadcast(self.operand(given), dims)
 
     def operand(self, given: Any) -> Any:
-        if not isinstance(given, _Varying):
+        """Kernels take a number that follows the sizes as an argument, so that it compiles nothing."""
+        if not isinstance(given, Varying):
             return given
         tensor = self.graph.tensor([1], data_type=torch.int64, is_pass_by_value=True)
-        self.numbers[tensor] = int(given)
+        self.numbers[tensor] = given
+        self.holds_at_any_size &= given.formula is not None
         return tensor
 
 

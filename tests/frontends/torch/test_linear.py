@@ -19,7 +19,7 @@ def test_with_gelu_it_is_one_kernel_for_every_batch_and_length(tmp_path):
         counts.add(compiles())
     assert len(counts) == 1
     graphs = recorded(tmp_path, "inference")
-    assert len(graphs) == len(SHAPES)
+    assert len(graphs) == 1
     for g in graphs:
         g.build()
         assert len(main_kernels(g)) == 1

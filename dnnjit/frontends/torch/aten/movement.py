@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit.frontends.shared import positions
 from dnnjit.frontends.shared.composer import Ints, keeping
+from dnnjit.frontends.torch.naming import bounds
+from dnnjit.frontends.torch.sizes import Varying
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 from dnnjit.ir import layouts
 
 
-@rule("copy", integers=True, promotes=False)
+@rule("copy", integers=True, promotes=False, any_size=True)
 def _copy(t: Translation, _: Tensor, source: Tensor, *__: Any) -> Tensor:
     return t.laid_out(t.identity(t.cast(t.operand(source), to_data_type(t.result.dtype))), t.result.dims, source)
 
 
-rule("fill.Tensor", integers=True, promotes=False)(_copy)
+rule("fill.Tensor", integers=True, promotes=False, any_size=True)(_copy)
 
 
 @rule("flip", integers=True)
@@ -31,18 +34,20 @@ def _flip(t: Translation, x: Tensor, axes: Ints) -> Tensor:
 @rule("roll", integers=True)
 def _roll(t: Translation, x: Tensor, shifts: Ints, axes: Ints) -> Tensor:
     x = x if axes else t.reshaped(x, [math.prod(x.get_dim())])
-    dims = x.get_dim()
+    dims = t.dims(x)
     for axis, shift in zip(axes or [0], shifts):
-        if cut := -shift % dims[axis]:
-            x = t.laid_out(t.concatenate([t.sliced(x, axis, cut, None), t.sliced(x, axis, 0, cut)], axis), dims, x)
+        if cut := Varying.derived(operator.mod, 0 - shift, dims[axis]):
+            parts = [t.sliced(x, axis, cut, None), t.sliced(x, axis, 0, cut)]
+            x = t.laid_out(t.concatenate(parts, axis), dims, x)
+            x = t.declare(x, dims) if axes else x
     return t.reshaped(x, t.result.dims)
 
 
 @rule("slice_scatter", integers=True)
 def _slice_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
-    dims = x.get_dim()
+    dims = t.dims(x)
     axis, replaced = axis % len(dims), range(dims[axis])[start:stop:step]
-    first, end = replaced[0], replaced[-1] + 1
+    first, end = bounds(dims[axis], start, stop) if step == 1 else (replaced[0], replaced[-1] + 1)
     if end - first > len(replaced):
         spread = t.upsample(part, [step if at == axis else 1 for at in range(len(dims))])
         between, g = t.sliced(x, axis, first, end), t.counting()

@@ -17,7 +17,7 @@ def _axes(x: Tensor, given: Any) -> Sequence[int]:
 
 
 def _reduction(names: str, mode: str, term: Callable[[Translation, Tensor], Any] = lambda _, x: x) -> None:
-    @rule(*names.split(), integers=mode != "AVG")
+    @rule(*names.split(), integers=mode != "AVG", any_size=True)
     def translate(t: Translation, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
         dims, terms = x.get_dim(), t.laid_out(term(t, x), x.get_dim(), x)
         if math.prod(t.result.dims) == math.prod(dims):
@@ -34,11 +34,11 @@ _reduction("any any.dim any.dims", "MAX", lambda t, x: t.cmp_neq(x, 0))
 _reduction("all all.dim all.dims", "MIN", lambda t, x: t.cmp_neq(x, 0))
 
 
-@rule("var.correction")
+@rule("var.correction", any_size=True)
 def _variance(t: Translation, x: Tensor, given: Any, correction: float | None, _: bool) -> Tensor:
     dims, axes = x.get_dim(), _axes(x, given)
     deviation = t.sub(x, t.reduced(x, axes, "AVG"))
     squares = t.reduced(t.laid_out(t.mul(deviation, deviation), dims, x), axes, "ADD")
-    count = t.operand(t.varying(math.prod(dims[axis] for axis in axes)))
+    count = t.operand(math.prod(t.dims(x)[axis] for axis in axes))
     freedom = t.max(t.sub(count, 1 if correction is None else t.operand(correction)), 0)
     return t.reshaped(t.div(squares, freedom), t.result.dims)

@@ -78,7 +78,7 @@ def _operator(schema: str, add: Callable[..., Sequence[Tensor]], allocate: Calla
         return results
 
     operator = define_operator(schema, run_alone, allocate)
-    rule(operator.name(), integers=True)(add)
+    rule(operator.name(), integers=True, any_size=True)(add)
     return operator
 
 
