@@ -18,6 +18,7 @@ from dnnjit import _settings
 from dnnjit._errors import CompileError
 from dnnjit._forking import Lock
 from dnnjit.cache.entries import digest
+from dnnjit.cache.progress import with_progress
 from dnnjit.cache.store import Store, current_store
 
 # No code that makes a plan imports from these.
@@ -132,7 +133,8 @@ def binaries_for(compiler: Compiler, sources: Sequence[str]) -> list[bytes]:
         found[missing[0]] = _compile(compiler, keys[missing[0]], missing[0])
     elif missing:
         with ThreadPoolExecutor(_settings.cores(), "dnnjit-compile") as pool:
-            found.update(zip(missing, pool.map(lambda source: _compile(compiler, keys[source], source), missing)))
+            binaries = pool.map(lambda source: _compile(compiler, keys[source], source), missing)
+            found.update(zip(missing, with_progress(binaries, len(missing)), strict=True))
     return [found[source] for source in sources]
 
 

@@ -59,12 +59,12 @@ class _Targets:
         return self._t.where(is_own.set_data_type(DataType.BOOLEAN), slope, 0)
 
 
-@rule("nll_loss_forward", "nll_loss2d_forward", integers=True)
+@rule("nll_loss_forward", "nll_loss2d_forward", integers=True, any_size=True)
 def _nll(t: Translation, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> list[Any]:
     return _Targets(t, x, target, weight, ignored).loss(x, reduction)
 
 
-@rule("nll_loss_backward", "nll_loss2d_backward", integers=True, promotes=False)
+@rule("nll_loss_backward", "nll_loss2d_backward", integers=True, promotes=False, any_size=True)
 def _nll_backward(t: Translation, dy: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
     reduction, ignored, total = rest
     targets = _Targets(t, x, target, weight, ignored)
@@ -108,7 +108,7 @@ def _scores(t: Translation, x: Tensor, peak: Tensor, logarithm: Tensor) -> Any:
     return t.sub(t.sub(x, peak), logarithm).set_data_type(x.get_data_type())
 
 
-@rule(_cross_entropy.name(), integers=True)
+@rule(_cross_entropy.name(), integers=True, any_size=True)
 def _forward(t: Translation, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     targets = _Targets(t, x, target, weight, ignored)
     peak = t.reduced(x, [targets.axis], "MAX")
@@ -116,7 +116,7 @@ def _forward(t: Translation, x: Tensor, target: Tensor, weight: Tensor | None, r
     return [*targets.loss(_scores(t, x, peak, logarithm), reduction), peak, logarithm]
 
 
-@rule(_cross_entropy_backward.name(), integers=True, promotes=False)
+@rule(_cross_entropy_backward.name(), integers=True, promotes=False, any_size=True)
 def _backward(t: Translation, dy: Tensor, x: Tensor, peak: Tensor, logarithm: Tensor, *rest: Any) -> Tensor:
     target, weight, reduction, ignored, total = rest
     targets = _Targets(t, x, target, weight, ignored)

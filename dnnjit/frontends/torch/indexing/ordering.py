@@ -10,7 +10,7 @@ from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
 
-@rule("cumsum", integers=True)
+@rule("cumsum", integers=True, any_size=True)
 def _cumsum(t: Translation, x: Tensor, axis: int, *_: Any) -> Tensor:
     return t.laid_out(t.cumsum(x, axis), t.result.dims, x)
 
@@ -19,12 +19,12 @@ def _extremes(name: str) -> None:
     def place(t: Translation, x: Tensor, axis: int) -> Any:
         return getattr(t.graph, f"arg{name}")(x, axis).set_data_type(DataType.INT64)
 
-    @rule(f"arg{name}", integers=True, promotes=False)
+    @rule(f"arg{name}", integers=True, promotes=False, any_size=True)
     def alone(t: Translation, x: Tensor, axis: int | None, _: bool) -> Tensor:
         x = t.graph.reshape(x).set_dim([math.prod(x.get_dim())]) if axis is None else x
         return t.reshaped(place(t, x, axis or 0), t.result.dims)
 
-    @rule(f"{name}.dim", integers=True)
+    @rule(f"{name}.dim", integers=True, any_size=True)
     def with_value(t: Translation, x: Tensor, axis: int, _: bool) -> list[Tensor]:
         return [t.reduced(x, [axis % len(x.get_dim())], name), place(t, x, axis)]
 

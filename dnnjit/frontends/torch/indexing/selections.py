@@ -12,7 +12,7 @@ from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
 from dnnjit.graph.tensor import Tensor
 
-_indexing = partial(rule, integers=True, promotes=False)
+_indexing = partial(rule, integers=True, promotes=False, any_size=True)
 
 
 def _flat(t: Translation, x: Tensor) -> Tensor:
@@ -33,8 +33,10 @@ def _embedding(t: Translation, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
 def _embedding_backward(t: Translation, dy: Tensor, ids: Tensor, _: int, padding: int, by_frequency: bool) -> Any:
     dims = ids.get_dim()
     dy = t.reshaped(dy, [*dims, t.result.dims[1]])
-    if padding >= 0:
-        is_padding = t.counting().cmp_eq(t.reshaped(ids, [*dims, 1]), padding).set_data_type(DataType.BOOLEAN)
+    if type(padding) is not int or padding >= 0:
+        is_padding = (
+            t.counting().cmp_eq(t.reshaped(ids, [*dims, 1]), t.operand(padding)).set_data_type(DataType.BOOLEAN)
+        )
         dy = t.where(is_padding, 0, dy)
     if by_frequency:
         counts = t.put_add(t.broadcast(0, [t.result.dims[0], 1]), ids, 1, from_end=False)

@@ -1,0 +1,101 @@
+"""One translation, and one set of kernels, for every batch and length."""
+
+from unittest import mock
+
+import pytest
+
+from dnnjit.frontends.torch import region
+from tests.frontends.torch.helpers import assert_close, assert_same, compiled, compiles, fresh_start, in_double, torch
+
+functional = torch.nn.functional
+# Among them are sizes that equal each other, a constant of the models, and the whole table.
+SHAPES = [(3, 7), (2, 2), (4, 4), (8, 8), (2, 12), (5, 3), (3, 7)]
+
+
+@pytest.fixture
+def translations():
+    fresh_start()
+    with mock.patch.object(region, "Translated", wraps=region.Translated) as counted, torch.no_grad():
+        yield counted
+
+
+def varying(x, *axes):
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(x, axis)
+    return x
+
+
+def whole(*dims):
+    return torch.randint(-9, 10, dims).float()
+
+
+def slices(x, table):
+    batch, length = x.shape[:2]
+    flat = x.transpose(0, 1).reshape(length * batch * 2, 4)
+    return (
+        x[:, -1] + x[-1, 0] + x[:, 1:].amax(1),
+        x + table[:length] + table[batch : batch + length] + table[-length:] * length,
+        torch.cat([x, x[:, -1:] * 2], 1)[:, 1:] - x[:, :, -3:-2],
+        flat[batch:] + 1,
+        x.repeat(1, 2, 1)[:, length - 1 :: 2] + 1,
+        functional.pad(x, (0, 0, 1, 2), value=3).sum(0),
+    )
+
+
+@pytest.mark.parametrize("device", [None, pytest.param("sim:gfx942", marks=pytest.mark.slow)])
+def test_slices_and_reshapes_follow_the_sizes(translations, device):
+    fast, counts = compiled(slices, device=device), []
+    for batch, length in [(3, 7), (4, 4), (8, 8), (2, 16), (5, 4), (6, 5), (3, 7)]:
+        x, table = varying(whole(batch, length, 8), 0, 1), whole(20, 8)
+        for ours, eager in zip(fast(x, table), slices(x, table), strict=True):
+            assert_same(ours, eager, f"{batch}x{length}")
+            assert ours.stride() == eager.stride()
+        counts.append((compiles(), translations.call_count))
+    assert len(set(counts)) == 1
+
+
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = torch.nn.Embedding(11, 8), torch.nn.Parameter(torch.randn(24, 8))
+        self.norm, self.qkv = torch.nn.LayerNorm(8), torch.nn.Linear(8, 24)
+
+    def forward(self, ids, keys, values):
+        (batch, length), past = ids.shape, keys.shape[2]
+        x = self.norm(self.words(ids) + self.places[past : past + length])
+        q, k, v = self.qkv(x).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+        is_seen = torch.arange(past + length) <= torch.arange(past, past + length)[:, None]
+        return functional.scaled_dot_product_attention(q, keys, values, is_seen)[:, :, -1] * 2, keys, values
+
+
+@pytest.mark.parametrize("prepare_weights", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_growing_cache_takes_one_translation(translations, prepare_weights):
+    model, counts = Decoder(), []
+    fast, exact = compiled(model, prepare_weights=prepare_weights), in_double(model)
+    for past, (batch, length) in enumerate(SHAPES, 5):
+        ids, cache = varying(torch.randint(11, (batch, length)), 0, 1), torch.randn(2, batch, 2, past, 4)
+        ours = fast(ids, *(varying(x.clone(), 0, 2) for x in cache))
+        for result, expected in zip(ours, exact(ids, *cache.double()), strict=True):
+            assert_close(result, expected)
+        counts.append((compiles(), translations.call_count))
+    assert len(set(counts)) == 1
+
+
+def test_a_rule_that_looks_at_sizes_is_asked_at_each_shape(translations):
+    def pooled(x):
+        return functional.max_pool2d(x, 3, 3, ceil_mode=True)
+
+    fast = compiled(pooled)
+    for count, height in enumerate([9, 12, 10, 11], 1):
+        x = varying(whole(1, 2, height, 6), 2)
+        assert_same(fast(x), pooled(x))
+        assert translations.call_count == count
+
+
+def test_an_input_with_gaps_has_its_strides_read_at_each_shape(translations):
+    fast = compiled(lambda x: x * 2 + x.amax(0), dynamic=True)
+    for rows, cols, pitch in [(3, 5, 9), (4, 6, 11), (7, 2, 30)]:
+        x = whole(rows, pitch)[:, :cols].detach()
+        assert_same(fast(x), x * 2 + x.amax(0))
+    assert translations.call_count == 1
