@@ -89,7 +89,7 @@ class SymbolicSizes(Sizes):
         self._freed: list[Symbol] = []
         self._products: list[tuple[list[Symbol], list[Symbol]]] = []
         self.dims = [tuple(map(self.new, tensor.dims)) for tensor in spec.tensors]
-        products = {} if spec.named else _attention_products(spec)
+        products = _attention_products(spec)
         for index, node in enumerate(spec.nodes):
             inputs, outputs = ([() if at is None else self.dims[at] for at in x] for x in (node.inputs, node.outputs))
             shapes = Shapes(

@@ -29,7 +29,8 @@ def _shape(node: Shapes) -> list[Dims]:
         node.fail(f"the batch dimensions of {node.show(0)} and {node.show(1)} do not broadcast")
     # The size that counts features is constant. In attention that is written out, the other two count tokens.
     sizes, features = {"m": a[-2], "k": b[-2], "n": b[-1]}, node.attrs.get("features", "kn")
-    node.sizes.prefer_fixed(*(size for name, size in sizes.items() if name in features))
+    fix = node.sizes.fix if "features" in node.attrs else node.sizes.prefer_fixed
+    fix(*(size for name, size in sizes.items() if name in features))
     node.sizes.free(*(size for name, size in sizes.items() if name not in features))
     return [(*batch, a[-2], b[-1])]
 

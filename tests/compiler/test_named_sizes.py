@@ -69,7 +69,7 @@ def test_repeated_layers_are_emitted_once_and_keep_their_own_tensors(device, mon
     g = new_graph(device)
     x = g.tensor([20, 20])
     for _ in range(5):
-        x = g.mod(g.matmul(x, g.tensor([20, 20])), 4)
+        x = g.relu(g.matmul(x, g.tensor([20, 20])))
     output(x)
     monkeypatch.setattr("dnnjit.cache.find", lambda key: None)  # as if no plan were cached
     with mock.patch.object(backends, "emit", wraps=backends.emit) as emit:
