@@ -33,6 +33,7 @@ from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream, synchronize
 
 if TYPE_CHECKING:
+    from dnnjit.frontends.jit.differentiation import grad, value_and_grad
     from dnnjit.frontends.jit.function import jit
     from dnnjit.operations import Operations
     from dnnjit.profiling.report import profile
@@ -61,6 +62,7 @@ __all__ = [
     "destroy_handle",
     "diagonal_alignment",
     "get_stream",
+    "grad",
     "heur_mode",
     "jit",
     "knob_type",
@@ -74,6 +76,7 @@ __all__ = [
     "resample_mode",
     "set_stream",
     "synchronize",
+    "value_and_grad",
 ]
 
 
@@ -89,6 +92,8 @@ if not TYPE_CHECKING:
         """What not every program needs is imported at its first use."""
         if name == "jit":
             return importlib.import_module("dnnjit.frontends.jit.function").jit
+        if name in ("grad", "value_and_grad"):
+            return getattr(importlib.import_module("dnnjit.frontends.jit.differentiation"), name)
         if name == "profile":
             return importlib.import_module("dnnjit.profiling.report").profile
         if name in ("ops", "hipdnn", "cudnn"):

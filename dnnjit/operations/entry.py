@@ -44,6 +44,7 @@ class Backward(NamedTuple):
     outputs: Sequence[Any]
     losses: Sequence[Any]  # the outputs' gradients, and None for those that have none
     attrs: Attrs
+    passed: Callable[[float], Any] = float  # makes an operand of a number that follows the sizes, so compiling nothing
 
     @property
     def loss(self) -> Any:

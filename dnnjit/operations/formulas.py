@@ -16,6 +16,7 @@ from dnnjit._spec import NodeSpec
 from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr
 from dnnjit.operations.arguments import integers
+from dnnjit.operations.curvatures import CURVATURES
 from dnnjit.operations.entry import Attrs, Backward, Entries, Method, Operation, Options, T
 from dnnjit.operations.json_form import AXIS, Json, JsonForm, Reading, Tensors, spellings
 from dnnjit.operations.lowering import Lowering
@@ -140,12 +141,16 @@ def _is_exact_on_integers(attrs: Attrs) -> bool:
 
 
 def _gradient(node: Backward) -> Sequence[Any]:
-    name = node.attrs["mode"]
+    name, parameters = node.attrs["mode"], {key: x for key, x in node.attrs.items() if key != "mode"}
+    given = {keyword: parameters.get(attr) for keyword, attr, _, _ in _PARAMETERS}
     if rule := FORMULAS[name].gradient:
         gradients = rule(node.g, node.loss, *node.inputs)
     elif name.endswith("_FWD"):
-        given = {keyword: node.attrs.get(attr) for keyword, attr, _, _ in _PARAMETERS}
         gradients = node.g.pointwise(node.loss, *node.inputs, mode=name.replace("_FWD", "_BWD"), **given)
+    elif name in CURVATURES:
+        g, (dy, x), curvature = node.g, node.inputs, CURVATURES[name]
+        by_input = curvature and g.mul(g.mul(node.loss, dy), curvature(g, x, **parameters))
+        gradients = g.pointwise(node.loss, x, mode=name, **given), by_input
     else:
         raise NotSupportedError(f"{node.label}: {name} has no gradient")
     return gradients if isinstance(gradients, tuple) else [gradients]

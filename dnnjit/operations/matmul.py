@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Unpack
 
 from dnnjit._dtypes import DataType
@@ -55,8 +56,14 @@ def _gradient(node: Backward) -> list[Any]:
         *batch, row, col = range(len(x.get_dim()))
         return node.g.transpose(x, [*batch, col, row])
 
-    a, b = node.inputs
-    return [node.g.matmul(node.loss, transposed(b)), node.g.matmul(transposed(a), node.loss)]
+    def as_rows(x: Any) -> Any:
+        *rows, cols = x.get_dim()
+        return node.g.reshape(x).set_dim([math.prod(rows), cols])
+
+    (a, b), dy = node.inputs, node.loss
+    # Weights that every sample shares get one long product, and not a short one for each sample.
+    left, right = map(as_rows, (a, dy)) if len(a.get_dim()) > len(b.get_dim()) == 2 else (a, dy)
+    return [node.g.matmul(dy, transposed(b)), node.g.matmul(transposed(left), right)]
 
 
 class Products(Entries[T]):

@@ -13,6 +13,7 @@ from dnnjit._errors import GraphError
 from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr, apply, select
 from dnnjit.operations.arguments import Named, choice
+from dnnjit.operations.curvatures import GELU_CUBIC, SQRT_2_OVER_PI
 from dnnjit.operations.entry import Entries, Options, T
 from dnnjit.operations.formulas import (
     FORMULAS,
@@ -25,9 +26,6 @@ from dnnjit.operations.formulas import (
     numbered,
     unary,
 )
-
-_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715
 
 
 def _truth(x: Expr) -> Expr:
@@ -85,13 +83,13 @@ def _normal_cdf(x: Expr) -> Expr:
 
 
 def _gelu_tanh_gate(x: Expr) -> Expr:
-    return _sigmoid(x * (2 * _SQRT_2_OVER_PI + x * x * (2 * _SQRT_2_OVER_PI * _GELU_CUBIC)))  # (1 + tanh u) / 2
+    return _sigmoid(x * (2 * SQRT_2_OVER_PI + x * x * (2 * SQRT_2_OVER_PI * GELU_CUBIC)))  # (1 + tanh u) / 2
 
 
 def _gelu_tanh_backward(dy: Expr, x: Expr) -> Expr:
     gate = _gelu_tanh_gate(x)
     bend = gate * (1 - gate) * x  # first, because it is 0 wherever a power of x would overflow
-    return dy * (gate + bend * (2 * _SQRT_2_OVER_PI) + bend * x * (x * (6 * _SQRT_2_OVER_PI * _GELU_CUBIC)))
+    return dy * (gate + bend * (2 * SQRT_2_OVER_PI) + bend * x * (x * (6 * SQRT_2_OVER_PI * GELU_CUBIC)))
 
 
 def _softplus(x: Expr, beta: float = 1) -> Expr:
@@ -109,7 +107,7 @@ def _hardsigmoid(x: Expr) -> Expr:
 
 
 def _gelu_backward(dy: Expr, x: Expr) -> Expr:
-    return dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (_SQRT_2_OVER_PI / 2))
+    return dy * (_normal_cdf(x) + x * apply("exp", x * x * -0.5) * (SQRT_2_OVER_PI / 2))
 
 
 def _hardsigmoid_backward(dy: Expr, x: Expr) -> Expr:
@@ -147,6 +145,8 @@ def _remainder_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _power_gradients(g: Any, dy: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """A power of 0, and 0 to a power, are constant."""
+    if (power := b._declared.value) in (2, 3):  # the commonest, which need no call of pow
+        return g.mul(dy, g.mul(a if power == 2 else g.mul(a, a), power)), None
     by_base, by_exponent = g.mul(b, g.pow(a, g.sub(b, 1))), g.mul(g.pow(a, b), g.log(a))
     return g.binary_select(g.mul(dy, by_base), 0, b), g.binary_select(g.mul(dy, by_exponent), 0, a)
 

@@ -92,7 +92,7 @@ def _gradient(node: Backward) -> list[Any]:
         return g.reduction(terms, how).set_dim(y.get_dim())
 
     if mode in ("ADD", "AVG"):
-        return [dy if mode == "ADD" else g.mul(dy, math.prod(y.get_dim()) / math.prod(x.get_dim()))]
+        return [dy if mode == "ADD" else g.mul(dy, node.passed(math.prod(y.get_dim()) / math.prod(x.get_dim())))]
     if mode == "NORM1":
         return [g.mul(dy, sign(g, x))]
     if mode == "NORM2":

@@ -68,6 +68,23 @@ def _gradient(backward: str) -> Callable[[Backward], list[Any]]:
     return lambda node: [getattr(node.g, backward)(node.loss, node.outputs[0], node.attrs["axis"])]
 
 
+def _summed(node: Backward, terms: Any) -> Any:
+    kept = [1 if axis == node.attrs["axis"] else size for axis, size in enumerate(terms.get_dim())]
+    return node.g.reduction(terms, "ADD").set_dim(kept)
+
+
+def _backward_gradient(node: Backward) -> list[Any]:
+    g, (dy, y), loss = node.g, node.inputs, node.loss
+    centred, along = g.sub(dy, _summed(node, g.mul(dy, y))), _summed(node, g.mul(loss, y))
+    return [g.mul(g.sub(loss, along), y), g.sub(g.mul(loss, centred), g.mul(dy, along))]
+
+
+def _log_backward_gradient(node: Backward) -> list[Any]:
+    g, (dy, y) = node.g, node.inputs
+    weighted = g.mul(node.loss, g.exp(y))
+    return [g.sub(node.loss, _summed(node, weighted)), g.neg(g.mul(weighted, _summed(node, dy)))]
+
+
 def _axis(given: int) -> int:
     return integers([given], "axis")[0]
 
@@ -87,12 +104,12 @@ class Softmax(Entries[T]):
     def log_softmax(self, input: T, axis: int = -1, **options: Unpack[Options]) -> T:
         return self._add("log_softmax", [input], options, axis=_axis(axis))
 
-    @_backward(_lower_backward)
+    @_backward(_lower_backward, _backward_gradient)
     def softmax_backward(self, loss: T, output: T, axis: int = -1, **options: Unpack[Options]) -> T:
         """The input's gradient, from the forward *result*."""
         return self._add("softmax_backward", [loss, output], options, axis=_axis(axis))
 
-    @_backward(_lower_log_backward)
+    @_backward(_lower_log_backward, _log_backward_gradient)
     def log_softmax_backward(self, loss: T, output: T, axis: int = -1, **options: Unpack[Options]) -> T:
         """The input's gradient, from the forward *result*."""
         return self._add("log_softmax_backward", [loss, output], options, axis=_axis(axis))

@@ -163,8 +163,7 @@ def test_torch_tensors_give_torch_tensors():
     with torch.no_grad():
         assert torch.equal(function(x, w, b, skip), torch.from_numpy(expected_block(*arguments)))
         assert torch.equal(y := ops.relu(x.bfloat16()), x.bfloat16().relu()) and y.dtype is torch.bfloat16
-    with pytest.raises(dnnjit.GraphError, match="no gradients"):
-        function(x, w, b, skip)
+    assert function(x, w, b, skip).requires_grad
 
 
 def test_cupy_arrays_choose_their_device_stream_and_allocator(monkeypatch):

@@ -104,6 +104,17 @@ CASES = {
     "matmul": lambda g, new: g.matmul(new(2, 1, 2, 3), new(2, 3, 2)),
     "softmax": lambda g, new: g.softmax(new(*IMAGE)),
     "log_softmax": lambda g, new: g.log_softmax(new(*IMAGE), 1),
+    "softmax_backward": lambda g, new: g.softmax_backward(new(2, 3), new(2, 3)),
+    "log_softmax_backward": lambda g, new: g.log_softmax_backward(new(2, 3), new(2, 3), 0),
+    "shared weights": lambda g, new: g.matmul(new(2, 2, 3), new(3, 2)),
+    "squares and cubes": lambda g, new: g.add(g.pow(new(3), 2), g.pow(new(3), 3.0)),
+    **{
+        mode: lambda g, new, mode=mode: g.pointwise(
+            new(8), g.mul(new(8), 2), mode=mode, swish_beta=1.5, elu_alpha=0.7, softplus_beta=2, negative_slope=0.1
+        )
+        for mode in FORMULAS
+        if mode.endswith("_BWD")
+    },
     "attention": lambda g, new: g.attention(*tokens(new), causal=True),
     "attention with a mask": lambda g, new: g.attention(
         *tokens(new), mask=g.cmp_gt(new(3, 4), 0).set_data_type("bool")
@@ -186,8 +197,6 @@ def test_the_gradients_fuse_into_right_kernels(case):
 def test_what_has_no_gradient_is_named():
     g = builder(DOUBLE)
     x = g.tensor(IMAGE)
-    with pytest.raises(dnnjit.NotSupportedError, match="RELU_BWD has no gradient"):
-        backpropagate(g, {g.relu_backward(x, x): x}, [x])
     with pytest.raises(dnnjit.NotSupportedError, match="prelu_backward has no gradient"):
         backpropagate(g, {g.prelu_backward(x, x, g.tensor([3]))[0]: x}, [x])
     with pytest.raises(dnnjit.NotSupportedError, match="only its first result"):

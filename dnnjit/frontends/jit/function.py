@@ -6,21 +6,37 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import numpy as np
 
 from dnnjit._errors import GraphError
 from dnnjit._forking import Lock
+from dnnjit.frontends.jit.recording import Recording
 from dnnjit.frontends.jit.tracing import SCORING, Trace, Traced
-from dnnjit.frontends.shared.callers import allocator, is_array, leader, leaves, mapped, shared_handle
+from dnnjit.frontends.shared.callers import is_array, leader, leaves, shared_handle, torch_place
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import is_torch
 from dnnjit.runtime.handle import Handle
 
 _KEPT_GRAPHS = 256
+
+
+def is_compiling() -> bool:
+    """Whether TorchDynamo is following this code, and not Python running it."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def made(kind: Callable[..., Function], *arguments: Any) -> Function:
+    """A new function, also in code that torch.compile is tracing."""
+    if not is_compiling():
+        return kind(*arguments)
+    from dnnjit.frontends.jit import compiling
+
+    function: Function = compiling.made(kind, *arguments)
+    return function
 
 
 class _Arguments:
@@ -30,6 +46,7 @@ class _Arguments:
         self.arrays: list[Any] = []  # and NumPy floats, which are passed by value
         self.layouts: list[Hashable] = []
         self.trace: Trace | None = None
+        self.requires_grad = False
         self.kind = self._kind(given)
 
     def _kind(self, given: Any) -> Any:
@@ -41,9 +58,8 @@ class _Arguments:
             self.arrays.append(given)
             if not is_torch(given):
                 self.layouts.append((given.shape, getattr(given, "strides", None)))
-            elif given.requires_grad and sys.modules["torch"].is_grad_enabled():
-                raise GraphError('@jit gives no gradients: use torch.no_grad(), or torch.compile(backend="dnnjit")')
             else:
+                self.requires_grad |= given.requires_grad
                 self.layouts.append((given.shape, given.stride()))
             return type(given), given.dtype, given.ndim
         if isinstance(given, Traced):
@@ -59,88 +75,83 @@ class _Arguments:
         return type(given), given
 
 
-class _Compiled:
-    def __init__(self, function: Callable[..., Any], given: Any, like: Any, graph: Graph) -> None:
-        self.graph, trace = graph, Trace(graph)
-        inputs: list[Tensor] = []
-
-        def stand_in(leaf: Any) -> Any:
-            if not (isinstance(leaf, np.floating) or is_array(leaf)):
-                return leaf
-            inputs.append((traced := trace.argument(leaf))._tensor)
-            return traced
-
-        def output(leaf: Any) -> Any:
-            if not isinstance(leaf, Traced):
-                return leaf
-            outputs.append(trace.converted(leaf._tensor, leaf.dtype).set_output(True))
-            return outputs[-1]
-
-        outputs: list[Tensor] = []
-        arguments, keywords = mapped(stand_in, given)
-        try:
-            self._results = mapped(output, function(*arguments, **keywords))
-        finally:
-            trace.is_open = False
-        if not outputs:
-            raise GraphError(f"{graph.get_name()!r} returns no array computed from its arguments")
-        graph.build()
-        used = set(graph._resolved().tensors)
-        self._inputs = [(tensor, at) for at, tensor in enumerate(inputs) if tensor in used]
-        self._captured = {x._tensor: array for x, array in trace.captured.values() if x._tensor in used}
-        self._outputs = [(tensor, allocator(tensor, like)) for tensor in outputs]
-
-    def __call__(self, arrays: Sequence[Any], handle: Handle) -> Any:
-        made = {tensor: allocate() for tensor, allocate in self._outputs}
-        pack: dict[Any, Any] = {tensor: arrays[at] for tensor, at in self._inputs}
-        self.graph.execute(pack | self._captured | made, handle=handle)
-        return mapped(lambda leaf: made[leaf] if isinstance(leaf, Tensor) else leaf, self._results)
-
-
 class Function:
     """What @jit makes of a function."""
 
     def __init__(self, function: Callable[..., Any], device: str | None) -> None:
         functools.update_wrapper(self, function)
         self._function, self._device = function, device
-        self._compiled: dict[tuple[Hashable, ...], _Compiled] = {}
+        self._name = getattr(function, "__name__", "function")
+        self._recordings: dict[tuple[Hashable, ...], Recording] = {}
         self._first_shapes: dict[Hashable, list[Any]] = {}
         self._lock = Lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_compiling() else types.MethodType(self, instance)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        call = _Arguments((arguments, keywords))
+        if is_compiling():
+            from dnnjit.frontends.jit import compiling
+
+            return compiling.call(self, arguments, keywords)
+        call = _Arguments(given := self._prepared(arguments, keywords))
         if call.trace:  # from another @jit function, of which this one becomes a part
             return self._function(*arguments, **keywords)
-        compiled, handle = self._find(call, (arguments, keywords))
-        return compiled(call.arrays, handle)
+        recording, results = self._results(given, call)
+        return recording.returned(results)
 
     def graph(self, *arguments: Any, **keywords: Any) -> Graph:
         """The built graph that a call with these arguments runs."""
-        return self._find(_Arguments((arguments, keywords)), (arguments, keywords))[0].graph
+        given = self._prepared(arguments, keywords)
+        (graph := self._find(_Arguments(given), given)[0].program.graph).build()
+        return graph
 
-    def _find(self, call: _Arguments, given: Any) -> tuple[_Compiled, Handle]:
-        like, device, stream = leader(call.arrays)
+    def _prepared(self, arguments: Any, keywords: Any) -> Any:
+        return arguments, keywords
+
+    def _results(self, given: Any, call: _Arguments | None = None) -> tuple[Recording, list[Any]]:
+        recording, like, handle = self._find(call := call or _Arguments(given), given)
+        arrays = call.arrays + recording.captured
+        if is_torch(like) and (call.requires_grad or recording.captured_tensors or recording.has_seed):
+            from dnnjit.frontends.jit import autograd
+
+            if sys.modules["torch"].is_grad_enabled():
+                recording.check_captured()
+            seeds = [autograd.new_seed(like.device)] if recording.has_seed else []
+            passes = autograd.Direct(recording.program, like.device, self._torch_handle)
+            return recording, autograd.applied(passes, arrays + seeds)
+        return recording, recording.program.run(arrays, like, handle)
+
+    def _recording(self, given: Any) -> tuple[Recording, list[Any]]:
+        """Also gives the arguments' arrays."""
+        return self._find(call := _Arguments(given), given)[0], call.arrays
+
+    def _handle(self, device: str, stream: int) -> Handle:
         # A GPU's name without a number leaves the choice of card to the arrays.
-        handle = shared_handle(
-            device if self._device in (None, device.partition(":")[0]) else str(self._device), stream
-        )
-        key = (call.kind, (device, handle.device), *call.layouts)
-        if (compiled := self._compiled.get(key)) is None:
+        return shared_handle(device if self._device in (None, device.partition(":")[0]) else str(self._device), stream)
+
+    def _torch_handle(self, device: Any) -> Handle:
+        return self._handle(*torch_place(device))
+
+    def _find(self, call: _Arguments, given: Any) -> tuple[Recording, Any, Handle]:
+        """Also gives the array that results follow. Only torch's can carry a gradient."""
+        like, device, stream = leader(filter(is_torch, call.arrays) if call.requires_grad else call.arrays)
+        handle = self._handle(device, stream)
+        key = (call.kind, (device, handle.device, is_torch(like)), *call.layouts)
+        if (recording := self._recordings.get(key)) is None:
             with self._lock:
-                if (compiled := self._compiled.get(key)) is None:
+                if (recording := self._recordings.get(key)) is None:
                     shapes = [array.shape for array in call.arrays]
                     is_dynamic = self._first_shapes.get(key[:2], shapes) != shapes
-                    name = getattr(self._function, "__name__", "function")
-                    graph = Graph(name, handle=handle, is_dynamic_shape_enabled=is_dynamic).set_weights_vary(True)
-                    compiled = self._compiled[key] = _Compiled(self._function, given, like, graph)
+                    graph = Graph(self._name, handle=handle, is_dynamic_shape_enabled=is_dynamic).set_weights_vary(True)
+                    recording = self._recordings[key] = Recording(self._function, given, graph, is_torch(like))
                     self._first_shapes.setdefault(key[:2], shapes)
-                    for kept in (self._compiled, self._first_shapes):
+                    for kept in (self._recordings, self._first_shapes):
                         if len(kept) > _KEPT_GRAPHS:
                             del kept[next(iter(kept))]  # type: ignore[arg-type]
-        return compiled, handle
+        return recording, like, handle
 
 
 @overload
@@ -153,7 +164,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str | None = N
     It runs where its arrays are, unless `device` names another place. The first shapes get kernels of their own;
     later ones share kernels that take sizes at run time.
     """
-    return functools.partial(jit, device=device) if function is None else Function(function, device)
+    return functools.partial(jit, device=device) if function is None else made(Function, function, device)
 
 
 def operation(name: str) -> Callable[..., Any]:

@@ -48,15 +48,36 @@ class Trace(Composer):
         self.captured: dict[int, tuple[Traced, object]] = {}  # arrays that the function found elsewhere, by id
         self.is_open = True
         self._eager: dict[Tensor, DataType] = {}
+        self.bare: set[Tensor] = set()  # arguments without axes, to which a graph gives the dimensions [1]
+        self.given_bare: set[Tensor] = set()  # results that are returned without axes
 
     def argument(self, array: object) -> Traced:
         if isinstance(array, np.floating):  # like a Python number, it widens no float
-            return Traced(self, self.graph.tensor([1], data_type=array.dtype, is_pass_by_value=True))
+            self.bare.add(tensor := self.graph.tensor([1], data_type=array.dtype, is_pass_by_value=True))
+            return Traced(self, tensor)
         if isinstance(array, np.matrix):
             raise GraphError("under @jit, * and ** work element by element, unlike a matrix's: give np.asarray(matrix)")
         tensor = self.graph.tensor_like(array)
         self._eager[tensor] = tensor.get_data_type()
+        if not getattr(array, "ndim", 1):
+            self.bare.add(tensor)
         return Traced(self, tensor)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """Another tensor with the same values and type."""
+        same = self.graph.reshape(x).set_dim(x.get_dim()).set_data_type(x.get_data_type())
+        if x in self._eager:
+            self._eager[same] = self._eager[x]
+        if x in self.bare:
+            self.bare.add(same)
+        return same
+
+    def gradient(self, dx: Tensor, x: Tensor) -> Traced:
+        """dx, as a value of x's type, shape and layout."""
+        self._eager[dx.set_stride(x.get_stride())] = self.dtype(x)
+        if x in self.bare:
+            self.given_bare.add(dx)
+        return Traced(self, dx)
 
     def dtype(self, tensor: Tensor) -> DataType:
         return self._eager.get(tensor) or tensor.get_data_type()

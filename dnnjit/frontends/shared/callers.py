@@ -83,9 +83,11 @@ def leader(arrays: Iterable[Any]) -> tuple[Any, str, int]:
     return next((entry for entry in placed if entry[1] != "cpu"), placed[0])
 
 
-def allocator(tensor: Tensor, like: Any) -> Callable[[], Any]:
+def allocator(tensor: Tensor, like: Any, has_axes: bool = True) -> Callable[[], Any]:
     """Makes uninitialised arrays for `tensor`, of the library and on the device of `like`."""
     dims, strides, dtype = tensor.get_dim(), tensor.get_stride(), tensor.get_data_type()
+    if not has_axes:
+        dims, strides = [], []
     if is_torch(like):
         torch = sys.modules["torch"]
         return functools.partial(

@@ -23,6 +23,7 @@ import dnnjit.frontends.torch.indexing.selections
 import dnnjit.frontends.torch.layers
 import dnnjit.frontends.torch.resizing  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
+from dnnjit.frontends.torch.foreign import is_by_design
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
 from dnnjit.graph.graph import Graph
@@ -265,6 +266,7 @@ class Partition:
             and not _gives_nothing(sizes[node])
             and not is_view(node)
             and not _is_seed(node)
+            and not is_by_design(node)
             and not all(map(sizes.is_host_scalar, [node, *self._operands(node)]))
             and any(isinstance(x.meta.get("val"), torch.Tensor | tuple | list) for x in [node, *node.all_input_nodes])
         ]
