@@ -60,6 +60,13 @@ def test_an_attention_variant_is_one_kernel(where, monkeypatch, capsys, pytestco
     assert re.search(r"in 1 launch.*: attention.*: ok \(", capsys.readouterr().out, re.DOTALL)
 
 
+@pytest.mark.slow
+def test_a_custom_kernel_trains(capsys):
+    pytest.importorskip("torch", reason="the example needs PyTorch")
+    runpy.run_path(str(FOLDER / "custom_kernel.py"), run_name="__main__")
+    assert "has learnt" in capsys.readouterr().out
+
+
 def test_demo(tmp_path):
     environment = {**os.environ, "DNNJIT_CACHE_DIR": str(tmp_path)}
     text = subprocess.check_output([sys.executable, FOLDER / "demo.py"], env=environment, text=True)

@@ -52,9 +52,10 @@ def _arithmetic(kernel: Kernel) -> tuple[DataType, Index]:
         depth = total(axis.extent for axis in (*anchor.depths, *[anchor.col] * len(anchor.values)))
         return anchor.values[0].dtype, extent(anchor.batch + anchor.rows + anchor.over) * depth * 2
     over = (anchor.column,) if isinstance(anchor, Rows) else getattr(anchor, "over", ())
-    inner = _operations([*anchor.operands, *(store.expr for store in kernel.input_stores)])
+    merged = [*anchor.operands, *(kernel.statistics.anchor.operands if kernel.statistics else ())]
+    inner = _operations([*merged, *(store.expr for store in kernel.input_stores)])
     outer = _operations(store.expr for store in kernel.stores) - inner
-    merges = sum(x.dtype.is_float for x in anchor.operands) if over else 0
+    merges = sum(x.dtype.is_float for x in merged) if over else 0
     is_double = any(x.dtype is DataType.DOUBLE for x in scalar.walk(kernel.exprs))
     flops = extent(anchor.axes) * (extent(over) * (len(inner) + merges) + len(outer))
     return DataType.DOUBLE if is_double else DataType.FLOAT, flops
