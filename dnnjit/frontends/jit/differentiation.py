@@ -31,7 +31,7 @@ def _variable(trace: Trace, leaf: Any) -> Traced | None:
     if leaf is None:
         return None
     if isinstance(leaf, float | np.floating):
-        leaf = Traced(trace, trace.graph.identity(leaf, compute_data_type="float64").set_data_type("float64"))
+        leaf = Traced(trace, trace.graph.identity(float(leaf), compute_data_type="float64").set_data_type("float64"))
         trace.bare.add(leaf._tensor)
     x: Traced | None = trace.call("alias", leaf) if isinstance(leaf, Traced) or is_array(leaf) else None
     if x is None or not x.dtype.is_float:

@@ -103,8 +103,8 @@ def extrapolated(measure: Measure, point: Point) -> tuple[list[Formula], set[int
     ]
     if len(free) > 1:
         other = tuple(free[at][1] if at in free else x for at, x in enumerate(point))
-        if (found := measure(other)) and found[0] == known[0]:
-            formulas = [each._replace(is_product=each.at(other) != size) for each, size in zip(formulas, found[1])]
-        if not found or found[0] != known[0] or [each.at(other) for each in formulas] != list(found[1]):
+        if (joint := measure(other)) and joint[0] == known[0]:
+            formulas = [each._replace(is_product=each.at(other) != size) for each, size in zip(formulas, joint[1])]
+        if not joint or joint[0] != known[0] or [each.at(other) for each in formulas] != list(joint[1]):
             return [Formula(size, ()) for size in known[1]], everything
     return formulas, everything - free.keys()

@@ -55,7 +55,7 @@ class Recording:
             trace.is_open = False
         if not results:
             raise GraphError(f"{graph.get_name()!r} returns no array computed from its arguments")
-        self.captured = [array for _, array in trace.captured.values()]
+        self.captured: list[Any] = [array for _, array in trace.captured.values()]
         self.captured_tensors = list(filter(is_torch, self.captured))
         inputs += [x for x, _ in trace.captured.values()]
         seeds = list(map(Result, seeded(graph) if is_for_torch else ()))
