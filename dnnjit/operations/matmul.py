@@ -61,9 +61,11 @@ def _gradient(node: Backward) -> list[Any]:
         return node.g.reshape(x).set_dim([math.prod(rows), cols])
 
     (a, b), dy = node.inputs, node.loss
-    # Weights that every sample shares get one long product, and not a short one for each sample.
-    left, right = map(as_rows, (a, dy)) if len(a.get_dim()) > len(b.get_dim()) == 2 else (a, dy)
-    return [node.g.matmul(dy, transposed(b)), node.g.matmul(transposed(left), right)]
+    da = node.g.matmul(dy, transposed(b))
+    if len(b.get_dim()) > 2:
+        return [da, node.g.matmul(transposed(a), dy)]
+    # Weights that all samples share get one long product, over rows whose number varies.
+    return [da, node.g._add("matmul", [transposed(as_rows(a)), as_rows(dy)], {}, features="mn")]
 
 
 class Products(Entries[T]):

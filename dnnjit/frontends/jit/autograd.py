@@ -31,6 +31,11 @@ def present(tensors: Sequence[Any]) -> list[Any]:
     return [x for x in tensors if x is not None]
 
 
+def _plain(loss: Any) -> Any:
+    """A collective's gradient may still be on its way."""
+    return (loss.trigger_wait() if hasattr(loss, "trigger_wait") else loss).resolve_neg()
+
+
 class Direct(NamedTuple):
     """Runs a program's passes at once."""
 
@@ -50,7 +55,7 @@ class Direct(NamedTuple):
         return self._run(self.program.forward(wanted) if any(wanted) else self.program, arrays)
 
     def backward(self, wanted: Wanted, arrays: Sequence[Any], saved: Sequence[Any], losses: Sequence[Any]) -> list[Any]:
-        losses = [x if x is None else x.resolve_neg() for x in losses]
+        losses = [x if x is None else _plain(x) for x in losses]
         if torch.is_grad_enabled():  # create_graph=True
             program = self.program.backward(wanted, None, strides_of(losses))
             return applied(self._replace(program=program), [*arrays, *present(losses)])

@@ -1,6 +1,6 @@
 """A @jit function inside torch.compile. Each pass is one opaque operator, which every backend can run.
 
-TorchDynamo follows `call` and `made` alone. The other functions run as plain Python: while it traces, on fake tensors, or later.
+TorchDynamo follows `call` and `made` alone. The rest runs as plain Python: on fake tensors meanwhile, or later.
 """
 
 from __future__ import annotations

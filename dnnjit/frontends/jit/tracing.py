@@ -17,6 +17,7 @@ from dnnjit._dtypes import DataType, to_data_type
 from dnnjit._errors import GraphError
 from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.jit.closures import with_arrays_replaced
+from dnnjit.frontends.jit.indexing import indexed
 from dnnjit.frontends.shared import positions
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.frontends.shared.composer import Composer
@@ -25,7 +26,7 @@ from dnnjit.graph.inference import own_types
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATION_NAMES, OPERATIONS
 
-_SUMS = ("reduction", "genstats")
+_SUMS = ("reduction", "genstats", "cumsum")
 _ATTENTION = ("attention", "sdpa", "sdpa_backward")
 # A graph takes a tensor for each of these results. Here True asks for it, and it follows the others.
 _EXTRA_RESULTS = {
@@ -191,6 +192,8 @@ class Trace(Composer):
         elif not common.is_float and (operation.is_matrix_product or node.op in _SUMS or mode == "GEN_INDEX"):
             first = compute
         held = promoted(x.get_data_type() for x in present) if operation.is_view else promoted([compute, node.compute])
+        if operation.keeps_type and (source := node.inputs[0]) in self._eager and source:
+            first, held = self._eager[source], source.get_data_type()
         for at, tensor in enumerate(node.outputs):
             if tensor and tensor in own:
                 self._eager[tensor] = promoted([own[tensor], compute]) if own[tensor].is_float else own[tensor]
@@ -225,11 +228,14 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Traced]:
     return method
 
 
-def _logical(name: str) -> Callable[..., Traced]:
-    def method(self: Traced, *others: object) -> Traced:
-        if self.dtype is not DataType.BOOLEAN:
-            raise GraphError(f"&, |, ^ and ~ take the results of comparisons, not {self.dtype.value}")
-        return _operator(name)(self, *others)
+def _bitwise(on_truths: str, on_integers: str) -> Callable[..., Traced]:
+    def method(self: Traced, other: object) -> Traced:
+        if self.dtype.is_float or (isinstance(other, Traced) and other.dtype.is_float) or isinstance(other, float):
+            raise GraphError("&, |, ^ and ~ take integers and the results of comparisons, not floats")
+        are_truths = self.dtype is DataType.BOOLEAN and not (
+            isinstance(other, Traced) and other.dtype is not self.dtype
+        )
+        return self._call(on_truths if are_truths else on_integers, self, other)
 
     return method
 
@@ -301,22 +307,44 @@ class Traced:
         return self.permute(range(self.ndim)[::-1])
 
     def __getitem__(self, index: Any) -> Traced:
-        """NumPy's basic indexing: integers, slices, None and the ellipsis. In a score function, positions too."""
-        parts, dims = list(index if isinstance(index, tuple) else [index]), self.shape
-        if any(isinstance(part, Traced) for part in parts):
+        """As NumPy's, with integers, slices, None, the ellipsis and integer arrays. In a score function, positions."""
+        parts = list(index if isinstance(index, tuple) else [index])
+        if SCORING.get() and any(isinstance(part, Traced) for part in parts):
             return self._pick(self, parts)
-        if not all(
-            x is None or x is ... or (isinstance(x, slice | numbers.Integral) and not isinstance(x, bool))
-            for x in parts
-        ):
-            raise GraphError(f"under @jit an index takes integers, slices, None and ..., not {index!r}")
-        shape = np.broadcast_to(0, dims)[tuple(parts)].shape  # NumPy checks the bounds
-        parts = [part for part in parts if part is not None]
-        if ... in parts:
-            parts[(at := parts.index(...)) : at + 1] = [slice(None)] * (len(dims) - len(parts) + 1)
-        slices = [part if isinstance(part, slice) else slice(part, part + 1 or None) for part in parts]
-        result = self._call("slice", self, slices)
-        return result if result.shape == shape else result.reshape(shape)
+        if wrong := [part for part in parts if isinstance(part, list | tuple)]:
+            raise GraphError(f"under @jit an index takes no {type(wrong[0]).__name__}: make it an array")
+        return self._call("composed", indexed, self, parts)
+
+    def _along(self, axis: int | None) -> tuple[Traced, int]:
+        """As in NumPy, no axis means that of the flattened array."""
+        return (self.reshape(-1), 0) if axis is None else (self, self._axes([axis])[0])
+
+    def take(self, indices: Any, axis: int | None = None) -> Traced:
+        x, axis = self._along(axis)
+        return x[(*[slice(None)] * axis, indices)]
+
+    def cumsum(self, axis: int | None = None) -> Traced:
+        return self._call("cumsum", *self._along(axis))
+
+    def argsort(self, axis: int | None = -1) -> Traced:
+        """Stable, with NaN last."""
+        return self._call("sort", *self._along(axis))[1]
+
+    def _place_of(self, operation: str, axis: int | None, keepdims: bool) -> Traced:
+        x, along = self._along(axis)
+        found = self._call(operation, x, along)
+        if keepdims:
+            return found.reshape([1] * self.ndim) if axis is None else found
+        return found.reshape([size for at, size in enumerate(x.shape) if at != along])
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Traced:
+        return self._place_of("argmax", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Traced:
+        return self._place_of("argmin", axis, keepdims)
+
+    def clip(self, min: Any = None, max: Any = None) -> Traced:
+        return self._call("clamped", self, min, max)
 
     def _pick(self, table: object, parts: Sequence[Any]) -> Traced:
         if SCORING.get() is None or not all(isinstance(x, Traced | numbers.Integral) for x in parts):
@@ -333,7 +361,8 @@ class Traced:
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise GraphError(
-            "under @jit, an array has no contents for NumPy to work on: use dnnjit.ops" + _TABLES * bool(SCORING.get())
+            "under @jit, an array has no contents for NumPy to work on: use dnnjit.ops"
+            + (_TABLES if SCORING.get() else ", such as ops.take to index an array that is no argument")
         )
 
     def _divided(self, a: object, b: object) -> Traced:
@@ -346,7 +375,12 @@ class Traced:
     def __rtruediv__(self, other: object) -> Traced:
         return self._divided(other, self)
 
-    to = astype
+    def __invert__(self) -> Traced:
+        if self.dtype is DataType.BOOLEAN:
+            return self._call("logical_not", self)
+        return self ^ (-1 if self.dtype.least else self.dtype.greatest)
+
+    to, prod = astype, _reduction("MUL")
     sum, mean, max, min = _reduction("ADD"), _reduction("AVG"), _reduction("MAX"), _reduction("MIN")
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -356,8 +390,9 @@ class Traced:
     __floordiv__, __rfloordiv__ = _dividing(positions.floor_quotient), _dividing(positions.floor_quotient, True)
     __mod__, __rmod__ = _dividing(positions.remainder), _dividing(positions.remainder, True)
     __neg__, __abs__ = _operator("neg"), _operator("abs")
-    __and__, __or__, __invert__ = _logical("logical_and"), _logical("logical_or"), _logical("logical_not")
-    __rand__, __ror__, __xor__ = __and__, __or__, _logical("cmp_neq")
+    __and__, __or__ = _bitwise("logical_and", "bitwise_and"), _bitwise("logical_or", "bitwise_or")
+    __xor__ = _bitwise("cmp_neq", "bitwise_xor")
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __lt__, __le__, __gt__, __ge__ = _operator("cmp_lt"), _operator("cmp_le"), _operator("cmp_gt"), _operator("cmp_ge")
     __eq__, __ne__ = _operator("cmp_eq"), _operator("cmp_neq")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]

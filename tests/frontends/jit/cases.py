@@ -9,6 +9,7 @@ from dnnjit import ops
 
 torch = pytest.importorskip("torch", reason="torch's autograd is the reference")
 F = torch.nn.functional
+ROWS = torch.tensor([[2, -1], [2, 0]])
 
 
 class Case(NamedTuple):
@@ -54,6 +55,11 @@ CASES = {
         lambda x: ops.concatenate([x[1:, ::2].T, abs(x[:3].max(1, keepdims=True))], 1),
         lambda x: torch.cat([x[1:, ::2].T, x[:3].amax(1, keepdim=True).abs()], 1),
         [(4, 5)],
+    ),
+    "rows": Case(
+        lambda x, y: x[y.argmax(1)].cumsum(0) * x[ROWS, 1:].sum() + ops.topk(y, 2)[0].sum(1, keepdims=True),
+        lambda x, y: x[y.argmax(1)].cumsum(0) * x[ROWS, 1:].sum() + y.topk(2)[0].sum(1, keepdim=True),
+        [(4, 3), (7, 4)],
     ),
     "steps": Case(
         lambda x: x * x.astype("int32") + ops.where(x > 0, x, 0.5) + x % 0.75,

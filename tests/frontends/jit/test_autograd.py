@@ -29,6 +29,19 @@ def test_no_product_is_computed_twice_and_no_gradient_that_is_not_wanted():
     assert sum(products) == first + 2 * second
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["layers", "norm"])
+def test_a_third_batch_and_length_compile_nothing(name):
+    ours, theirs, ((*_, features), *weights) = CASES[name]
+    function, sources = dnnjit.jit(ours), []
+    for rows in [(2, 3), (3, 7), (5, 2)]:
+        inputs = normal((*rows, features), *weights)
+        with dnnjit.profile() as report:
+            assert_near(results_and_gradients(function, inputs), expected_of(theirs, inputs))
+        sources.append({source for _, _, source in report._rows})
+    assert sources[2] <= sources[1]
+
+
 def test_a_norms_backward_pass_is_one_kernel():
     ours, theirs, shapes = CASES["norm"]
     inputs = normal(*shapes)

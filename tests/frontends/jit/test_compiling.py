@@ -28,12 +28,12 @@ def check(fast, reference, inputs):
     assert_near(results_and_gradients(fast, inputs), expected_of(reference, inputs))
 
 
-@pytest.mark.parametrize("backend", sampled(BACKENDS, ["dnnjit"]))
+@pytest.mark.parametrize("backend", sampled(BACKENDS, ["aot_eager"]))
 def test_one_graph_serves_every_size_with_gradients(backend):
     ours, theirs, _ = CASES["layers"]
     layers = dnnjit.jit(ours)
     fast = compiled(lambda x, *weights: layers(x, *weights).sum(1), backend)
-    for at, rows in enumerate([(2, 3), (3, 7), (5, 2)] if backend != "dnnjit" else [(2, 3)]):
+    for at, rows in enumerate([(2, 3), (3, 7), (5, 2)]):
         with torch._dynamo.config.patch(error_on_recompile=at == 2):
             check(fast, lambda *x: theirs(*x).sum(1), normal((*rows, 4), (4, 6), (6,), (6, 5)))
 
