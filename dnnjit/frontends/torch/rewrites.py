@@ -47,8 +47,9 @@ _max_pool_backward_from_input = define_operator(
 
 
 def keep_layers_whole(module: GraphModule) -> None:
-    """Channels last, torch follows global pooling's mean with as_strided, which would cut the graph in two."""
-    for rank, pooling in ((2, functional.adaptive_avg_pool2d), (3, functional.adaptive_avg_pool3d)):
+    """Channels last, torch follows global pooling's mean with as_strided, which hides the reduction's layout."""
+    for rank in (1, 2, 3):
+        pooling = getattr(functional, f"adaptive_avg_pool{rank}d")
         for node in module.graph.find_nodes(op="call_function", target=pooling):
             if len(node.args) == 2 and node.args[1] in (1, (1,) * rank, [1] * rank):
                 node.target, node.args = torch.mean, (node.args[0], list(range(-rank, 0)), True)

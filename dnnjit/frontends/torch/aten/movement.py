@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from typing import Any
 
 from dnnjit._dtypes import DataType, to_data_type
-from dnnjit.frontends.shared import positions
+from dnnjit.frontends.shared import layers, positions
 from dnnjit.frontends.shared.composer import Ints, keeping
 from dnnjit.frontends.torch.naming import bounds
 from dnnjit.frontends.torch.sizes import Varying
@@ -87,7 +88,7 @@ def _diagonal_scatter(t: Translation, x: Tensor, part: Tensor, offset: int, firs
     *batch, length = part.get_dim()
     part = t.pad(part, pre_padding=0, post_padding=[*[0] * len(batch), dims[along] - length])
     order = [*others, along, first + second - along]
-    part = t.transpose(t.reshaped(part, [*batch, dims[along], 1]), [order.index(axis) for axis in range(len(dims))])
+    part = _unsorted(t, t.reshaped(part, [*batch, dims[along], 1]), order)
     return t.where(g.cmp_eq(g.sub(columns, rows), t.operand(offset)).set_data_type(DataType.BOOLEAN), part, x)
 
 
@@ -107,20 +108,51 @@ def _unfold(t: Translation, x: Tensor, axis: int, size: int, step: int) -> Tenso
     return t.reshaped(_moved_last(t, _windows(t, x, axis, t.result.dims[axis], step, size), axis + 1), t.result.dims)
 
 
+class _Memory:
+    """A tensor's elements as they lie in eager code's memory, and a strided view of them."""
+
+    def __init__(self, t: Translation, x: Tensor, dims: Ints, strides: Ints, offset: int | None) -> None:
+        source = t.node.args[0]
+        shaped, self.count, self.start = t.sizes[source], math.prod(x.get_dim()), offset or 0
+        if offset is not None and (source.op != "call_function" or source.meta["val"]._is_view()):
+            refuse("its input's place in memory may change")
+        self.axes = sorted((axis for axis, size in enumerate(dims) if size > 1), key=lambda axis: -strides[axis])
+        # How far each of those axes reaches, together with those inside it.
+        self.spans = [*itertools.accumulate(((dims[a] - 1) * strides[a] for a in self.axes[::-1]), initial=1)][::-1]
+        if not layouts.is_packed(shaped.dims, shaped.strides) or self.start + self.spans[0] > self.count:
+            refuse("it may reach memory that is not its input's")
+        self.order = layouts.order_of(shaped.dims, shaped.strides) or [0]
+        self.elements = t.reshaped(t.transpose(x, self.order), [self.count])
+
+
+def _unsorted(t: Translation, x: Tensor, order: Ints) -> Any:
+    return t.transpose(x, [order.index(axis) for axis in sorted(order)])
+
+
 @rule("as_strided", integers=True)
 def _as_strided(t: Translation, x: Tensor, dims: Ints, strides: Ints, offset: int | None) -> Tensor:
-    """It reads memory, which is known only as far as it holds x's own elements."""
-    source = t.node.args[0]
-    shaped, count = t.sizes[source], math.prod(x.get_dim())
-    if offset is not None and (source.op != "call_function" or source.meta["val"]._is_view()):
-        refuse("its input's place in memory may change")
-    span = 1 + sum((size - 1) * stride for size, stride in zip(dims, strides))
-    if not layouts.is_packed(shaped.dims, shaped.strides) or (offset or 0) + span > count:
-        refuse("it may read memory that is not its input's")
-    x = t.transpose(x, layouts.order_of(shaped.dims, shaped.strides) or [0])
-    x = t.sliced(t.reshaped(x, [count]), 0, offset, None)
-    order = sorted(range(len(dims)), key=lambda axis: -strides[axis])
-    for at, axis in enumerate(order):
-        span -= (dims[axis] - 1) * strides[axis]
-        x = _windows(t, x, at, dims[axis], strides[axis], span)
-    return t.reshaped(t.transpose(x, [*map(order.index, range(len(dims))), len(dims)]), dims)
+    memory = _Memory(t, x, dims, strides, offset)
+    x = t.sliced(memory.elements, 0, memory.start, None if memory.axes else memory.start + 1)
+    for at, axis in enumerate(memory.axes):
+        x = _windows(t, x, at, dims[axis], strides[axis], memory.spans[at + 1])
+    return t.reshaped(_unsorted(t, x, [*memory.axes, len(dims)]), dims)
+
+
+@rule("as_strided_scatter", integers=True)
+def _as_strided_scatter(t: Translation, x: Tensor, part: Tensor, dims: Ints, strides: Ints, offset: int | None) -> Any:
+    memory = _Memory(t, x, dims, strides, offset)
+    sizes = [dims[axis] for axis in memory.axes]
+    if any(strides[axis] < span for axis, span in zip(memory.axes, memory.spans[1:])):
+        refuse("its elements may overlap")
+
+    def spread(y: Tensor) -> Tensor:
+        for at, axis in reversed(list(enumerate(memory.axes))):
+            y = layers.padded(t, y, {at + 1: (0, strides[axis] - y.get_dim()[-1])}, 0)
+            y = t.reshaped(y, [*sizes[:at], sizes[at] * strides[axis]])
+        return layers.padded(t, y, {0: (memory.start, memory.count - memory.start - y.get_dim()[0])}, 0)
+
+    others = [axis for axis in range(len(part.get_dim())) if axis not in memory.axes]
+    elements = spread(t.reshaped(t.transpose(part, [*memory.axes, *others]), [*sizes, 1]))
+    if math.prod(dims) < memory.count:
+        elements = t.where(spread(t.broadcast(1, [*sizes, 1])), elements, memory.elements)
+    return _unsorted(t, t.reshaped(elements, [x.get_dim()[axis] for axis in memory.order]), memory.order)
