@@ -20,7 +20,7 @@ from dnnjit.operations import OPERATIONS, Operations
 from dnnjit.operations.entry import Attrs, Options
 from dnnjit.runtime.arrays import describe
 
-MAX_NODES = 10_000
+MAX_NODES = 50_000  # an optimiser's step takes about 25 for each of a model's parameters
 
 
 class Builder(Operations[Tensor]):

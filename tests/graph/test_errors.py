@@ -91,9 +91,9 @@ def test_a_graph_needs_an_output():
 def test_the_limit_on_nodes():
     g = dnnjit.Graph()
     x = g.tensor([2])
-    for _ in range(10_000):
+    for _ in range(50_000):
         g.neg(x)
-    with pytest.raises(GraphError, match="10,000 nodes"):
+    with pytest.raises(GraphError, match="50,000 nodes"):
         g.neg(x)
 
 

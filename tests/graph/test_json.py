@@ -199,7 +199,7 @@ def test_drift_gives_the_same_graph():
         ("tensors 0 data_type", "fp8_e4m3", NotSupportedError, "tensor 0: 'data_type' is 'fp8_e4m3'"),
         ("tensors 0 dims", [1] * 9, GraphError, "the limit is 8"),
         ("tensors 0 value", 1.0, GraphError, "must have one element"),
-        ("nodes", [{}] * 10_001, GraphError, "10,001 nodes; the limit is 10,000"),
+        ("nodes", [{}] * 50_001, GraphError, "50,001 nodes; the limit is 50,000"),
     ],
 )
 def test_bad_graphs_name_the_cause(path, value, error, message):

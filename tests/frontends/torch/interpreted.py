@@ -11,11 +11,12 @@ from tests.frontends.torch.helpers import torch
 
 # isort: split
 import dnnjit
-from dnnjit import reference
 from dnnjit.frontends.torch.partition import Partition, Piece
 from dnnjit.frontends.torch.region import run_in_torch
 from dnnjit.frontends.torch.sizes import Formulas
 from dnnjit.frontends.torch.translation import Translation
+from dnnjit.reference._evaluate import walk
+from dnnjit.reference._interval import Interval
 
 
 class Tally:
@@ -28,6 +29,11 @@ def _numbers(x):
     return (x.double() if x.is_floating_point() else x.long()).numpy().reshape(x.shape or 1)
 
 
+def _without_bounds(node, dtype, results):
+    """A whole model's would grow until they allowed anything."""
+    return [Interval.exactly(results[0].value)]
+
+
 def _evaluate(piece, values, sizes):
     translation = Translation(dnnjit.Graph("", torch.float32), sizes)
     given = {translation.add_input(node, values[node].stride()): _numbers(values[node]) for node in piece.inputs}
@@ -37,7 +43,7 @@ def _evaluate(piece, values, sizes):
     given |= translation.numbers
     resolved = translation.graph._resolved()
     position = {tensor: at for at, tensor in enumerate(resolved.tensors)}
-    results = reference.evaluate(resolved.spec, {position[x]: given[x] for x in given if x in position})
+    results = walk(resolved.spec, {position[x]: given[x] for x in given if x in position}, 1, _without_bounds)
     for node, tensor in made.items():
         shaped, numbers = sizes[node], torch.from_numpy(np.array(results[position[tensor]].value))
         values[node] = torch.empty_strided(shaped.dims, tensor.get_stride()[: len(shaped.dims)], dtype=shaped.dtype)

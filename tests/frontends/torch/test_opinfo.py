@@ -122,6 +122,10 @@ def through(backend):
     return wrap
 
 
+def in_float64(function):
+    return lambda *tensors: function(*(x.double() if x.is_floating_point() else x for x in tensors))
+
+
 def difference(actual, expected, dtype):
     tolerance = max(TOLERANCES.get(expected.dtype, 0), TOLERANCES.get(dtype, 0)) * expected.is_floating_point()
     if expected.is_complex():
@@ -136,7 +140,7 @@ def difference(actual, expected, dtype):
 
 
 def faults(calls, dtype, is_compiled):
-    """What is wrong with dnnjit and not with torch's own tracing, and whether dnnjit takes any of the work."""
+    """What differs from eager code, in this type and in float64, unless torch's own tracing differs too."""
     expected = outcomes(calls, lambda function: function)
     with contextlib.nullcontext() if is_compiled else interpreting() as tally:
         try:
@@ -153,11 +157,17 @@ def faults(calls, dtype, is_compiled):
         return [], tally
     if isinstance(actual, Exception):
         return [f"{type(actual).__name__}: {str(actual)[:400]}"], tally
+    try:
+        exact = outcomes(calls, in_float64)
+    except RuntimeError:
+        exact = expected
     return [
         f"result {at} of {call.label}: {text}"
-        for call, *all_three in zip(calls, actual, traced, expected)
-        for at, (ours, theirs, eager) in enumerate(zip(*all_three))
-        if (text := difference(ours, eager, dtype)) and not difference(theirs, eager, dtype)
+        for call, *results in zip(calls, actual, traced, expected, exact)
+        for at, (ours, theirs, eager, truth) in enumerate(zip(*results))
+        if (text := difference(ours, eager, dtype))
+        and difference(ours, truth.to(eager.dtype), dtype)
+        and not difference(theirs, eager, dtype)
     ], tally
 
 

@@ -8,7 +8,7 @@ from tests.sweeps import slow
 optim = torch.optim
 OPTIMIZERS = {
     "AdamW": lambda weights, **form: optim.AdamW(weights, 0.1, weight_decay=0.2, **form),
-    "AMSGrad": lambda weights, **form: optim.Adam(weights, torch.tensor(0.1), weight_decay=0.2, amsgrad=True, **form),
+    "AMSGrad": lambda weights, **form: optim.Adam(weights, 0.1, weight_decay=0.2, amsgrad=True, **form),
     "SGD": lambda weights, **form: optim.SGD(weights, 0.1, 0.9, weight_decay=0.2, nesterov=True, **form),
     "RMSprop": lambda weights, **form: optim.RMSprop(weights, momentum=0.5, centered=True, **form),
     **{name: getattr(optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop", "ASGD")},
@@ -35,5 +35,4 @@ def test_steps_follow_eager_code_in_place(name, foreach):
         for x, y in zip(ours, exact):
             assert_close(x, y, 1e-4)
     assert addresses == [x.data_ptr() for x in ours]
-    if name == "AdamW":
-        assert "aten::copy_" not in {event.name for event in profile.events()}
+    assert not {event.name for event in profile.events() if event.name.startswith("aten::")}

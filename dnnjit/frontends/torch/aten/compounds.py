@@ -1,4 +1,4 @@
-"""Decompositions that torch lacks, written in its own operators."""
+"""Decompositions that torch lacks, and those of its own that hold only in some cases."""
 
 from __future__ import annotations
 
@@ -49,7 +49,15 @@ def _weight_norm(v: Any, g: Any, axis: int = 0) -> tuple[Any, Any]:
     return (v * (g / norms)).to(v.dtype), norms
 
 
+def _spaced(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Integers would show each difference in rounding."""
+    is_float = (keywords.get("dtype") or torch.float32).is_floating_point
+    return decomposition_table[operator](*arguments, **keywords) if is_float else NotImplemented
+
+
+_SPACED = [x for x in decomposition_table if getattr(x, "overloadpacket", None) in (aten.linspace, aten.logspace)]
 COMPOUNDS = _foreach_operators() | {
+    **{operator: functools.partial(_spaced, operator) for operator in _SPACED},
     aten._weight_norm_interface.default: _weight_norm,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
 }
