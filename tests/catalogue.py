@@ -296,6 +296,25 @@ def ordering(g, new):
     return g.argmax(x), g.argmin(x, 1), *g.topk(x, 3, 1), *g.sort(x)
 
 
+@graph
+def resizing(g, new):
+    x = new(2, 5, 6, 7)
+    yield from (g.resize(x, [11, 4], "cubic"), g.resize(x, scale=[2.6]))
+    yield g.resize_backward(x, [4, 9], "linear", align_corners=True)
+
+
+@graph
+def edges(g, new):
+    x, sides = new(2, 5, 6, 13), {"pre_padding": [0, 1, 2, 1], "post_padding": [0, 0, 1, 9]}
+    yield g.conv_fprop(g.pad_edges(x, [0, 0, 1, 2]), new(3, 5, 3, 3))
+    yield from (g.pad_edges(x, mode="circular", **sides), g.pad_edges_backward(x, mode="replicate", **sides))
+
+
+@graph
+def dropout(g, new):
+    yield g.relu(g.dropout(new(3, 5, 37), 0.3, new(1, dtype=DataType.INT64), 2**40))
+
+
 def conversions(g):
     """Every type to every other. Gives the awkward numbers that the inputs should hold."""
     types = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]

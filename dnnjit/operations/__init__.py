@@ -2,8 +2,11 @@
 
 from dnnjit.operations.attention.entries import Attention
 from dnnjit.operations.convolution import Convolutions
+from dnnjit.operations.dropout import Dropout
 from dnnjit.operations.entry import OPERATIONS, T
+from dnnjit.operations.indexing.edges import Edges
 from dnnjit.operations.indexing.ordering import Ordering
+from dnnjit.operations.indexing.resizing import Resizing
 from dnnjit.operations.indexing.selections import Selections
 from dnnjit.operations.matmul import Products
 from dnnjit.operations.normalization import Normalizations
@@ -20,6 +23,8 @@ __all__ = ["OPERATIONS", "OPERATION_NAMES", "Operations"]
 class Operations(
     Attention[T],
     Convolutions[T],
+    Dropout[T],
+    Edges[T],
     Products[T],
     Normalizations[T],
     Ordering[T],
@@ -27,6 +32,7 @@ class Operations(
     Pooling[T],
     Prelu[T],
     Reductions[T],
+    Resizing[T],
     Selections[T],
     Softmax[T],
     Views[T],

@@ -14,11 +14,14 @@ _Definition = TypeVar("_Definition", bound=Callable[..., Any])
 
 # Each takes a Call and then the node's inputs, and gives an Interval or a tuple of them.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+# These take their operands as they are, since no compute type may round what they move, compare or count with.
+UNCONVERTED: set[str] = set()
 
 
-def defines(*names: str) -> Callable[[_Definition], _Definition]:
+def defines(*names: str, converts: bool = True) -> Callable[[_Definition], _Definition]:
     def enter(definition: _Definition) -> _Definition:
         OPERATIONS.update(dict.fromkeys(names, definition))
+        UNCONVERTED.update(() if converts else names)
         return definition
 
     return enter

@@ -10,8 +10,18 @@ from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, NodeSpec, Role, TensorSpec
-from dnnjit.reference import _attention, _contraction, _indexing, _movement, _normalization, _pooling, _softmax  # noqa: F401
-from dnnjit.reference._call import OPERATIONS, Call
+from dnnjit.reference import (  # noqa: F401  (these fill OPERATIONS)
+    _attention,
+    _contraction,
+    _dropout,
+    _indexing,
+    _movement,
+    _normalization,
+    _pooling,
+    _resizing,
+    _softmax,
+)
+from dnnjit.reference._call import OPERATIONS, UNCONVERTED, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval
 from dnnjit.reference._rounding import convert, round_to, settle
@@ -55,8 +65,8 @@ def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Int
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
         tuple(tensors[i].dtype for i in node.outputs if i is not None),
     )
-    if OPERATIONS[node.op].__module__ == _indexing.__name__:  # no compute type may round what they move or compare
-        made = OPERATIONS[node.op](call, *(values[i] for i in node.inputs if i is not None))
+    if node.op in UNCONVERTED:
+        made = OPERATIONS[node.op](call, *(None if i is None else values[i] for i in node.inputs))
         pairs = zip(node.outputs, made if isinstance(made, tuple) else (made,))
         return {i: convert(y, tensors[i].dtype) for i, y in pairs if i is not None}
     whole = _INDEX_PORTS.get(node.op, ())

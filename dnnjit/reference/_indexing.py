@@ -35,14 +35,14 @@ def _add_exactly(*terms: Interval) -> bool:
 
 
 def _reader(name: str, by_element: bool) -> None:
-    @defines(name)
+    @defines(name, converts=False)
     def read(call: Call, x: Interval, *indices: Interval) -> Interval:
         places, is_valid, in_doubt = _selected(call, x, indices, by_element)
         return x.map(lambda end: np.where(is_valid, end.ravel()[places], 0)).forget(in_doubt)
 
 
 def _writer(name: str, by_element: bool, adds: bool) -> None:
-    @defines(name)
+    @defines(name, converts=False)
     def write(call: Call, x: Interval, source: Interval, *indices: Interval) -> Interval:
         places, is_valid, in_doubt = _selected(call, x, indices, by_element)
         used = tuple(map(slice, places.shape)) if by_element and source.value.ndim == places.ndim else ()
@@ -80,7 +80,7 @@ for _name, _by_element in (("scatter", True), ("put", False)):
     _writer(f"{_name}_add", _by_element, adds=True)
 
 
-@defines("cumsum")
+@defines("cumsum", converts=False)
 def cumsum(call: Call, x: Interval) -> Interval:
     axis, terms = call.attrs["axis"], convert(x, call.compute)
     turned = (slice(None),) * axis + (slice(None, None, -1 if call.attrs["reverse"] else 1),)
@@ -118,17 +118,17 @@ def _first(x: Interval, axis: int, count: int) -> Interval:
     return x.map(lambda end: np.take(end, np.arange(count), axis))
 
 
-@defines("argmin")
+@defines("argmin", converts=False)
 def argmin(call: Call, x: Interval) -> Interval:
     return _first(_order(x, call.attrs["axis"], nan_first=True), call.attrs["axis"], 1)
 
 
-@defines("argmax")
+@defines("argmax", converts=False)
 def argmax(call: Call, x: Interval) -> Interval:
     return argmin(call, _falling(x))
 
 
-@defines("sort", "topk")
+@defines("sort", "topk", converts=False)
 def sort(call: Call, x: Interval) -> tuple[Interval, Interval]:
     axis, is_falling = call.attrs["axis"], call.attrs.get("largest", call.attrs.get("descending"))
     values = x.map(lambda end: np.flip(np.sort(end, axis), axis) if is_falling else np.sort(end, axis))

@@ -143,6 +143,17 @@ CASES = {
     "argmin": lambda g, new: g.gather(x := new(*IMAGE), g.argmin(x, 1), 1),
     "topk": lambda g, new: g.topk(new(*IMAGE), 2)[0],
     "sort": lambda g, new: g.sort(new(*IMAGE), 1)[0],
+    **{
+        f"resize by {mode}": lambda g, new, mode=mode: g.resize(new(2, 3, 4), [5, 3], mode, scale=[1.7, 0])
+        for mode in ("nearest", "linear", "cubic")
+    },
+    **{
+        f"{mode} padding": lambda g, new, mode=mode: g.pad_edges(
+            new(3, 4), mode=mode, pre_padding=2, post_padding=[0, 3]
+        )
+        for mode in ("reflect", "replicate", "circular")
+    },
+    "dropout": lambda g, new: g.dropout(new(*IMAGE), 0.4, 5),
     "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
 }
 

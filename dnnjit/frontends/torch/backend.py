@@ -14,8 +14,10 @@ from dnnjit.frontends.torch import rewrites, tracing
 from dnnjit.frontends.torch.aten.decomposition import decompositions
 from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
-from dnnjit.frontends.torch.indexing import losses
+from dnnjit.frontends.torch.indexing import dropout, losses
 from dnnjit.frontends.torch.options import BackendOptions
+
+_DROPOUT = {torch.ops.aten.native_dropout.default: dropout.native_dropout}  # where autograd does not see it
 
 
 def backend(
@@ -46,7 +48,7 @@ def backend(
         bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),
         inference_compiler=inference,
         partition_fn=partition,
-        decompositions=decompositions(rewrites.decompositions() | forms.decompositions()),
+        decompositions=decompositions(rewrites.decompositions() | forms.decompositions() | _DROPOUT),
         keep_inference_input_mutations=True,
     )
     # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.

@@ -19,11 +19,12 @@ import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
 import dnnjit.frontends.torch.indexing.losses
 import dnnjit.frontends.torch.indexing.ordering
+import dnnjit.frontends.torch.indexing.resizing
 import dnnjit.frontends.torch.indexing.selections
-import dnnjit.frontends.torch.layers
-import dnnjit.frontends.torch.resizing  # noqa: F401  (these fill RULES)
+import dnnjit.frontends.torch.layers  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.torch.foreign import is_by_design
+from dnnjit.frontends.torch.indexing.dropout import dropout
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
 from dnnjit.graph.graph import Graph
@@ -36,6 +37,7 @@ _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _ATTENTIONS = (torch.ops.dnnjit.attention.default, torch.ops.higher_order.flex_attention)
 _FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 _FREE.add(aten._unsafe_view)
+_SEEDED = {torch.ops.dnnjit.attention.default: 4, dropout: 2}  # with the seed's place among the arguments
 _CHECKS = (aten._assert_tensor_metadata.default,)
 
 
@@ -61,8 +63,9 @@ def is_view(node: Node) -> bool:
 
 
 def _is_seed(node: Node) -> bool:
-    users = (user for user in node.users if user.target is torch.ops.dnnjit.attention.default)
-    return node.target is aten.randint.default and any(user.args[4] is node for user in users)
+    return node.target is aten.randint.default and any(
+        user.target in _SEEDED and user.args[_SEEDED[user.target]] is node for user in node.users
+    )
 
 
 def _gives_nothing(result: object) -> bool:

@@ -114,20 +114,6 @@ def _inference_batchnorm(x: Any, weight: Any, bias: Any, mean: Any, variance: An
     return y.to(x.dtype), x.new_zeros(0), x.new_zeros(0)
 
 
-def _dropout(x: Any, probability: float, is_training: bool | None) -> Any:
-    """torch draws eager's mask for a blank of x's layout. That needs nothing from dnnjit, so the graph stays whole."""
-    if getattr(x, "is_dnnjit_blank", False):
-        return NotImplemented
-    if is_training is False or probability == 0:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    if probability == 1:
-        return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    blank = torch.empty_strided(x.shape, torch.empty_like(x).stride(), dtype=x.dtype, device=x.device)
-    blank.is_dnnjit_blank = True
-    _, mask = aten.native_dropout(blank, probability, True)
-    return x * mask * (1 / (1 - probability)), mask
-
-
 def _widening_first(softmax: Callable[..., Any]) -> Callable[..., Any]:
     """GPUs fold a conversion from float16 into softmax. Apart, it gives the graph that the CPU traces."""
     return lambda x, axis, widens: softmax(x.float(), axis, False) if widens else NotImplemented
@@ -148,5 +134,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for backward in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         table[backward] = _narrowing_last(backward)
     table[aten._native_batch_norm_legit_no_training.default] = _inference_batchnorm
-    table[aten.native_dropout.default] = _dropout
     return table

@@ -17,9 +17,16 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch.utils._pytree import tree_leaves, tree_map
 
 from dnnjit.frontends.torch.attention import forms
+from dnnjit.frontends.torch.indexing.dropout import native_dropout
 
 aten, Key = torch.ops.aten, torch.DispatchKey
 
+INTERPOLATIONS = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest_exact" for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+    "upsample_bicubic2d": "cubic",
+}
 # Of the operators that autocast converts on GPUs alone, these go to 16 bits, and these to their widest operand's
 # type. The rest go to float32.
 _NARROWED = ("conv", "_cell", "attention", "addmv", "addr", "mv", "einsum", "chain_matmul", "linalg_multi_dot")
@@ -49,8 +56,9 @@ def _replaced(operator: Any, kernels: dict[Any, Callable[..., Any] | None]) -> I
         install(original)
 
 
-def _interpolation(operator: Any, x: Any, sizes: Any, factors: Any) -> Any:
-    return operator(x, upsample_compute_output_size(x.shape, sizes, factors), *(factors or ()))
+def _interpolation(operator: Any, x: Any, sizes: Any, *rest: Any) -> Any:
+    *align_corners, factors = rest
+    return operator(x, upsample_compute_output_size(x.shape, sizes, factors), *align_corners, *(factors or ()))
 
 
 def _interpolation_backward_like(dy: Any, _: Any, dims: Any, *__: Any, **___: Any) -> Any:
@@ -59,7 +67,7 @@ def _interpolation_backward_like(dy: Any, _: Any, dims: Any, *__: Any, **___: An
 
 def _keep_interpolation(stack: ExitStack) -> None:
     """Tracing would turn it into a gather, by index arithmetic that differs from eager's at some sizes."""
-    for name in (f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)):
+    for name in INTERPOLATIONS:
         packet, keys = getattr(aten, name), (Key.Autograd, Key.CompositeImplicitAutograd)
         stack.enter_context(_replaced(packet.default, dict.fromkeys(keys)))
         stack.enter_context(
@@ -130,6 +138,7 @@ def tracing(*, as_on_gpu: bool) -> Iterator[None]:
         attention = functools.partial(forms.scaled_dot_product_attention, as_on_gpu)
         keys = (Key.Autograd, Key.CompositeImplicitAutograd)
         stack.enter_context(_replaced(aten.scaled_dot_product_attention.default, dict.fromkeys(keys, attention)))
+        stack.enter_context(_replaced(aten.native_dropout.default, {Key.Autograd: native_dropout}))
         if as_on_gpu:
             _imitate_gpu(stack)
         yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
@@ -18,8 +18,13 @@ from dnnjit.operations.lowering import Lowering
 
 Coords: TypeAlias = Sequence[Index]
 Reader: TypeAlias = Callable[[Coords, DataType], Expr]
+_Item = TypeVar("_Item")
 
 _MOST_STEPS = 12  # of arithmetic that is followed back, to see if an index is only a position
+
+
+def with_item(items: Sequence[_Item], axis: int, item: _Item) -> tuple[_Item, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _defined(node: Lowering, expr: Expr) -> Expr:

@@ -15,16 +15,13 @@ from dnnjit.ir.scalar import Expr, select
 from dnnjit.operations.arguments import integers
 from dnnjit.operations.entry import Backward, Entries, Operation, Options, T
 from dnnjit.operations.indexing import lowering
+from dnnjit.operations.indexing.lowering import with_item
 from dnnjit.operations.json_form import attributes
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.shapes import Dims, Shapes
 
 INT32, INT64 = DataType.INT32, DataType.INT64
 _LONGEST = 2**30  # so that a position, and twice one, fit in 32 bits
-
-
-def _with(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _axis(node: Shapes) -> int:
@@ -44,7 +41,7 @@ def _same_shape(node: Shapes) -> list[Dims]:
 
 def _lower_cumsum(node: Lowering) -> None:
     (x,), (y,), axis = node.inputs, node.outputs, node.attrs["axis"]
-    at = _with(y.coords, axis, y.dims[axis] - 1 - y.coords[axis]) if node.attrs["reverse"] else y.coords
+    at = with_item(y.coords, axis, y.dims[axis] - 1 - y.coords[axis]) if node.attrs["reverse"] else y.coords
     anchor = Scan(y.axes, y.axes[axis], y.dims[axis], (node.read(x, at), scalar.zero(node.compute)), node.compute)
     node.copy(y, *node.stage(y.dims, y.order, [Part(anchor, at)]))
 
@@ -75,7 +72,7 @@ def _topk_shape(node: Shapes) -> list[Dims]:
     if not 1 <= k <= x[axis]:
         node.fail(f"k must be from 1 to the size of axis {axis} of {node.show(0)}, not {k}")
     node.sizes.fix(count := node.sizes.new(k))
-    return [_with(x, axis, count)] * 2
+    return [with_item(x, axis, count)] * 2
 
 
 def _key(x: Expr) -> Expr:
@@ -98,7 +95,7 @@ def _lower_sort(node: Lowering) -> None:
 
     def value(at: Sequence[Index]) -> Expr:
         origin = lowering.stored(origins, place(at), x.dims[axis])
-        return lowering.picked(node, x, _with(at, axis, origin.index), x.dtype)
+        return lowering.picked(node, x, with_item(at, axis, origin.index), x.dtype)
 
     node.define(indices, lambda at: node.read(origins, place(at), INT32))
     node.define(values, value)
@@ -118,7 +115,7 @@ def _number(given: int, what: str = "axis") -> int:
 _extreme = partial(
     Operation,
     "x -> index:int64",
-    lambda node: [_with(node.inputs[0], _axis(node), 1)],
+    lambda node: [with_item(node.inputs[0], _axis(node), 1)],
     _lower_extreme,
     lambda node: [],
     attributes(axis=int),

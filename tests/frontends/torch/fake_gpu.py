@@ -117,7 +117,7 @@ if __name__ == "__main__":
         check(models.resnet50, is_training, torch.float16, build=lambda: batchnorm_by(torch.miopen_batch_norm))
         check(lambda: models.resnet((1, 1), bottleneck=True, width=8), is_training, torch.bfloat16)
         for chosen in [(None,), (torch.float16,), (torch.bfloat16,), (None, torch.bfloat16)]:
-            check(Mixed, is_training, *chosen, left=["aten.native_dropout.default"] * is_training)
+            check(Mixed, is_training, *chosen)
         for attend in ATTENTIONS:
             check(functools.partial(Attending, attend), is_training, torch.bfloat16)
     print("the graphs agree")

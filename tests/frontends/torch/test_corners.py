@@ -185,13 +185,17 @@ def test_interpolation_by_whole_factors_at_changing_sizes(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
-def test_interpolation_at_other_sizes_is_left_to_eagers_kernel(mode):
+def test_interpolation_at_other_sizes(mode):
     def function(x):
         resized = [F.interpolate(x, size, mode=mode) for size in ((3, 46), (33, 74), (1, 1))]
-        return resized + [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (1.05, 2.03, 0.7, 1.7)]
+        return resized + [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (0.7, 1.7)]
 
-    with pytest.warns(FallbackWarning, match="by whole factors"):
-        check_exactly(function, pixels(1, 2, 14, 26), fast=compiled(function, fallback=True))
+    def barely(x):
+        return [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (1.05, 2.03)]
+
+    check_exactly(function, pixels(1, 2, 14, 26))
+    with pytest.warns(FallbackWarning, match="eager's kernels disagree"):
+        check_exactly(barely, pixels(1, 2, 14, 26), fast=compiled(barely, fallback=True))
 
 
 def enlarged(x):

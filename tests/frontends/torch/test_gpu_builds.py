@@ -124,24 +124,6 @@ def test_a_cpu_scalar_is_passed_to_a_gpu_by_value():
 
 
 @pytest.mark.slow
-def test_dropout_draws_eagers_mask_and_leaves_the_graph_whole(tmp_path):
-    def function(x):
-        hidden = torch.native_dropout(F.dropout(x.tanh().t(), 0.3).exp(), 0.5, False)[0]
-        return F.dropout(hidden.sin(), 0.6) + F.dropout(x.t(), 1.0)
-
-    x = torch.randn(6, 7, requires_grad=True)
-    with pytest.warns(FallbackWarning, match=r"2 of the forward graph's operations:\n  2 x aten.native_dropout"):
-        (fast := compiled(function, fallback=True, record=tmp_path))(x)
-    steps = []
-    for run in (fast, function):
-        torch.manual_seed(1)
-        steps.append((y := run(x), *torch.autograd.grad(y.sum(), x)))
-    for actual, expected in zip(*steps):
-        assert_close(actual, expected)
-    assert len(recorded(tmp_path, "forward")) == 1
-
-
-@pytest.mark.slow
 def test_rms_norm_as_a_gpu_traces_it(tmp_path):
     model, x = nn.RMSNorm(8), torch.randn(3, 8, requires_grad=True)
     nn.init.normal_(model.weight)

@@ -50,6 +50,19 @@ CASES = {
     "ordering": (lambda x: (x.cumsum(1), x.max(1).values, x.topk(2, largest=False).values, x.sort(0)[0]), [(3, 4, 6)]),
     "losses": (losses, [(5, 7), (7,)]),
     "pixels": (lambda x: F.cross_entropy(x, PLACES, ignore_index=2, reduction="sum"), [(2, 6, 3, 7)]),
+    "resizing": (
+        lambda x: (
+            F.interpolate(x, (7, 3), mode="bicubic"),
+            F.interpolate(x, scale_factor=1.6, mode="bilinear"),
+            F.interpolate(x[0], 9, mode="linear", align_corners=True),
+            F.interpolate(x[None], (2, 9, 4)),
+        ),
+        [(2, 3, 4, 6)],
+    ),
+    "padding": (
+        lambda x: tuple(F.pad(x, (2, 1, -1, 3), mode) for mode in ("reflect", "replicate", "circular")),
+        [(2, 3, 5, 6)],
+    ),
     "smoothing": (lambda x: F.cross_entropy(x, CLASSES, label_smoothing=0.1), [(5, 7)]),
 }
 
@@ -130,3 +143,28 @@ def test_a_mask_made_by_indexing_stays_inside_attention(tmp_path):
         compiled(attend, record=tmp_path)(q, k, v, is_token), attend(q.double(), k.double(), v.double(), is_token)
     )
     assert [len(main_kernels(g.build() or g)) for g in recorded(tmp_path, "inference")] == [1]
+
+
+def test_dropout_saves_its_seed_and_no_mask():
+    def function(x):
+        return F.dropout(x.t(), 0.5), *torch.native_dropout(x, 0.75, True), F.dropout(x, 1.0)
+
+    fast, x, saved = compiled(function), torch.ones(30, 40, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        halved, quartered, mask, nothing = fast(x)
+    assert [x.numel() for x in saved] == [1, 1]
+    assert halved.unique().tolist() == [0, 2] and 0.19 < mask.float().mean() < 0.31 and not nothing.any()
+    assert_same(quartered, 4.0 * mask)
+    assert_same(torch.autograd.grad(halved.sum() + quartered.sum(), x)[0], halved.t() + quartered)
+    assert not torch.equal(fast(x)[0], halved)
+    torch.manual_seed(0)
+    assert_same(fast(x)[0], halved)
+
+
+@pytest.mark.slow
+def test_dropout_without_gradients_and_left_to_torch():
+    with torch.inference_mode():
+        y = compiled(lambda x: F.dropout(x, 0.5))(torch.ones(50))
+    torch.manual_seed(0)
+    assert_same(torch.ops.dnnjit.dropout(torch.ones(50), 0.5, torch.randint(2**63 - 1, (1,))), y)
+    assert y.unique().tolist() == [0, 2]
