@@ -112,10 +112,10 @@ def layernorm_backward(g: Composer, dy: Tensor, x: Tensor, row: Ints, mean: Tens
     return g.layernorm_backward(dy, x, *_parameters(g, aligned(tuple(row), len(x.get_dim())), scale), mean, inverse)
 
 
-def pooling(
-    g: Composer, x: Tensor, dy: Tensor | None, mode: str, window: Ints, stride: Ints, padding: Ints, ceil_mode: bool
-) -> Tensor:
-    """Pool x, or with dy, give x's gradient. `ceil_mode` pads the far end for a last window that starts inside x."""
+def pooling_geometry(
+    x: Tensor, mode: str, window: Ints, stride: Ints, padding: Ints, ceil_mode: bool
+) -> dict[str, Any]:
+    """Keywords for `resample`. `ceil_mode` pads the far end for a last window that starts inside x."""
     if len(sizes := x.get_dim()[2:]) != len(window):
         raise NotSupportedError("its input has no batch axis")
     post = list(padding)
@@ -126,7 +126,12 @@ def pooling(
         if any(padding):
             raise NotSupportedError("it counts its padding, but not what ceil_mode adds to it")
         mode = "AVGPOOL_EXCLUDE_PADDING"
-    geometry = {"mode": mode, "window": window, "stride": stride, "pre_padding": padding, "post_padding": post}
+    return {"mode": mode, "window": window, "stride": stride, "pre_padding": padding, "post_padding": post}
+
+
+def pooling(g: Composer, x: Tensor, dy: Tensor | None, mode: str, *windows: Any) -> Tensor:
+    """Pool x, or with dy, give x's gradient. `windows` are the rest of `pooling_geometry`'s arguments."""
+    geometry = pooling_geometry(x, mode, *windows)
     if dy is None:
         return g.image(g.resample(x, **geometry))
     return g.image(g.resample_backward(dy, x, last_nan_wins=mode == "MAXPOOL", **geometry), x.get_dim())

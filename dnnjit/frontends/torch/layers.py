@@ -126,7 +126,13 @@ def _pooling_rules(rank: int) -> None:
         dilation, ceil_mode = rest
         if max(dilation) > 1:
             refuse("it is dilated")
-        return _pool(t, x, None, "MAXPOOL", _each(window, rank), stride, padding, ceil_mode), None
+        y = _pool(t, x, None, "MAXPOOL", _each(window, rank), stride, padding, ceil_mode)
+        if not any(user.args[1] == 1 and user.users for user in t.node.users):
+            return y, None
+        window, stride, padding = (_each(each, rank) for each in (window, stride or window, padding))
+        geometry = layers.pooling_geometry(x, "MAXPOOL", window, stride, padding, ceil_mode)
+        y, places = t.resample(x, generate_index=True, **geometry)
+        return t.image(y), t.image(places)
 
     rule(f"avg_pool{rank}d", any_size=True)(
         lambda t, x, window, *rest: _average(t, x, None, _each(window, rank), *rest)

@@ -40,13 +40,7 @@ def _elements_shape(node: Shapes) -> Dims:
     axis = node.axis(len(x))
     if len(index) != len(x) or any(own > size for at, (own, size) in enumerate(zip(index, x)) if at != axis):
         node.fail(f"{node.show(-1)} must have the rank of {node.show(0)}, and be no larger except along axis {axis}")
-    _lies_within(node, index[:axis] + index[axis + 1 :], x[:axis] + x[axis + 1 :])
     return index
-
-
-def _lies_within(node: Shapes, part: Dims, whole: Dims) -> None:
-    for own, size in zip(part, whole):
-        node.same((own,), (size,))
 
 
 def _slices_shape(node: Shapes, first: int) -> Dims:
@@ -64,9 +58,8 @@ def _slices_shape(node: Shapes, first: int) -> Dims:
 
 def _scatter_shape(node: Shapes) -> list[Dims]:
     index, source = _elements_shape(node), node.inputs[1]
-    if len(source) == len(index) and all(size == 1 or size >= own for own, size in zip(index, source)):
-        _lies_within(node, index, source)
-    elif not node.broadcasts_to(source, index):
+    covers = len(source) == len(index) and all(size == 1 or size >= own for own, size in zip(index, source))
+    if not covers and not node.broadcasts_to(source, index):
         node.fail(f"{node.show(1)} must broadcast to {node.show(2)}, or have its rank and be no smaller")
     return [node.inputs[0]]
 

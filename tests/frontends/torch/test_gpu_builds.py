@@ -26,7 +26,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from benchmarks import models
 from dnnjit import NotSupportedError
 from dnnjit.frontends.torch import rewrites
-from dnnjit.interop.torch_backend import FallbackWarning
 
 nn, F = torch.nn, torch.nn.functional
 VENDORS = [torch.miopen_batch_norm, torch.cudnn_batch_norm]

@@ -63,6 +63,7 @@ CASES = {
         lambda x: tuple(F.pad(x, (2, 1, -1, 3), mode) for mode in ("reflect", "replicate", "circular")),
         [(2, 3, 5, 6)],
     ),
+    "unpooling": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), [(2, 3, 4, 6)]),
     "smoothing": (lambda x: F.cross_entropy(x, CLASSES, label_smoothing=0.1), [(5, 7)]),
 }
 
@@ -168,3 +169,48 @@ def test_dropout_without_gradients_and_left_to_torch():
     torch.manual_seed(0)
     assert_same(torch.ops.dnnjit.dropout(torch.ones(50), 0.5, torch.randint(2**63 - 1, (1,))), y)
     assert y.unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("how", sampled(["index_copy_", "indices", "slice", "position"], ["slice"]))
+def test_a_static_cache_is_updated_in_place(how, tmp_path):
+    def step(cache, x, places, at):
+        if how == "index_copy_":
+            cache.index_copy_(2, places, x * 2)
+        elif how == "position":
+            cache[:, :, at] = x[:, :, 0] * 2
+        else:
+            cache[:, :, places if how == "indices" else slice(at, at + 2), :] = x * 2
+        return F.scaled_dot_product_attention(x, cache, cache)
+
+    fast, cache, counts = compiled(step, record=tmp_path), torch.randn(1, 2, 40, 8), []
+    exact = cache.double()
+    for at in (2, 4, 9, 30):
+        x, places = torch.randn(1, 2, 2, 8), torch.arange(at, at + 2)
+        assert_close(fast(cache, x, places, at), step(exact, x.double(), places, at))
+        assert_same(cache.double(), exact)
+        counts.append(compiles())
+    assert counts[1] == counts[3]
+    for g in recorded(tmp_path, "inference"):
+        g.build()
+        assert g.get_workspace_size() < cache.nbytes and len(g._replaceable()) == 1
+        assert sum("return;  // in place" in kernel.source for kernel in g.kernels) == 1
+
+
+@pytest.mark.slow
+def test_one_translation_serves_sizes_that_were_equal_by_chance():
+    def function(x, places, like):
+        resized = F.interpolate(F.pad(x[None], (2, 1), "reflect"), like.shape[0], mode="linear")
+        picked = x.gather(1, places), x.scatter_add(1, places, x), *x.topk(like.shape[0] - 1), x.sort().values
+        return resized, F.interpolate(x[None], like.shape[0]), F.interpolate(x[None], scale_factor=41), *picked
+
+    fast = compiled(function)
+    for rows, length, used, count, size in (
+        (2, 5, 2, 3, 4),
+        (6, 8, 6, 8, 8),
+        (4, 9, 3, 5, 9),
+        (7, 7, 3, 4, 3),
+        (6, 8, 2, 6, 5),
+    ):
+        x, places, like = torch.randn(rows, length), torch.randint(length, (used, count)), torch.empty(size)
+        for actual, expected in zip(fast(x, places, like), function(x, places, like), strict=True):
+            assert_close(actual, expected)

@@ -10,6 +10,7 @@ from typing import Any
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit.frontends.shared import layers, positions
 from dnnjit.frontends.shared.composer import Ints, keeping
+from dnnjit.frontends.torch.indexing.selections import is_updated, is_whole, put_slice
 from dnnjit.frontends.torch.naming import bounds
 from dnnjit.frontends.torch.sizes import Varying
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
@@ -44,11 +45,14 @@ def _roll(t: Translation, x: Tensor, shifts: Ints, axes: Ints) -> Tensor:
     return t.reshaped(x, t.result.dims)
 
 
-@rule("slice_scatter", integers=True)
+@rule("slice_scatter", integers=True, any_size=True)
 def _slice_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
     dims = t.dims(x)
     axis, replaced = axis % len(dims), range(dims[axis])[start:stop:step]
     first, end = bounds(dims[axis], start, stop) if step == 1 else (replaced[0], replaced[-1] + 1)
+    if is_updated(t.node.args[0]):
+        return part if is_whole(t.node.args[1], t.node) else put_slice(t, x, part, axis, first, step)
+    t.holds_at_any_size &= all(map(t.sizes.is_constant, [t.node, *t.node.all_input_nodes]))
     if end - first > len(replaced):
         spread = t.upsample(part, [step if at == axis else 1 for at in range(len(dims))])
         between, g = t.sliced(x, axis, first, end), t.counting()
@@ -58,7 +62,7 @@ def _slice_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, start: An
     return t.laid_out(t.concatenate([*before, part, *after], axis), dims, x)
 
 
-@rule("select_scatter", integers=True)
+@rule("select_scatter", integers=True, any_size=True)
 def _select_scatter(t: Translation, x: Tensor, part: Tensor, axis: int, index: int) -> Any:
     dims = x.get_dim()
     dims[axis] = 1

@@ -29,7 +29,7 @@ dropout = define_operator(
 )
 
 
-@rule(dropout.name(), promotes=False)
+@rule(dropout.name(), promotes=False, any_size=True)
 def _dropout(t: Translation, x: Tensor, probability: float, seed: Tensor) -> Tensor:
     return t.laid_out(t.dropout(x, probability, seed), t.result.dims, x)
 

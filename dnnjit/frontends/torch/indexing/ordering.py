@@ -33,14 +33,15 @@ _extremes("max")
 _extremes("min")
 
 
-@rule("topk", integers=True)
+@rule("topk", integers=True, any_size=True)
 def _topk(t: Translation, x: Tensor, k: int, axis: int, largest: bool, _: bool) -> Any:
     if type(k) is int:
         return t.graph.topk(x, k, axis, largest)
     if k < 1:
         refuse("it keeps nothing")
-    return [t.sliced(part, axis, 0, k) for part in t.graph.sort(x, axis, largest)]  # k follows the input's sizes
+    whole = t.graph.sort(x, axis, largest)  # k follows the input's sizes, so it can be no attribute
+    return [t.graph.crop(part, axis, False).set_dim(t.result[0].dims) for part in whole]
 
 
-rule("sort", integers=True)(lambda t, x, axis, descending: t.graph.sort(x, axis, descending))
-rule("sort.stable", integers=True)(lambda t, x, _, axis, descending: t.graph.sort(x, axis, descending))
+rule("sort", integers=True, any_size=True)(lambda t, x, axis, descending: t.graph.sort(x, axis, descending))
+rule("sort.stable", integers=True, any_size=True)(lambda t, x, _, axis, descending: t.graph.sort(x, axis, descending))

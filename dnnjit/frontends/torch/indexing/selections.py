@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch.fx import Node
+
 from dnnjit._dtypes import DataType
 from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.translation import Translation, refuse, rule
@@ -168,3 +171,24 @@ def _scatter_reduce(
 
     y = summed(x, t.operand(source))
     return t.div(y, summed(t.broadcast(1, x.get_dim()), 1)) if how == "mean" else y
+
+
+def is_whole(part: Node, of: Node) -> bool:
+    """Whether a slice keeps everything, at any sizes. Some versions of torch trace one for each `:`."""
+    return str(part.meta["val"].shape) == str(of.meta["val"].shape)
+
+
+def is_updated(node: Node) -> bool:
+    """Whether it is an input that the graph assigns to, or an alias of one."""
+    if node.target in (torch.ops.aten.alias.default, torch.ops.aten.slice.Tensor) and is_whole(node, node.args[0]):
+        return is_updated(node.args[0])
+    return any(user.target is torch.ops.aten.copy_.default and user.args[0] is node for user in node.users)
+
+
+def put_slice(t: Translation, x: Tensor, part: Tensor, axis: int, first: int, step: int) -> Tensor:
+    """Assignment to a slice as a scatter, which in place touches nothing else."""
+    g, count = t.counting(), t.dims(part)[axis]
+    if step != 1:  # its start is then counted from this call's sizes
+        t.specialize()
+    places = g.add(g.scaled(t.declare(g.gen_index(0, 0).set_dim([count]), [count]), step), t.operand(first))
+    return _fitted(t, t.put(x, places, part, axis, is_unique=True), x)
