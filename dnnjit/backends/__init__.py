@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
@@ -55,3 +56,19 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
         return contract.emit_contract(kernel, target, choice)
     is_reduction = isinstance(kernel.anchor, Reduce)
     return sweep.emit_reduce(kernel, target, choice) if is_reduction else [sweep.emit_map(kernel, target, choice)]
+
+
+def joined(launches: Sequence[Launch], target: Target) -> list[Launch]:
+    """As few launches as do the work of these, which need nothing of each other."""
+    from dnnjit.backends.joining import tables
+
+    def join(kinds: list[list[Launch]]) -> Launch:
+        if isinstance(target, CpuTarget):
+            from dnnjit.backends.cpu import source as cpu_source
+
+            return cpu_source.joined(kinds, target)
+        from dnnjit.backends.gpu import source
+
+        return source.joined(kinds, target)
+
+    return [join(kinds) if sum(map(len, kinds)) > 1 else kinds[0][0] for kinds in tables(launches)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -47,6 +48,16 @@ Argument: TypeAlias = Pointer | ByValue | Number
 
 
 @dataclass(frozen=True)
+class Part:
+    """A kernel as a function `run`, which a launch that serves several can call with one of its blocks or tasks."""
+
+    text: Callable[[], str]  # without the definitions that all kernels share
+    blocks: Index
+    parameters: tuple[str, ...] = ()  # on a GPU, the declarations of its arguments
+    lds_bytes: int = 0  # that the caller provides
+
+
+@dataclass(frozen=True)
 class Launch:
     """One kernel. On a CPU its grid counts tasks, and its function is
 
@@ -65,3 +76,5 @@ class Launch:
     notes: frozenset[str] = frozenset()  # numerical notes, by name
     scratch: int = 0  # bytes: dynamic shared memory for a GPU block, or a CPU thread's own, aligned to 64
     alternatives: int = 1  # how many ranks `Choice.tile` can tell apart
+    case: int = 0  # a kernel's launches of another case do the same work, at other run-time sizes
+    part: Part | None = None

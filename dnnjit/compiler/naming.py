@@ -24,14 +24,20 @@ def _word(spec: GraphSpec, node: NodeSpec) -> str:
     return {"add": "bias", "mul": "scale"}.get(mode, mode) if is_broadcast else mode
 
 
-def named(launch: Launch, spec: GraphSpec, nodes: Sequence[int], is_first_pass: bool) -> Launch:
+def _words(spec: GraphSpec, nodes: Sequence[int]) -> tuple[str, ...]:
+    computing = [at for at in nodes if not OPERATIONS[spec.nodes[at].op].is_view]
+    return tuple(word for word, _ in itertools.groupby(_word(spec, spec.nodes[at]) for at in computing or nodes))
+
+
+def named(launch: Launch, spec: GraphSpec, siblings: Sequence[Sequence[int]], is_first_pass: bool) -> Launch:
     """The launch with the name of the nodes that it computes, and a comment that lists them.
 
     A first pass is a reduction whose last node needs another kernel too, as a normalisation does.
     """
-    computing = [at for at in nodes if not OPERATIONS[spec.nodes[at].op].is_view]
-    words = [word for word, _ in itertools.groupby(_word(spec, spec.nodes[at]) for at in computing or nodes)]
-    name = textwrap.shorten(" ".join(words), _LONGEST, placeholder=" etc").replace(" ", "_")
+    kinds = dict.fromkeys(_words(spec, nodes) for nodes in siblings)
+    name = textwrap.shorten(" ".join(word for words in kinds for word in words), _LONGEST, placeholder=" etc").replace(
+        " ", "_"
+    )
     if launch.purpose is not Purpose.MAIN:
         name += f"_{launch.purpose.value}"
     elif is_first_pass:
@@ -39,6 +45,7 @@ def named(launch: Launch, spec: GraphSpec, nodes: Sequence[int], is_first_pass: 
     elif "_" not in name:  # C has its own tanh and abs
         name += "_kernel"
     verb = {Purpose.MAIN: "Computes", Purpose.PREPARE: "Rearranges weights for", Purpose.FINISH: "Finishes"}
-    comment = textwrap.fill(f"// {verb[launch.purpose]} {', then '.join(words)}.", 120, subsequent_indent="// ")
+    work = "; and beside that ".join(", then ".join(words) for words in kinds)
+    comment = textwrap.fill(f"// {verb[launch.purpose]} {work}.", 120, subsequent_indent="// ")
     source = f"{comment}\n{launch.source.replace(UNNAMED, name)}"
     return replace(launch, name=launch.name.replace(UNNAMED, name), source=source)

@@ -11,6 +11,7 @@ from dnnjit.backends import launch
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.compiler.families import Family, Variant
+from dnnjit.compiler.launching import batches
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
@@ -45,12 +46,12 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
 
     steps, alternatives = [], 1
     last_work = {node: work for work in fused for node in work.nodes}
-    for work in fused:
+    for siblings, launches in batches(fused, emit, target, choice):
+        work, nodes = siblings[0], tuple(sorted({node for each in siblings for node in each.nodes}))
         is_first_pass = isinstance(work.kernel.anchor, Reduce) and last_work[work.nodes[-1]] is not work
-        group = groups.setdefault((work.nodes, work.reason), len(groups))
-        launches = emit(work.kernel)
-        for emitted, amount in zip(launches, work_of(work.kernel, launches)):
-            made = named(emitted, family.spec, work.nodes, is_first_pass)
+        group = groups.setdefault((nodes, work.reason), len(groups))
+        for emitted, amount in zip(launches, work_of([each.kernel for each in siblings], launches)):
+            made = named(emitted, family.spec, [each.nodes for each in siblings], is_first_pass)
             alternatives = max(alternatives, made.alternatives)
             steps.append(
                 Step(

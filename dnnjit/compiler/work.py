@@ -16,21 +16,30 @@ from dnnjit.ir.value import Value
 _NO_ARITHMETIC = ("cast", "bit_cast", "select")
 
 
-def work_of(kernel: Kernel, launches: Sequence[Launch]) -> list[Work]:
-    """One for each launch. The first main one gets the arithmetic."""
-    (dtype, flops), touched = _arithmetic(kernel), _touched(kernel)
-    main = next((launch for launch in launches if launch.purpose is Purpose.MAIN), None)
+def work_of(kernels: Sequence[Kernel], launches: Sequence[Launch]) -> list[Work]:
+    """One for each launch of some siblings. A kernel's arithmetic goes to the first main one that does its work."""
+    pointers = [{x.value for x in launch.arguments if isinstance(x, Pointer)} for launch in launches]
+    amounts = [ZERO] * len(launches)
+    touched: dict[Value, Index] = {}
+    for kernel in kernels:
+        dtype, flops = _arithmetic(kernel)
+        touched |= _touched(kernel)
+        for case in {launch.case for launch in launches} if _is_known(flops) else ():
+            mains = [at for at, x in enumerate(launches) if x.purpose is Purpose.MAIN and x.case == case]
+            stored = [at for at in mains if len(kernels) > 1 and not pointers[at].isdisjoint(kernel.writes)]
+            for at in (stored or mains)[:1]:
+                amounts[at] += flops
     return [
         Work(
             dtype.value,
-            formula(flops) if launch is main and _is_known(flops) else 0,
+            formula(amount),
             [
                 [at, formula(touched[x.value])]
                 for at, x in enumerate(launch.arguments)
                 if isinstance(x, Pointer) and x.value in touched
             ],
         )
-        for launch in launches
+        for launch, amount in zip(launches, amounts)
     ]
 
 
@@ -47,7 +56,7 @@ def _arithmetic(kernel: Kernel) -> tuple[DataType, Index]:
     """Of a kernel with matrix products, those alone, as is the custom. Of another, one for each operation on floats."""
     anchor = kernel.anchor
     if isinstance(anchor, Contract):
-        return anchor.operands[0].dtype, extent(anchor.axes + anchor.over) * 2
+        return anchor.operands[0].dtype, extent(anchor.axes + anchor.over) * 2 * len(anchor.results)
     if isinstance(anchor, Attend):
         depth = total(axis.extent for axis in (*anchor.depths, *[anchor.col] * len(anchor.values)))
         return anchor.values[0].dtype, extent(anchor.batch + anchor.rows + anchor.over) * depth * 2

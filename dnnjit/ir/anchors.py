@@ -55,13 +55,16 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Contract:
-    """A matrix product: the sum along `over` of a(batch, rows, over) * b(batch, cols, over)."""
+    """A matrix product: the sum along `over` of a(batch, rows, over) * b(batch, cols, over).
+
+    Fusion may add a *twin*: a further b, which is read as the first is, and gives a further result.
+    """
 
     batch: Axes
     rows: Axes
     cols: Axes
     over: Axes
-    operands: tuple[Expr, ...]  # a and b, of one type
+    operands: tuple[Expr, ...]  # a, b and any twin, of one type
     accumulator: DataType
     b_is_weights: bool = False  # small and much reused, so worth rearranging in a step of its own
 
@@ -71,11 +74,11 @@ class Contract:
 
     @property
     def combiner(self) -> Combiner:
-        return sums(self.accumulator)
+        return sums(self.accumulator, len(self.operands) - 1)
 
     @property
     def results(self) -> tuple[Expr, ...]:
-        return (scalar.register("state0", self.accumulator),)
+        return tuple(scalar.register(f"state{at}", self.accumulator) for at in range(len(self.operands) - 1))
 
 
 class Product(NamedTuple):
@@ -305,6 +308,8 @@ class Kernel:
     # In a row kernel, a reduction down the columns, which is always part of the last pass.
     # In attention, sums of the first weight the other way: along the rows, for each point of `over`.
     statistics: Kernel | None = None
+    share: float = 1  # of the work of a launch that it has in common with its siblings
+    follower: Kernel | None = None  # a row kernel that a split product may emit in place of its finish kernel
 
     @property
     def in_turn(self) -> list[Kernel]:
@@ -320,7 +325,8 @@ class Kernel:
         else:
             anchor = replace(anchor, operands=tuple(apply(anchor.operands)))
         stores, input_stores = (tuple(with_exprs(each, apply)) for each in (self.stores, self.input_stores))
-        return Kernel(anchor, stores, input_stores, self.statistics and self.statistics.rewritten(change))
+        statistics = self.statistics and self.statistics.rewritten(change)
+        return replace(self, anchor=anchor, stores=stores, input_stores=input_stores, statistics=statistics)
 
     @property
     def exprs(self) -> list[Expr]:

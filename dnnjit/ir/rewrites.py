@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from dnnjit._spec import Role
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Sort, Store, with_results
-from dnnjit.ir.binding import flat, points
+from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Rows, Sort, Store, extent, with_results
+from dnnjit.ir.binding import Binding, bind_stores, flat, points
 from dnnjit.ir.index import Var, guard
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value, packed_strides
@@ -50,8 +51,8 @@ def split_reduction(kernel: Kernel, axes: Axes, split: Var) -> tuple[tuple[Store
 
 def as_reduction(product: Contract, operands: Sequence[Expr], stores: tuple[Store, ...]) -> Kernel:
     """A product that is too thin for tiles, as a plain sum. `operands` are its own, or packed copies of them."""
-    a, b = (scalar.cast(operand, product.accumulator) for operand in operands)
-    return Kernel(Reduce(product.axes, product.over, product.combiner, (a * b,)), stores)
+    a, *others = (scalar.cast(operand, product.accumulator) for operand in operands)
+    return Kernel(Reduce(product.axes, product.over, product.combiner, tuple(a * b for b in others)), stores)
 
 
 def attention_as_reduction(anchor: Attend) -> Reduce:
@@ -87,3 +88,28 @@ def sort_memory(kernel: Kernel) -> list[Any]:
     assert isinstance(keys, scalar.Load) and keys.offset == flat(anchor.rows + anchor.over)
     spare = [Value.temporary(x.dtype, [keys.value.count * 2]) for x in (keys, anchor.results[0])]
     return [keys.value, stored[anchor.results[0]], stored.get(anchor.results[1]), *spare]
+
+
+def ahead_of_rows(finish: Kernel, kernel: Kernel) -> Kernel | None:
+    """A row kernel that first does the work of a split's finish kernel, if it reads those results in step."""
+    anchor, finish = kernel.anchor, unroll_reduction(finish)
+    assert isinstance(anchor, Rows)
+    axes = sorted(finish.anchor.axes, key=lambda axis: -finish.stores[0].offset.mean_stride(axis))
+    if extent(axes) != anchor.row.extent * anchor.column.extent or any(store.guard for store in finish.stores):
+        return None
+    if any(value.role is Role.INPUT and value in kernel.reads for value in finish.reads):
+        return None  # which an output of the row kernel may replace
+    position = anchor.row.index * anchor.column.extent + anchor.column.index
+    stores = bind_stores(finish.stores, [Binding(tuple(axes), position, True)])
+    at_hand = {(store.value, store.offset): store.expr for store in stores}
+
+    def forwarded(expr: Expr) -> Expr:
+        found = at_hand.get((expr.value, expr.offset)) if isinstance(expr, scalar.Load) and not expr.guard else None
+        return found or expr
+
+    merged = kernel.rewritten(forwarded)
+    merged = replace(merged, input_stores=(*stores, *merged.input_stores))
+    is_linear = all(index.stride(anchor.column) is not None for index in merged.indices)
+    offsets = [*(load.offset for load in scalar.loads(merged.exprs)), *(store.offset for store in stores)]
+    is_contiguous = all(offset.stride(anchor.column) in (0, 1) for offset in offsets)
+    return merged if is_linear and is_contiguous and set(merged.reads).isdisjoint(finish.writes) else None

@@ -70,6 +70,32 @@ def _weight_gradient(x: list[int], dy: list[int], dw: list[int], **geometry: Any
     return lambda g, given: [g.conv_wgrad(given(x), given(dy), **geometry).set_dim(dw)]
 
 
+def _projections(g: Graph, given: _Given) -> _Results:
+    x = given([45, 72])
+    return [g.add(g.matmul(x, given([72, width]).set_stride([1, 72])), given([1, width])) for width in (96, 40, 40)]
+
+
+def _updates(g: Graph, given: _Given) -> _Results:
+    steps = [g.add(given(dims), g.mul(given(dims), 0.25)) for dims in ([30, 70], [9], [1027], [4, 8, 8])]
+    return [*steps, g.relu(given([5, 300]))]
+
+
+def _gated(g: Graph, given: _Given) -> _Results:
+    x = given([45, 72])
+    return [g.mul(g.swish(g.matmul(x, given([72, 88]))), g.matmul(x, given([72, 88])))]
+
+
+def _rotated(g: Graph, given: _Given) -> _Results:
+    x = g.reshape(g.matmul(given([45, 72]), given([72, 96]).set_stride([1, 72]))).set_dim([45, 3, 32])
+    low, high = (g.slice(x, [slice(None), slice(None), half]) for half in (slice(16), slice(16, 32)))
+    return [g.add(g.mul(x, given([45, 1, 32])), g.mul(g.concatenate([g.neg(high), low], 2), given([45, 1, 32])))]
+
+
+def _normalised_product(g: Graph, given: _Given) -> _Results:
+    x = g.add(g.matmul(given([9, 200]), given([200, 96])), given([9, 96]))
+    return g.layernorm("inference", x, given([1, 96]), given([1, 96]))
+
+
 def _embedding(g: Graph, given: _Given) -> _Results:
     rows = g.take(given([50, 96]), given([3, 11], DataType.INT64))
     return g.layernorm("inference", rows, given([1, 1, 96]), given([1, 1, 96]))
@@ -255,6 +281,13 @@ _FAMILIES: dict[str, list[Sample]] = {
     ],
     "weight-gradient": [Sample("3x3", _WEIGHT_GRADIENT), Sample("3x3", _WEIGHT_GRADIENT, _BF16, "first")],
     "split-k": [SPLIT_CONVOLUTION, Sample("weight gradient", _WEIGHT_GRADIENT, _F32, split_k=4)],
+    "transformers": [
+        Sample("three projections", _projections, _BF16),
+        Sample("maps of several lengths", _updates, _F32),
+        Sample("gated products", _gated),
+        Sample("rotary embedding", _rotated, _BF16),
+        Sample("split product and its norm", _normalised_product, _F32, split_k=3),
+    ],
     "statistics": [Sample("convolution and batchnorm", _statistics, dtype) for dtype in (_F16, _F32)],
     "attention": [
         Sample("causal", _attention(100, 150, 128, use_causal_mask_bottom_right=True), _BF16, "first"),

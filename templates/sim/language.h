@@ -39,14 +39,17 @@ constexpr auto positions() {
   else return positions<count - 1, count - 1, position...>();
 }
 
-// Calls a kernel with arguments that are each in the low bytes of their own slot.
+// Calls a kernel with arguments that are each in the low bytes of their own slot, or with one table of slots.
 template <class... Parameters, int... position>
 __attribute__((always_inline)) inline void enter(void (*kernel)(Parameters...), const u64* slots, Positions<position...>) {
   kernel(*(const Parameters*)(slots + position)...);
 }
 
 template <class... Parameters>
-constexpr int count_parameters(void (*)(Parameters...)) { return sizeof...(Parameters); }
+constexpr int count_parameters(void (*)(Parameters...)) { return (0 + ... + ((sizeof(Parameters) + 7) / 8)); }
+
+template <class... Parameters>
+constexpr auto positions_of(void (*)(Parameters...)) { return positions<sizeof...(Parameters)>(); }
 
 }  // namespace sim
 
@@ -54,5 +57,5 @@ constexpr int count_parameters(void (*)(Parameters...)) { return sizeof...(Param
 #define SIM_ENTRY(name)                                                            \
   SIM_EXPORT constexpr int sim_count_##name = sim::count_parameters(name);         \
   SIM_EXPORT __attribute__((no_sanitize("thread"))) void sim_enter_##name(const sim::u64* slots) { \
-    sim::enter(name, slots, sim::positions<sim_count_##name>());                   \
+    sim::enter(name, slots, sim::positions_of(name));                              \
   }

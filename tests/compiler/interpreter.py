@@ -177,7 +177,7 @@ class _Machine:
             shape = (*points.shape[: len(anchor.axes)], -1)
             terms = [x.reshape(shape) for x in points.evaluate(anchor.operands)]
             points.store(kernel.input_stores)
-            results = self._merged(anchor, terms) if isinstance(anchor, Reduce) else [_sum_of_products(anchor, *terms)]
+            results = self._merged(anchor, terms) if isinstance(anchor, Reduce) else _sums_of_products(anchor, *terms)
         elif isinstance(anchor, Attend):
             results = self._attended(anchor)
         elif isinstance(anchor, Sort):
@@ -262,13 +262,13 @@ class _Machine:
                 assert writes.max() == 1 and writes.sum() == self.size(value.count), "not written exactly once"
 
 
-def _sum_of_products(anchor, a, b):
-    (first, second), rows, cols = anchor.operands, set(anchor.rows), set(anchor.cols)
-    assert first.dtype is second.dtype
-    for operand, foreign in ((first, cols), (second, rows)):
+def _sums_of_products(anchor, a, *others):
+    for at, operand in enumerate(anchor.operands):
+        foreign = set(anchor.rows if at else anchor.cols)
+        assert operand.dtype is anchor.operands[0].dtype
         assert all(index.vars.isdisjoint(foreign) for index in scalar.indices([operand])), "not a matrix product"
     wide = np.float64 if anchor.accumulator.is_float else np.int64
-    return np.sum(a.astype(wide) * b.astype(wide), -1).astype(anchor.accumulator.numpy)
+    return [np.sum(a.astype(wide) * b.astype(wide), -1).astype(anchor.accumulator.numpy) for b in others]
 
 
 def builder(dtype, **types):

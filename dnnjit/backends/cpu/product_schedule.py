@@ -78,6 +78,7 @@ class Operand:
     cost: float  # of reading an element
     counts: tuple[int, ...]  # of its rows or columns, at each of the sizes that a schedule must suit
     segment: int = 0  # if it is used where it lies: the contiguous elements behind each pointer
+    twins: tuple[Expr, ...] = ()  # further operands, which are read in the same way
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,10 @@ class Dataflow:
     cols: Operand
     writes_transposed: bool  # whether the epilogue's vectors run along the rows
     cost: float
+
+    @property
+    def results(self) -> int:
+        return 1 + len(self.rows.twins + self.cols.twins)
 
     @property
     def is_prepared(self) -> bool:
@@ -199,6 +204,7 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
     lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
     sides, depth, counts = (anchor.rows, anchor.cols), extent(anchor.over).hint, typical_counts(anchor)
     exprs = [scalar.cast(operand, element) for operand in anchor.operands]
+    twins = (), tuple(exprs[2:])
     # The taps are summed over, except in a weight gradient.
     exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
     written, read = Accesses.of(stores=kernel.stores), [Accesses.of([expr]) for expr in exprs]
@@ -223,16 +229,17 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             cost = registers.cost(m, n, depth) + cost * m * n
             for side, own, other in ((row_side, m, n), (col_side, n, m)):
                 cost += side.cost * own * depth * (0.2 if side.is_weights else -(-other // 384))
+            row_side, col_side = replace(row_side, twins=twins[r]), replace(col_side, twins=twins[c])
             yield Dataflow(registers, anchor.batch, over, row_side, col_side, transposed, cost)
 
     return [min(options(*pair), key=lambda flow: flow.cost) for pair in ((0, 1), (1, 0))]
 
 
-def with_packed_rows(flow: Dataflow, expr: Expr) -> Dataflow:
+def with_packed_rows(flow: Dataflow, expr: Expr, *twins: Expr) -> Dataflow:
     """The dataflow once its rows have been packed in the order in which they are used, and `expr` loads them."""
     segment = segment_of(expr, Accesses.of([expr]), flow.over, flow.registers.group)
     return replace(
-        flow, rows=Operand(expr, flow.rows.axes, True, True, 0 if segment else 0.1, flow.rows.counts, segment)
+        flow, rows=Operand(expr, flow.rows.axes, True, True, 0 if segment else 0.1, flow.rows.counts, segment, twins)
     )
 
 
@@ -271,8 +278,8 @@ def blockings(flow: Dataflow, target: CpuTarget, choice: Choice) -> list[Blockin
         depth = depth_for(flow, splits, target)
         passes = -(-units * unit // depth)
         for height in even_sizes(m, min(CACHE_BYTES // (depth * size), 512), target.threads):
-            result_bytes = height * registers.panel * registers.accumulator.itemsize
-            keeps_sums = passes > 1 or extent(flow.over).value is None
+            result_bytes = height * registers.panel * registers.accumulator.itemsize * flow.results
+            keeps_sums = passes * flow.results > 1 or extent(flow.over).value is None
             for panels in even_sizes(
                 all_panels, CACHE_BYTES // result_bytes if keeps_sums else all_panels, target.threads
             ):
@@ -295,7 +302,7 @@ def _cost(flow: Dataflow, blocks: Blocking, share: int, m: int, n: int, target: 
     each += width * share * (flow.cols.cost * (not flow.cols.is_weights) + STREAM_COST * size)
     each += height * width * 0.6 * (blocks.splits > 1)
     tasks = extent(flow.batch).hint * blocks.splits * -(-m // blocks.rows) * -(-all_panels // blocks.panels)
-    return parallel_cost(tasks, each, target.threads)
+    return parallel_cost(tasks, each * flow.results, target.threads)
 
 
 def split_counts(depth: int, results: int, target: CpuTarget) -> list[int]:

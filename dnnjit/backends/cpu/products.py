@@ -28,6 +28,7 @@ from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.value import Value
 
+_TWINS = ("", "_twin")  # what ends the names of each operand's functions
 _BLOCKINGS_KEPT = 3
 _PREFETCH_BYTES = 256  # the bytes that multiply.h prefetches from each place
 # Smaller tensors stay in the caches, where prefetching only costs. The processor itself foresees rows better.
@@ -45,11 +46,14 @@ def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Lau
     if thin.is_used == 1:
         return few
     # Both are compiled at once, and at any size those of one kind have no tasks.
-    return [*_only_if(thin.is_used, few), *_only_if(1 - thin.is_used, _emit_many(kernel, anchor, target, choice))]
+    many = _emit_many(kernel, anchor, target, choice)
+    return [*(_only_if(thin.is_used, x, 1) for x in few), *(_only_if(1 - thin.is_used, x, 0) for x in many)]
 
 
-def _only_if(is_used: Index, launches: Sequence[Launch]) -> list[Launch]:
-    return [replace(launch, grid=(launch.grid[0] * is_used, *launch.grid[1:])) for launch in launches]
+def _only_if(is_used: Index, launch: Launch, case: int) -> Launch:
+    assert launch.part
+    tasks = launch.part.blocks * is_used
+    return replace(launch, grid=(tasks, *launch.grid[1:]), case=case, part=replace(launch.part, blocks=tasks))
 
 
 def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Launch]:
@@ -68,13 +72,14 @@ def _schedules(
 ) -> Iterator[tuple[float, Winograd | tuple[Dataflow, Blocking]]]:
     """Each with its cost."""
     varying = extent(anchor.batch + anchor.cols + anchor.over).hint * (anchor.b_is_weights and choice.weights_vary)
+    varying *= len(anchor.results)
     preparing = varying * product_schedule.PREPARING_COST / target.threads
     for operands in [anchor, replace(anchor, b_is_weights=False)] if varying else [anchor]:
         for flow in product_schedule.dataflows(kernel, operands, target, choice):
             blockings = product_schedule.blockings(flow, target, choice)
             if operands is not anchor:  # Tasks may pack weights in their own caches, if no two pack the same.
                 blockings = [blocks for blocks in blockings if blocks.rows >= flow.rows.counts[0]]
-            whole = flow.cost * extent(anchor.batch).hint / target.threads
+            whole = flow.cost * flow.results * extent(anchor.batch).hint / target.threads
             for blocks in blockings[:_BLOCKINGS_KEPT]:
                 yield (whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)
     if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
@@ -84,6 +89,9 @@ def _schedules(
 
 def _untiled(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
     """The launches for a product that is too thin for panels. Others give none."""
+    if len(anchor.results) > 1:
+        as_sums = rewrites.as_reduction(anchor, anchor.operands, kernel.stores)
+        return emit_reduce(as_sums, target) if _has_no_reuse(anchor) else []
     if dots := dots_schedule(kernel, anchor, target):
         return emit_dots(kernel, anchor, dots, target)
     return (_as_reduction if _has_no_reuse(anchor) else _across_groups)(kernel, anchor, target)
@@ -129,10 +137,11 @@ def _across_groups(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[
 def _add_operand(
     source: Source, name: str, flow: Dataflow, side: Operand, share: int, depth: int, pitches: Sequence[int]
 ) -> None:
-    if side.along_depth:
-        add_reader(source, name, Domain(flow.batch, side.axes, flow.over, depth), side.expr, pitches[0])
-    else:
-        add_reader(source, name, Domain(flow.batch, flow.over, side.axes, share), side.expr, pitches[1])
+    for suffix, expr in zip(_TWINS, (side.expr, *side.twins)):
+        if side.along_depth:
+            add_reader(source, name + suffix, Domain(flow.batch, side.axes, flow.over, depth), expr, pitches[0])
+        else:
+            add_reader(source, name + suffix, Domain(flow.batch, flow.over, side.axes, share), expr, pitches[1])
 
 
 def _add_patch_reader(source: Source, flow: Dataflow, pitch: int) -> int | None:
@@ -187,7 +196,9 @@ def _pack(flow: Dataflow, target: CpuTarget) -> tuple[Value, int, Launch]:
 def _add_row_reader(source: Source, flow: Dataflow, blocks: Blocking, unit: int, pitches: Sequence[int]) -> int | None:
     """Rows are used where they lie, or copied as patches, or copied plainly. For patches it gives a run's length."""
     if flow.rows.segment:
-        add_row_finder(source, Domain(flow.batch, flow.rows.axes, flow.over), flow.rows.expr, flow.rows.segment)
+        domain = Domain(flow.batch, flow.rows.axes, flow.over)
+        for suffix, expr in zip(_TWINS, (flow.rows.expr, *flow.rows.twins)):
+            add_row_finder(source, domain, expr, flow.rows.segment, f"find_row{suffix}")
         return None
     is_one_block = blocks.splits == 1 and extent(flow.over).hi <= blocks.depth
     if is_one_block and (run := _add_patch_reader(source, flow, pitches[0])):
@@ -213,15 +224,18 @@ def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) 
 
 def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget) -> list[Launch]:
     registers, lanes = flow.registers, target.vector_bytes // 4
-    before, after, packed, panel_words = [], [], None, 0
+    before, after, packed, panel_words = [], [], [], 0
     if flow.cols.is_weights and extent(flow.cols.axes + flow.over).value:
-        packed, panel_words, launch = _pack(flow, target)
-        before.append(launch)
+        for expr in (flow.cols.expr, *flow.cols.twins):
+            value, panel_words, launch = _pack(replace(flow, cols=replace(flow.cols, expr=expr, twins=())), target)
+            packed.append(value)
+            before.append(launch)
     elif flow.rows.is_weights and not flow.rows.segment:
-        launch, load = emit_packing(flow.rows.expr, flow.batch + flow.rows.axes + flow.over, target)
-        flow = product_schedule.with_packed_rows(flow, load)
+        axes = flow.batch + flow.rows.axes + flow.over
+        packings = [emit_packing(expr, axes, target) for expr in (flow.rows.expr, *flow.rows.twins)]
+        flow = product_schedule.with_packed_rows(flow, *(load for _, load in packings))
         blocks = replace(blocks, depth=product_schedule.depth_for(flow, blocks.splits, target))
-        before.append(launch)
+        before += [launch for launch, _ in packings]
     rows, cols, depth = (extent(axes) for axes in (flow.rows.axes, flow.cols.axes, flow.over))
     stores, write_batch = kernel.stores, flow.batch
     writes_transposed = flow.writes_transposed and blocks.splits == 1
@@ -237,13 +251,13 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
     row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
     depth_pitch = _depth_pitch(blocks.depth, flow, lanes)
     read_depth = _add_row_reader(source, flow, blocks, unit, (depth_pitch, row_pitch))
-    if packed is None:
+    if not packed:
         _add_operand(source, "read_cols", flow, flow.cols, registers.panel, unit, (depth_pitch, registers.panel))
     if writes_transposed:
         domain, pitch = Domain(write_batch, flow.cols.axes, flow.rows.axes, blocks.rows), row_pitch
     else:
         domain, pitch = Domain(write_batch, flow.rows.axes, flow.cols.axes, registers.panel), registers.panel
-    add_writer(source, "write", domain, stores, registers.accumulator, pitch)
+    add_writer(source, "write", domain, stores, registers.accumulator, pitch, flow.results)
     streams = 0 if writes_transposed else _add_result_finder(source, domain, stores)
     row_bytes = flow.rows.segment * registers.element.itemsize
     row_prefetches = -(-row_bytes // _PREFETCH_BYTES) * any(
@@ -291,7 +305,7 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
         prefetch_step=registers.prefetch_step(min(blocks.rows, fewest_rows)) if packed else 0,
         is_paced=fewest_rows < blocks.rows,
         is_ragged=blocks.rows % registers.rows != 0 or rows.multiple_of % registers.rows != 0,
-        keeps_sums=share.hi > blocks.depth,
+        keeps_sums=share.hi > blocks.depth or flow.results > 1,
         writes_transposed=writes_transposed,
         write_batch=f"split * {source.index(extent(flow.batch))} + batch",
     )

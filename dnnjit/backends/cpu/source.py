@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
 from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Pointer, Purpose
+from dnnjit.backends.joining import Kinds, Table
+from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Part, Pointer, Purpose
 from dnnjit.backends.templates import render
 from dnnjit.ir.index import ONE, Atom, Division, Index, IndexLike, Lookup, Size, Var, below, guard
 from dnnjit.ir.value import FLAG, Value
@@ -118,12 +121,26 @@ class Source:
             **variables,
         )
         head, entry, body = re.split(r'(extern "C" .*\n)', text)
-        text = head + entry + "".join(f"    {line}\n" for line in self.declarations(body)) + body
+        body = "".join(f"    {line}\n" for line in self.declarations(body)) + body
         arguments = tuple(map(self._argument, self._names))
         grid, block = (tasks, ONE, ONE), (1, 1, 1)
-        return Launch(UNNAMED, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch)
+        text = head + entry + body
+
+        def as_function() -> str:
+            own = head.replace(render("cpu/vectors.h", target=self.target, lanes=self.lanes), "")
+            return own + entry.replace(f'extern "C" void {UNNAMED}', "static void run") + body
+
+        launch = Launch(UNNAMED, text, arguments, grid, block, schedule, purpose, frozenset(notes), self._scratch)
+        return replace(launch, part=Part(as_function, tasks))
 
     def _argument(self, given: Value | Size) -> Argument:
         if isinstance(given, Size):
             return Number(given.index, DataType.INT64)
         return ByValue(given) if given.role is Role.BY_VALUE else Pointer(given, given in self.written)
+
+
+def joined(kinds: Kinds, target: CpuTarget) -> Launch:
+    table = Table.of(kinds, DataType.INT64)
+    starts = [0, *itertools.accumulate(len(kind) * (1 + len(kind[0].arguments)) for kind in kinds)]
+    frame = Source(target, ()).launch("joined", table.blocks, table.schedule, kinds=kinds, starts=starts)
+    return table.launch(frame.source, frame.grid)

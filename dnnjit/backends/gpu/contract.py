@@ -8,13 +8,14 @@ from dataclasses import replace
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.copies import Steps, TileCopy
+from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.states import States, guarded
 from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
-from dnnjit.backends.gpu.tilings import Tiling, tilings
+from dnnjit.backends.gpu.tilings import MOST_SPLITS_IN_ROWS, Tiling, tilings
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
@@ -22,13 +23,14 @@ from dnnjit.ir.binding import Binding, bind, bind_stores, in_range, tiled, unfla
 from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 
+_SUMS = ("sums", "twin_sums")
 _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its loads short
 
 
 def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    separate = kernel.statistics
+    separate, follower = kernel.statistics, kernel.follower
     if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
         return _emit_direct(kernel, anchor, target, choice) + _separately(separate, target, choice)
 
@@ -38,13 +40,16 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
     split, share = Var("split", tiling.splits), Var("share", tiling.counts[0] * tiling.waves[0])
     if tiling.packs:
         axes = (*tiling.anchor.batch, *steps.digits, steps.phase, *tiling.anchor.cols, *steps.depth)
-        packing, operands[1] = rewrites.pack(operands[1], axes)
-        before.append(emit_map(packing, target, choice, Purpose.PREPARE))
+        for at in range(1, len(operands)):
+            packing, operands[at] = rewrites.pack(operands[at], axes)
+            before.append(emit_map(packing, target, choice, Purpose.PREPARE))
     kernel = replace(kernel, anchor=replace(tiling.anchor, operands=tuple(operands)), statistics=None)
     if tiling.splits > 1:
         axes = anchor.batch + tiling.sides[1 - tiling.m_operand] + tiling.sides[tiling.m_operand]
         partials, finish = rewrites.split_reduction(kernel, axes, split)
-        kernel, after = replace(kernel, stores=partials), emit_finish(finish, target, choice)
+        merged = follower and tiling.splits <= MOST_SPLITS_IN_ROWS and rewrites.ahead_of_rows(finish, follower)
+        after = emit_rows(merged, target, choice) if merged else emit_finish(finish, target, choice)
+        kernel = replace(kernel, stores=partials)
     elif separate and tiling.m_operand == 1:  # each wave stores the statistics of its share of the rows
         partials, finish = rewrites.split_reduction(separate, separate.anchor.axes, share)
         kernel, separate = replace(kernel, statistics=replace(separate, stores=partials)), None
@@ -60,13 +65,14 @@ def _separately(statistics: Kernel | None, target: GpuTarget, choice: Choice) ->
 
 def _emit_direct(kernel: Kernel, anchor: Contract, target: GpuTarget, choice: Choice) -> list[Launch]:
     """Depthwise and small groups, and products with a vector: a reduction, with no tiles."""
-    (a, b), before = anchor.operands, []
+    operands, before = list(anchor.operands), []
     output = access.largest(map(access.place, kernel.stores))
     channels = access.in_memory_order(anchor.batch + anchor.cols, output)
     if anchor.b_is_weights and channels and access.pace(output, channels[-1]) == 1 and extent(anchor.rows).hint >= 64:
-        packing, b = rewrites.pack(b, anchor.over + channels)  # lanes differ in their channels
-        before.append(emit_map(packing, target, choice, Purpose.PREPARE))
-    kernel = rewrites.as_reduction(anchor, (a, b), kernel.stores)
+        for at in range(1, len(operands)):  # lanes differ in their channels
+            packing, operands[at] = rewrites.pack(operands[at], anchor.over + channels)
+            before.append(emit_map(packing, target, choice, Purpose.PREPARE))
+    kernel = rewrites.as_reduction(anchor, operands, kernel.stores)
     long = max(anchor.rows, anchor.cols, key=lambda axes: extent(axes).hi)
     reused = next((axis for axis in reversed(long) if axis.extent != 1), None)
     return [*before, *emit_reduce(kernel, target, choice, splits=choice.split_k, reused=reused)]
@@ -93,7 +99,7 @@ class _Writer:
         self.source = source = Source(
             target, choice, exprs, [value for each in kernel.in_turn for value in each.writes]
         )
-        self.lds = [tiling.lds_tile(operand, target) for operand in (0, 1)]
+        self.lds = [tiling.lds_tile(operand, target) for operand in range(len(kernel.anchor.operands))]
         for tile, operand in zip(self.lds, kernel.anchor.operands):
             if main := access.largest(scalar.loads([operand])):
                 source.roles[main.value] = tile.name
@@ -120,7 +126,8 @@ class _Writer:
     def _results(self, whole_sides: Container[int] = ()) -> tuple[Scope, list[Binding]]:
         """A scope that holds the product, and where its elements lie: in the batch, along M and along N."""
         scope, bindings = Scope(self.source), [self.batch]
-        scope.hold(self.tiling.anchor.results[0], "sums", self.sums.place)
+        for result, name in zip(self.tiling.anchor.results, _SUMS):
+            scope.hold(result, name, self.sums.place)
         for operand, row in ((self.m, self.sums.m_row), (self.n, self.sums.n_row)):
             binding = self._rows(operand, self._first_row(operand) + row)
             scope.title(binding, ("row", "column")[operand])
@@ -178,9 +185,12 @@ class _Writer:
         k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
         copies = []
         for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
-            rows = self._rows(at, Index.of(0))
+            side = min(at, 1)
+            rows = self._rows(side, Index.of(0))
             copies.append(TileCopy(lds, operand, rows, steps, self.thread, setup, may_copy=tiling.stages > 1))
-            lds.read(reads, setup, self._first_row(at), self.lane, k.index * instruction.depth, f"{lds.name}_fragments")
+            lds.read(
+                reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, f"{lds.name}_fragments"
+            )
         steps_a_split = tiling.k_tile.steps.ceil_div(tiling.splits)
         return source.launch(
             "contract",
@@ -188,6 +198,7 @@ class _Writer:
             self.lds[0].threads,
             str(tiling) + ", gathering statistics" * bool(statistics),
             tiling=tiling,
+            lds_bytes=tiling.stages * tiling.nbytes,
             instruction=instruction,
             sum=tiling.anchor.accumulator.gpu,
             index=source.type_of(tiles * 2),
@@ -203,6 +214,7 @@ class _Writer:
             copies=copies,
             reads=reads,
             sums=self.sums,
+            results=dict(zip("bc", _SUMS[: len(copies) - 1])),
             statistics=statistics and self._statistics(statistics, share),
             whole_tiles=self._whole_tiles(),
             epilogue=self._epilogue(),

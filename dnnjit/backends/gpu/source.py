@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import string
 from collections.abc import Callable, Iterable, Sequence
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Pointer, Purpose
+from dnnjit.backends.joining import Kinds, Table
+from dnnjit.backends.launch import UNNAMED, Argument, ByValue, Launch, Number, Part, Pointer, Purpose
 from dnnjit.backends.readability import fresh, used_by, wrapped
 from dnnjit.backends.templates import render
 from dnnjit.ir import scalar
@@ -108,17 +111,44 @@ class Source:
         **variables: object,
     ) -> Launch:
         """Render a template, whose texts must all be written by now."""
-        grid, block = (blocks, ONE, ONE), "blockIdx.x"
-        if blocks.hi > MOST_BLOCKS:
-            layers = blocks // MOST_BLOCKS + 1
-            grid = ((blocks + layers - 1) // layers, layers, ONE)
-            block = f"{self.type_of(blocks)}(blockIdx.y) * gridDim.x + blockIdx.x"
+        grid, block = _grid(blocks, self.type_of(blocks))
         ranked = sorted(self._parameters.items(), key=lambda pair: (not isinstance(pair[0], Pointer), pair[1]))
         arguments = tuple(argument for argument, _ in ranked)
         parameters = list(map(self._declaration, arguments))
         variables |= {"name": UNNAMED, "target": self.target, "threads": threads, "block": block}
         body = render(f"hip/{template}.j2", parameters=parameters, **variables)
-        prelude = used_by(body, render("hip/prelude.j2", target=self.target))
-        lines = f"// Schedule for {self.target.name}: {schedule}.\n\n{prelude}\n\n{body}".splitlines()
-        source = "".join(f"{piece}\n" for line in lines for piece in wrapped(line))
-        return Launch(UNNAMED, source, arguments, grid, (threads, 1, 1), schedule, purpose)
+        lds_bytes = variables.get("lds_bytes", 0)
+        assert isinstance(lds_bytes, int)
+
+        @functools.cache
+        def as_function() -> str:
+            given = [("int own_block", ""), *[("Packet* shared", "")] * bool(lds_bytes), *parameters]
+            return render(f"hip/{template}.j2", parameters=given, **variables | {"name": None, "block": "own_block"})
+
+        part = Part(as_function, blocks, tuple(declaration for declaration, _ in parameters), lds_bytes)
+        source = _whole(body, schedule, self.target)
+        return Launch(UNNAMED, source, arguments, grid, (threads, 1, 1), schedule, purpose, part=part)
+
+
+def _grid(blocks: Index, counter: str) -> tuple[tuple[Index, Index, Index], str]:
+    """With the text for a block's number."""
+    if blocks.hi <= MOST_BLOCKS:
+        return (blocks, ONE, ONE), "blockIdx.x"
+    layers = blocks // MOST_BLOCKS + 1
+    return ((blocks + layers - 1) // layers, layers, ONE), f"{counter}(blockIdx.y) * gridDim.x + blockIdx.x"
+
+
+def _whole(body: str, schedule: str, target: GpuTarget) -> str:
+    prelude = used_by(body, render("hip/prelude.j2", target=target))
+    lines = f"// Schedule for {target.name}: {schedule}.\n\n{prelude}\n\n{body}".splitlines()
+    return "".join(f"{piece}\n" for line in lines for piece in wrapped(line))
+
+
+def joined(kinds: Kinds, target: GpuTarget) -> Launch:
+    table, threads = Table.of(kinds, DataType.INT32), kinds[0][0].block[0]
+    grid, block = _grid(table.blocks, "int")
+    lds_bytes = max(kind[0].part.lds_bytes for kind in kinds if kind[0].part)
+    bounds = f"{threads}, 2" if lds_bytes and target.vendor == "amd" else threads  # as a product's own kernel has
+    variables = {"kinds": kinds, "letters": string.ascii_lowercase, "lds_bytes": lds_bytes, "bounds": bounds}
+    body = render("hip/joined.j2", name=UNNAMED, block=block, **variables)
+    return table.launch(_whole(body, table.schedule, target), grid)

@@ -20,6 +20,7 @@ from dnnjit.ir.index import Index, Var
 _SHAPES = ((128, 128), (256, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16))
 _ALTERNATIVES = 8
 _MOST_SPLITS = 1024
+MOST_SPLITS_IN_ROWS = 32  # that a row kernel adds up, one after another
 _ROWS_THAT_REPAY_PACKING = 1024
 _RING = 3  # tiles in LDS when copies are asynchronous
 # Rough figures in clocks, which only rank tilings.
@@ -49,6 +50,16 @@ class Tiling:
         return self.k_tile.depth * self.instruction.operand.itemsize
 
     @property
+    def whole_tile(self) -> tuple[int, int]:
+        """With a twin's columns."""
+        return self.tile[0], self.tile[1] * len(self.anchor.results)
+
+    @property
+    def nbytes(self) -> int:
+        """In LDS, for one stage."""
+        return sum(self.whole_tile) * self.row_bytes
+
+    @property
     def _least_share(self) -> int:
         return max(self.instruction.m, self.instruction.n)
 
@@ -66,6 +77,7 @@ class Tiling:
         return [extent(axes).ceil_div(size) for axes, size in zip(self.sides, self.tile)]
 
     def lds_tile(self, operand: int, target: GpuTarget) -> LdsTile:
+        name, operand = "abc"[operand], min(operand, 1)
         instruction, rows, direction = self.instruction, self.tile[operand], self.k_tile.directions[operand]
         threads, itemsize = math.prod(self.waves) * target.wave, instruction.operand.itemsize
         is_m = operand == self.m_operand
@@ -74,13 +86,12 @@ class Tiling:
         has_few_channels = self.k_tile.phases > 1 and self.k_tile.sides[-1][0].extent.hi <= 4 and itemsize <= 2
         patch = patch_for(direction, rows * self.k_tile.depth // threads, itemsize, 2 if has_few_channels else 1)
         reader = RegisterTile(instruction, is_m, count, interleaved)
-        return LdsTile(
-            "ab"[operand], rows, self.k_tile.depth, threads, patch, bool(direction.contiguous), reader, target
-        )
+        return LdsTile(name, rows, self.k_tile.depth, threads, patch, bool(direction.contiguous), reader, target)
 
     def __str__(self) -> str:
         phases = f" in {self.k_tile.phases} phases" if self.k_tile.phases > 1 else ""
         split = f", split K {self.splits}" if self.splits > 1 else ""
+        phases += " with a twin" * (len(self.anchor.results) > 1)
         return f"tile {self.tile[0]}x{self.tile[1]}x{self.k_tile.depth}{phases}, {self.instruction.name}{split}"
 
 
@@ -114,25 +125,36 @@ def _m_operand(kernel: Kernel, sides: tuple[Axes, Axes]) -> tuple[int, int]:
 
 
 def _clocks(tiling: Tiling, target: GpuTarget, splits: int) -> float:
-    (rows, cols), units = tiling.tile, target.compute_units
+    (rows, cols), units = tiling.whole_tile, target.compute_units
     blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
     rounds = math.ceil(blocks * splits / units)
-    loads = sum(size * max(1, each.loads * 8) for size, each in zip(tiling.tile, tiling.k_tile.directions))
+    loads = sum(size * max(1, each.loads * 8) for size, each in zip((rows, cols), tiling.k_tile.directions))
     step = rows * cols * tiling.k_tile.depth / tiling.instruction.rate + loads * tiling.row_bytes / _LOAD_BYTES
     steps = math.ceil(tiling.k_tile.steps.hint / splits) * tiling.k_tile.phases
     overlapping = 2 if rows * cols >= 128 * 128 else 3
     main = rounds * (steps * step + rows * cols / 16) + math.ceil(rounds / overlapping) * (steps + 2) * _LATENCY
-    partials = 2 * splits * extent(tiling.anchor.axes).hint * tiling.anchor.accumulator.itemsize
+    partials = (
+        2 * splits * len(tiling.anchor.results) * extent(tiling.anchor.axes).hint * tiling.anchor.accumulator.itemsize
+    )
     return main + (_LAUNCH + partials / units / _MEMORY_BYTES) * (splits > 1)
 
 
-def _with_splits(tiling: Tiling, target: GpuTarget, asked: int) -> tuple[float, Tiling]:
+def _most_splits(kernel: Kernel, anchor: Contract) -> int:
+    """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
+    is_linear = anchor.b_is_weights and len(anchor.over) == 1
+    if kernel.follower:
+        return MOST_SPLITS_IN_ROWS
+    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
+    return 1 if kernel.share < 1 or (is_linear and widens) else _MOST_SPLITS
+
+
+def _with_splits(tiling: Tiling, target: GpuTarget, asked: int, most: int) -> tuple[float, Tiling]:
     steps = tiling.k_tile.steps
     counts = [asked]
     if not asked:
         blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
         filling = (rounds * target.compute_units // blocks for rounds in (1, 2, 3))
-        counts = [1, *(max(1, min(count, steps.hint // share)) for count in filling for share in (2, 4, 8))]
+        counts = [1, *(max(1, min(count, steps.hint // share, most)) for count in filling for share in (2, 4, 8))]
     splits = min(_MOST_SPLITS, min(counts, key=lambda count: _clocks(tiling, target, count)))
     if steps.value is not None:  # leave none empty
         splits = math.ceil(steps.value / math.ceil(steps.value / splits))
@@ -147,7 +169,10 @@ def is_plain_copy(operand: scalar.Expr, direction: Direction) -> bool:
 
 def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
     """The best first."""
-    anchor = _ordered(kernel)
+    assert isinstance(kernel.anchor, Contract)
+    anchor, most_splits = _ordered(kernel), _most_splits(kernel, kernel.anchor)
+    # Siblings fill the device together.
+    target = replace(target, compute_units=max(1, round(target.compute_units * kernel.share)))
     instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, choice.avoid)
     anchor = replace(anchor, operands=tuple(scalar.cast(x, instruction.operand) for x in anchor.operands))
     sides, itemsize = (anchor.rows, anchor.cols), instruction.operand.itemsize
@@ -165,10 +190,10 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
         packed = Direction(k_tile.sides[-1][0], PACKET // itemsize, itemsize / PACKET)
         return (replace(k_tile, directions=(directions[0], packed)) if packs else k_tile), packs
 
-    walks = k_tiles.walks(anchor.operands, sides, anchor.over)
+    walks = k_tiles.walks(anchor.operands[:2], sides, anchor.over)
     walk = min(walks, key=lambda walk: k_tiles.cost_of(with_k_tile(walk, 64)[0]))
     # Deeper tiles need fewer barriers, but they are held in registers on their way.
-    is_light = len(scalar.loads(anchor.operands)) <= 2 and instruction.kind != "fma" and walk[0] is None
+    is_light = len(scalar.loads(anchor.operands[:2])) <= 2 and instruction.kind != "fma" and walk[0] is None
     most_sums = instruction.sums * 4 // anchor.accumulator.itemsize * instruction.waves * target.wave
     # On AMD two blocks should fit, so that one's loads overlap the other's work.
     room, ranked = target.lds_bytes // (2 if target.vendor == "amd" else 1), []
@@ -178,9 +203,10 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
         stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and has_copies else 1
         for tile in dict.fromkeys([*_SHAPES, *((cols, rows) for rows, cols in _SHAPES)]):
             tiling = Tiling(anchor, instruction, k_tile, tile, m_operand, run, packs, stages)
-            nbytes = sum(tile) * tiling.row_bytes
-            fits = nbytes * stages <= room and math.prod(tile) <= most_sums
+            nbytes, sums = tiling.nbytes, math.prod(tiling.whole_tile)
+            fits = nbytes * stages <= room and sums <= most_sums
+            fits &= kernel.share == 1 or math.prod(tiling.waves) == instruction.waves  # one size of block for all
             fits &= min(tile) >= max(instruction.m, instruction.n)
-            if fits and ((is_light and is_wide) or (nbytes <= 20 << 10 and math.prod(tile) <= 128 * 128)):
-                ranked.append(_with_splits(tiling, target, choice.split_k))
+            if fits and ((is_light and is_wide) or (nbytes <= 20 << 10 and sums <= 128 * 128)):
+                ranked.append(_with_splits(tiling, target, choice.split_k, most_splits))
     return [tiling for _, tiling in sorted(ranked, key=lambda pair: pair[0])[:_ALTERNATIVES]]

@@ -10,7 +10,9 @@ from dnnjit.compiler.fusion.liveness import without_dead_work
 from dnnjit.compiler.fusion.rounding import with_compared_products_rounded
 from dnnjit.compiler.fusion.rows import with_row_kernels
 from dnnjit.compiler.fusion.shared_weights import with_shared_weights
+from dnnjit.compiler.fusion.siblings import with_siblings
 from dnnjit.compiler.fusion.stores import without_repeated_stores
+from dnnjit.compiler.fusion.twins import with_twins
 from dnnjit.ir.anchors import Define, Stage
 
 __all__ = ["Fused", "fuse"]
@@ -27,5 +29,5 @@ def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list
         else:
             grouper.add_stage(step)
     fused = without_repeated_stores(to_kernels(sorted(grouper.groups, key=lambda group: group.position)))
-    fused = with_row_kernels(fused, costs)
-    return with_shared_weights(fused) if launches_are_cheap else fused
+    fused = with_twins(with_row_kernels(fused, costs))
+    return with_siblings(with_shared_weights(fused) if launches_are_cheap else fused)

@@ -47,7 +47,8 @@ class Costs:
     def of_definition(self, reader: Value, source: Waiting) -> str:
         if is_full(source):
             return FULL
-        if self._launches_are_cheap and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
+        is_worth_a_launch = self._launches_are_cheap or self._readers[source.value] > 2
+        if is_worth_a_launch and source.value.count.hint < reader.count.hint and scalar.is_costly([source.expr]):
             return "it is costly, and a larger tensor would repeat it"
         if source.value.count.hint < reader.count.hint and _looks_up_each_element(source):
             return "it looks up each element, and a larger tensor would repeat that"

@@ -20,6 +20,7 @@ class Fused:
     kernel: Kernel
     nodes: tuple[int, ...]
     reason: str
+    is_sibling: bool = False  # of the one before it, with which it can share a launch
 
 
 def to_kernels(groups: Sequence[Group]) -> list[Fused]:

@@ -224,9 +224,12 @@ class StandIn:
         assert card == self.card, "the module is on another card"
         assert not extra and not low(scratch) and min(grid) > 0
         assert block[0] * block[1] * block[2] <= code.max_threads, "the block is past the kernel's launch bounds"
-        slots, extents = (ctypes.c_uint64 * len(code.parameters))(), []
-        for position, parameter in enumerate(code.parameters):
-            pointer = ctypes.c_uint64.from_address(parameters + 8 * position).value
+        given = [(ctypes.c_uint64.from_address(parameters + 8 * at).value, x) for at, x in enumerate(code.parameters)]
+        if given and given[0][1].size > 8:  # a table of slots
+            ((start, table),) = given
+            given = [(start + at, code_objects.Parameter(at, 8, None)) for at in range(0, table.size, 8)]
+        slots, extents = (ctypes.c_uint64 * len(given))(), []
+        for position, (pointer, parameter) in enumerate(given):
             slots[position] = int.from_bytes(ctypes.string_at(pointer, parameter.size), "little")
             whole = ctypes.c_int64.from_address(pointer).value
             assert whole >> 8 * parameter.size in (0, -1), f"argument {position} is too big for its parameter"

@@ -27,6 +27,7 @@ from dnnjit.ir.scalar import Expr
 _ALTERNATIVES = 8
 _KEYS = (64, 32, 16)  # in a step. With more, the mask of a line of scores would not fit one word
 _MOST_SPLITS = 128
+_LEAST_SPLIT_KEYS = 512  # fewer take less time than a second launch
 _FEW_ROWS = 128
 _STREAMED_BYTES = 128  # of a row, at a time
 _MOST_REGISTERS = 246  # of 256, since the estimate may be short by a few
@@ -246,6 +247,8 @@ def _splits(schedule: Schedule, asked: int) -> Index:
     if schedule.steps.value is None:  # a decoder's batch and length may be anything, so no typical size tells
         room = schedule.target.compute_units * schedule.resident
         return Index.of(room) // (schedule.blocks + -(-2 * room // _MOST_SPLITS)) + 1
+    if extent(anchor.over).hi < _LEAST_SPLIT_KEYS:
+        return ONE
     counts = (count for count in access.powers_of_two(_MOST_SPLITS) if count == 1 or count * 4 <= schedule.steps.const)
     return Index.of(min(counts, key=schedule.clocks))
 
