@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -73,6 +73,14 @@ class _Arguments:
         if not isinstance(given, Hashable):
             raise GraphError(f"a @jit function takes arrays and hashable constants, not a {type(given).__name__}")
         return type(given), given
+
+
+def _varying_axes(first: Sequence[Any], shapes: Sequence[Any]) -> list[set[int]]:
+    """If axis 1 has turned out to be a length and not channels, each array's axes to leave to run time."""
+    if not any(len(a) > 2 and a[1] != b[1] and a[2:] == b[2:] for a, b in zip(first, shapes)):
+        return []
+    changed = ({axis for axis in range(len(a)) if a[axis] != b[axis]} for a, b in zip(first, shapes))
+    return [axes and axes | {0} for axes in changed]
 
 
 class Function:
@@ -144,9 +152,11 @@ class Function:
             with self._lock:
                 if (recording := self._recordings.get(key)) is None:
                     shapes = [array.shape for array in call.arrays]
-                    is_dynamic = self._first_shapes.get(key[:2], shapes) != shapes
-                    graph = Graph(self._name, handle=handle, is_dynamic_shape_enabled=is_dynamic).set_weights_vary(True)
-                    recording = self._recordings[key] = Recording(self._function, given, graph, is_torch(like))
+                    first = self._first_shapes.get(key[:2], shapes)
+                    graph = Graph(self._name, handle=handle, is_dynamic_shape_enabled=first != shapes)
+                    graph.set_weights_vary(True)
+                    recording = Recording(self._function, given, graph, is_torch(like), _varying_axes(first, shapes))
+                    self._recordings[key] = recording
                     self._first_shapes.setdefault(key[:2], shapes)
                     for kept in (self._recordings, self._first_shapes):
                         if len(kept) > _KEPT_GRAPHS:

@@ -69,6 +69,12 @@ def seeded(graph: Graph) -> list[Tensor]:
     return seeds
 
 
+def name_sizes(x: Tensor, at: int, axes: Collection[int]) -> None:
+    """Leave them to run time. The operations tell which are equal, and which must be constant after all."""
+    if axes:
+        x.set_dim_names([f"input {at} axis {axis}" if axis in axes else None for axis in range(len(x.get_dim()))])
+
+
 class _Copy:
     """A new graph with the nodes that `wanted` needs. None of its tensors is an output, and `given` are inputs."""
 
@@ -219,5 +225,8 @@ class Program:
             dx.tensor.set_output(True)
         taken, count = [Result(cut[y].set_stride(own)) for y, own in zip(saved, strides)], len(self.inputs)
         program.inputs = [*program.inputs[:count], *taken, *program.inputs[count:]]
+        if any(x.tensor.get_dim_names() for x in self.inputs):
+            for at, x in enumerate(program.inputs[count:], count):
+                name_sizes(x.tensor, at, range(len(x.tensor.get_dim())))
         program.graph.set_name(f"{self.graph.get_name()} backward")
         return program

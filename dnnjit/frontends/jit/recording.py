@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dnnjit._errors import GraphError
-from dnnjit.frontends.jit.program import Program, Result, seeded
+from dnnjit.frontends.jit.program import Program, Result, name_sizes, seeded
 from dnnjit.frontends.jit.tracing import Trace, Traced
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.graph.graph import Graph
@@ -30,7 +30,15 @@ class Place:
 class Recording:
     """The program takes the arguments' arrays, then those captured, and with `has_seed` an int64 from torch."""
 
-    def __init__(self, function: Callable[..., Any], given: Any, graph: Graph, is_for_torch: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        given: Any,
+        graph: Graph,
+        is_for_torch: bool,
+        varying: Sequence[set[int]] = (),
+    ) -> None:
+        """`varying` has, for each of the arguments' arrays, the axes whose sizes are named."""
         trace, inputs, results = Trace(graph), list[Traced](), list[Result]()
 
         def stand_in(leaf: Any) -> Any:
@@ -47,6 +55,8 @@ class Recording:
             return Place(len(results) - 1)
 
         arguments, keywords = mapped(stand_in, given)
+        for at, (x, axes) in enumerate(zip(inputs, varying)):
+            name_sizes(x._tensor, at, axes)
         try:
             # So that what torch computes from a parameter meanwhile can be told from a constant.
             with sys.modules["torch"].enable_grad() if is_for_torch else contextlib.nullcontext():

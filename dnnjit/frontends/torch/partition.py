@@ -23,7 +23,7 @@ import dnnjit.frontends.torch.indexing.resizing
 import dnnjit.frontends.torch.indexing.selections
 import dnnjit.frontends.torch.layers  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
-from dnnjit.frontends.torch.foreign import is_by_design
+from dnnjit.frontends.torch.foreign import is_by_design, resized
 from dnnjit.frontends.torch.indexing.dropout import dropout
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
@@ -75,7 +75,7 @@ def _gives_nothing(result: object) -> bool:
 
 def _written(node: Node) -> list[Node]:
     arguments = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
-    given = [x for x, argument in zip(node.args, arguments) if argument.is_write]
+    given = [x for x, argument in zip(node.args, arguments) if argument.is_write] + resized(node)
     return [x for some in given for x in (some if isinstance(some, list) else [some]) if isinstance(x, Node)]
 
 

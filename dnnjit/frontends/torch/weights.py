@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from dnnjit.frontends.torch.foreign import are_refilled
 from dnnjit.runtime.preparation import Shared
 
 
@@ -50,6 +51,8 @@ def prepared_for(weights: Sequence[Any]) -> Prepared | None:
         _entries.clear()
     entry = _entries.get(key := tuple(map(id, weights)))
     if entry is None or entry.addresses != addresses or entry.versions != versions:
+        if are_refilled(weights):
+            return None
         _watch_optimizers()
         for other_key, other in _entries.copy().items():
             if other.addresses == addresses:  # the same weights, through tensors that may be gone
