@@ -16,6 +16,7 @@ from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.indexing import dropout, losses
 from dnnjit.frontends.torch.options import BackendOptions
+from dnnjit.frontends.torch.weights import watching_wrappers
 
 _DROPOUT = {torch.ops.aten.native_dropout.default: dropout.native_dropout}  # where autograd does not see it
 
@@ -54,4 +55,4 @@ def backend(
     # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.
     with torch._functorch.config.patch(donated_buffer=False), tracing.tracing(as_on_gpu=as_on_gpu):
         compiled: Callable[..., Any] = compiler(module, inputs)
-    return compiled
+    return watching_wrappers(compiled, inputs) if settings.prepare_weights else compiled

@@ -15,7 +15,7 @@ from dnnjit.frontends.torch.built import Values
 from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Partition, Piece
 from dnnjit.frontends.torch.region import KEPT_SHAPES, Region, in_eager_layout, run_in_torch
-from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas
+from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas, Shaped
 from dnnjit.frontends.torch.weights import Prepared, prepared_for
 
 
@@ -37,7 +37,8 @@ class CompiledModule:
         self._sizes = functools.lru_cache(KEPT_SHAPES)(formulas.sizes)
         shown = self._results[:visible]
         saved = {node for node in self._results[len(shown) :] if isinstance(node, Node) and node not in shown}
-        fixed = [self._inputs[at] for at in weights if not formulas.varies(self._inputs[at])]
+        static = (self._inputs[at] for at in weights)  # a DTensor's mesh is one too
+        fixed = [node for node in static if isinstance(formulas.described(node), Shaped) and not formulas.varies(node)]
         partition = Partition(nodes, formulas, fixed, saved)
         if left := Counter(f"{node.target} ({reason})" for node, reason in partition.left_to_torch()):
             listed = "".join(f"\n  {count} x {what}" for what, count in left.items())

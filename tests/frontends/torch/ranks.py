@@ -109,6 +109,24 @@ def changed_shards(mesh):
 
 
 @torch.no_grad()
+def changed_dtensors(mesh):
+    """An update of a DTensor leaves its local tensor's version as it was."""
+    reference, x = copy.deepcopy(model := perceptron()).double(), torch.randn(3, 8)
+    fast = compiled(
+        parallelize_module(model, mesh, {"1": ColwiseParallel(), "3": RowwiseParallel()}), prepare_weights=True
+    )
+    for _ in range(2):
+        assert_near(fast(x), reference(x.double()))
+        for each in (model, reference):
+            each[1].weight.mul_(1.25)
+    with dnnjit.profile() as first:
+        fast(x)
+    with dnnjit.profile() as second:
+        fast(x)
+    assert launched(first) > launched(second) == 2
+
+
+@torch.no_grad()
 def changed_shards_of_first_fsdp(mesh):
     reference, x = copy.deepcopy(layers := perceptron()).double(), torch.randn(3, 8)
     model = nn.Sequential(compiled(layers, prepare_weights=True))

@@ -52,7 +52,24 @@ def test_a_llama_compiled_by_layer_and_under_the_first_fsdp(tmp_path):
 
 @pytest.mark.slow
 def test_nothing_is_read_early_or_stale(tmp_path):
-    run_ranks(tmp_path, "changed_shards", "changed_shards_of_first_fsdp", "sequence_parallel", "plain_collectives")
+    changes = ("changed_shards", "changed_shards_of_first_fsdp", "changed_dtensors")
+    run_ranks(tmp_path, *changes, "sequence_parallel", "plain_collectives")
+
+
+def test_a_collective_is_no_fallback(tmp_path, monkeypatch):
+    """In a group of one."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+
+    def function(x):
+        torch.distributed.all_reduce(y := x * 2 + 1)
+        return y * 2 + 1
+
+    try:
+        fast = torch.compile(function, backend="dnnjit", fullgraph=True, options={"fallback": False})
+        assert fast(torch.arange(4.0)).tolist() == [3, 7, 11, 15]
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_kernel_reads_a_tensor_before_its_storage_is_freed():
