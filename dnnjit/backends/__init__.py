@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
-from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows, Scan, Sort
+from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows, Scan, Scatter, Sort
+from dnnjit.ir.sorting import in_sorted_order
 
 if TYPE_CHECKING:
     from dnnjit.backends.choice import Choice
@@ -19,6 +20,13 @@ Target: TypeAlias = "CpuTarget | GpuTarget"
 def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
     """The launches that do a kernel's work, in order."""
     # Imported here so that a process loads only the emitters that it uses.
+    if isinstance(kernel.anchor, Scatter):
+        if isinstance(target, CpuTarget):
+            from dnnjit.backends.cpu.scatters import emit_scatter
+
+            if launch := emit_scatter(kernel, target):
+                return [launch]
+        return [launch for each in in_sorted_order(kernel) for launch in emit(each, target, choice)]
     if isinstance(target, CpuTarget):
         if isinstance(kernel.anchor, Attend):
             from dnnjit.backends.cpu.attention import attend as cpu_attention

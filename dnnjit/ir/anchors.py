@@ -1,8 +1,7 @@
 """The loop structures, what lowering builds from them, and the kernels that fusion makes of those.
 
-An *anchor* is a kernel's loop structure: a map, a reduction, a contraction, attention, a scan or a sort. The
-expressions that give its operands are its *prologues*, and those that take its results to memory are its
-*epilogue*.
+An *anchor* is a kernel's loop structure, such as a map, a reduction or a contraction. The expressions that give its
+operands are its *prologues*, and those that take its results to memory are its *epilogue*.
 """
 
 from __future__ import annotations
@@ -208,7 +207,30 @@ class Sort:
         return scalar.register("origin", DataType.INT32), scalar.register("ties", DataType.INT32)
 
 
-Anchor: TypeAlias = Map | Reduce | Contract | Attend | Scan | Sort
+@dataclass(frozen=True)
+class Scatter:
+    """A map whose points meet if they differ only `along` some axes and have the same `key`.
+
+    The result of those that meet is the last one's first operand. With a second operand, which is the old value, it is
+    that plus all their first ones, in order. It is rounded to `dtype`.
+    """
+
+    axes: Axes
+    along: Axes
+    key: Index
+    operands: tuple[Expr, ...]
+    dtype: DataType
+
+    @property
+    def total(self) -> Expr:
+        return scalar.register("total", self.operands[0].dtype)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return (scalar.cast(self.total, self.dtype),)
+
+
+Anchor: TypeAlias = Map | Reduce | Contract | Attend | Scan | Sort | Scatter
 
 
 class Reduction(NamedTuple):

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from dnnjit._spec import Role
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Rows, Sort, Store, extent, with_results
+from dnnjit.ir.anchors import Attend, Axes, Contract, Kernel, Map, Reduce, Rows, Store, extent, with_results
 from dnnjit.ir.binding import Binding, bind_stores, flat, points
 from dnnjit.ir.index import Var, guard
 from dnnjit.ir.scalar import Expr
@@ -78,16 +77,6 @@ def unroll_reduction(kernel: Kernel) -> Kernel:
     states = [tuple(scalar.substitute(anchor.operands, point)) for point in points(anchor.over)]
     results = dict(zip(anchor.results, anchor.combiner.merge_all(states)))
     return Kernel(Map(anchor.axes), tuple(with_results(kernel.stores, results)))
-
-
-def sort_memory(kernel: Kernel) -> list[Any]:
-    """A sort's keys, its two results or None for the second, and new room for twice its keys and their origins."""
-    anchor = kernel.anchor
-    assert isinstance(anchor, Sort)
-    (keys,), stored = anchor.operands, {store.expr: store.value for store in kernel.stores}
-    assert isinstance(keys, scalar.Load) and keys.offset == flat(anchor.rows + anchor.over)
-    spare = [Value.temporary(x.dtype, [keys.value.count * 2]) for x in (keys, anchor.results[0])]
-    return [keys.value, stored[anchor.results[0]], stored.get(anchor.results[1]), *spare]
 
 
 def ahead_of_rows(finish: Kernel, kernel: Kernel) -> Kernel | None:

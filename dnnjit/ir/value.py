@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
-from dnnjit.ir.index import ONE, ZERO, Guard, Index, Lookup, Var, below, guard, product, total
+from dnnjit.ir.index import ONE, ZERO, Guard, Index, Lookup, Subscript, Var, below, guard, product, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,14 @@ class Value:
 
     def offset(self, coords: Sequence[Index]) -> Index:
         return total(c * stride for c, dim, stride in zip(coords, self.dims, self.strides) if dim != 1).recombined()
+
+    def bounds(self, coords: Sequence[Index]) -> Guard:
+        """That the coordinates are inside it, not simplified."""
+        return tuple(condition for at, dim in zip(coords, self.dims) for condition in (at, below(at, dim)))
+
+    def subscript(self, coords: Sequence[Index], count: Index, from_end: bool = False) -> Subscript:
+        """An element, as an index into an axis of `count`."""
+        return Subscript(self, self.offset(coords), count, self.bounds(coords), from_end)
 
     def guard(self, coords: Sequence[Index]) -> Guard:
         """The conditions under which an element has a place in memory."""

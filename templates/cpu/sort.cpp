@@ -15,23 +15,34 @@ static void insert_all(const Key* keys, i64 length, i64 kept, Key* sorted, i32* 
 }
 {% if spare %}
 
-// A byte at a time, from one half of the spare memory to the other. It gives the offset of the half with the result.
-static i64 sort_digits(const Key* keys, i64 length, Key* sorted, i32* origins) {
-    Key least = keys[0], greatest = keys[0];
-    for (i64 at = 0; at < length; ++at) {
-        sorted[at] = keys[at], origins[at] = at;
-        least = min(least, keys[at]), greatest = max(greatest, keys[at]);
-    }
-    i64 from = 0;
-    for (int shift = 0; shift < 64 && (u64(greatest) - u64(least)) >> shift; shift += 8, from = length - from) {
+// Sorts `count` keys that begin at `from`, a byte at a time, between the two halves of the spare memory.
+// It gives the offset of the half with the result.
+static i64 sort_digits(i64 from, i64 count, i64 half, Key* sorted, i32* origins) {
+    Key least = sorted[from], greatest = least;
+    for (i64 at = 0; at < count; ++at) least = min(least, sorted[from + at]), greatest = max(greatest, sorted[from + at]);
+    for (int shift = 0; shift < 64 && (u64(greatest) - u64(least)) >> shift; shift += 8, from = half - from) {
         const auto digit = [&](i64 at) { return (u64(sorted[from + at]) - u64(least)) >> shift & 255; };
         i32 next[257] = {};
-        for (i64 at = 0; at < length; ++at) ++next[digit(at) + 1];
+        for (i64 at = 0; at < count; ++at) ++next[digit(at) + 1];
         for (int each = 1; each < 256; ++each) next[each] += next[each - 1];
-        for (i64 at = 0; at < length; ++at) {
-            const i64 to = length - from + next[digit(at)]++;
+        for (i64 at = 0; at < count; ++at) {
+            const i64 to = half - from + next[digit(at)]++;
             sorted[to] = sorted[from + at], origins[to] = origins[from + at];
         }
+    }
+    return from;
+}
+
+// Whenever enough keys have gathered, the least `kept` of them rule out most of those that follow.
+static i64 sort_least(const Key* keys, i64 length, i64 kept, Key* sorted, i32* origins) {
+    i64 from = 0;
+    for (i64 at = 0, count = 0; at < length; count = kept) {
+        const bool takes_all = count == 0;
+        const Key limit = takes_all ? 0 : sorted[from + kept - 1];
+        for (; at < length && count < 3 * kept; ++at) {
+            if (takes_all || keys[at] < limit) sorted[from + count] = keys[at], origins[from + count++] = at;
+        }
+        from = sort_digits(from, count, length, sorted, origins);
     }
     return from;
 }
@@ -46,7 +57,7 @@ static i64 sort_digits(const Key* keys, i64 length, Key* sorted, i32* origins) {
 {% if spare %}
         if (kept > {{ inserted }}) {
             sorted = {{ name_of(spare[0]) }} + row * 2 * length, origins = {{ name_of(spare[1]) }} + row * 2 * length;
-            const i64 half = sort_digits(keys, length, sorted, origins);
+            const i64 half = sort_least(keys, length, kept, sorted, origins);
             sorted += half, origins += half;
         } else {
             insert_all(keys, length, kept, sorted, origins);

@@ -15,8 +15,9 @@ from dnnjit.graph.builder import Builder
 from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows, Scan, Sort
+from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows, Scan, Scatter, Sort
 from dnnjit.ir.index import Lookup, Size, lookups
+from dnnjit.ir.sorting import in_sorted_order
 from dnnjit.ir.value import Ragged
 from tests.support import judge
 
@@ -293,7 +294,8 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, may_be_inconclusive=False, **
             if isinstance(fused.kernel.anchor, Rows):
                 machine.run_rows(fused.kernel)
                 continue
-            for kernel in fused.kernel.in_turn:
+            is_scatter = isinstance(fused.kernel.anchor, Scatter)
+            for kernel in in_sorted_order(fused.kernel) if is_scatter else fused.kernel.in_turn:
                 machine.run(kernel)
     machine.check_coverage()
     judge(trial, may_be_inconclusive)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import runs
-from dnnjit.ir.index import Index, Var
+from dnnjit.ir.index import Index, Var, subscripts
 from dnnjit.ir.scalar import Expr
 
 
@@ -56,6 +56,8 @@ class Accesses:
                 per_vector += (0.2, 1, 4)[step.const]
             elif (rounding := offset.rounding(axis)) and lanes % rounding[1] == 0:
                 per_vector += 2
+            elif step is None and any(axis in each.vars for each in subscripts([offset])):
+                per_point += 1
             else:
                 per_point += 2 if step is not None else 4
         return (vectors * per_vector + 2) / length + per_point

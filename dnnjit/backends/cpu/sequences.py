@@ -7,10 +7,10 @@ from dnnjit.backends.cpu.source import Source, round_up
 from dnnjit.backends.cpu.statements import Statements
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.launch import Launch
-from dnnjit.ir import rewrites
 from dnnjit.ir.anchors import Kernel, Scan, Sort, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
 from dnnjit.ir.index import Index, Var, lookups
+from dnnjit.ir.sorting import SortMemory
 
 _TASK_POINTS = 2**14
 _INSERTED = 64  # up to this many places are kept in order as the keys go by
@@ -88,7 +88,7 @@ def _scan(kernel: Kernel, anchor: Scan, target: CpuTarget) -> Launch:
 
 
 def _sort(kernel: Kernel, anchor: Sort, target: CpuTarget) -> Launch:
-    keys, origins, ties, *spare = rewrites.sort_memory(kernel)
+    keys, origins, ties, *spare = SortMemory.of(kernel)
     rows, length = extent(anchor.rows), extent(anchor.over)
     is_long, share = anchor.place.extent.hi > _INSERTED, max(1, _TASK_POINTS // 4 // length.hint)
     return Source(target, [*kernel.writes, *spare]).launch(

@@ -35,6 +35,7 @@ class Source:
         self.headers: set[str] = set()
         self.functions: list[str] = []
         self.written = {*written, FLAG}
+        self.summed: set[Value] = set()  # those that a store adds to
         self._names: dict[Value | Size, str] = {}
         self._scratch = 0
 

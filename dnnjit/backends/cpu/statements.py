@@ -11,10 +11,10 @@ from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.source import Source
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Store
-from dnnjit.ir.index import NEVER, ZERO, Atom, Guard, Index, Subscript, Var, subscripts
+from dnnjit.ir.index import NEVER, ZERO, Atom, Guard, Index, Subscript, Var, guard, subscripts
 from dnnjit.ir.primitives import PRIMITIVES, spell
 from dnnjit.ir.scalar import Expr
-from dnnjit.ir.value import Value
+from dnnjit.ir.value import FLAG, Value
 
 
 def _literal(const: scalar.Const) -> str:
@@ -74,10 +74,18 @@ class Statements:
     def _subscript(self, atom: Subscript) -> str:
         by_lane = self._lane in atom.vars
         if atom not in self._known:
-            text = self._source.lookup(atom, self._looked_up(atom.parts))
-            text = f"by_lane<i64>([&](i64 lane) {{ return {text}; }})" if by_lane else text
-            self._define(atom, "auto", "at", text, _depth([atom.index]))
-        return self._known[atom][0] + "[lane]" * by_lane
+            text = self._for_all_lanes(atom) if by_lane else self._source.lookup(atom, self._looked_up(atom.parts))
+            name = self._define(atom, "auto", "at", text, _depth([atom.index]))
+            if by_lane:
+                self._known[atom.is_valid] = f"{name}.valid", _depth([atom.index])
+        return self._known[atom][0] + ".of[lane]" * by_lane
+
+    def _for_all_lanes(self, atom: Subscript) -> str:
+        self._source.headers.add("lookups.h")
+        table, flag = map(self._source.name, (atom.source, FLAG))
+        wanted, count = self._mask(guard(atom.conditions)) or "ALL", self.index(atom.count)
+        offset = f"[&](i64 lane) {{ return {self.index(atom.offset)}; }}"
+        return f"look_up_lanes<{str(atom.from_end).lower()}>({table}, {offset}, {wanted}, {count}, {flag})"
 
     def leave(self, depth: int) -> list[str]:
         """Take the lines of a loop that has ended."""
@@ -99,6 +107,7 @@ class Statements:
 
     def _mask(self, conditions: Guard, live: str = "") -> str:
         masks = [live] if live else []
+        self._looked_up(conditions)  # which knows the lanes whose subscripts are valid
         for condition in conditions:
             step, start = condition.stride(self._lane), self._at_first_lane(condition)
             if step == 0:
@@ -128,17 +137,22 @@ class Statements:
             return f"load_even({pointer} + {start}, {mask})"
         if step is not None:
             return f"gather({pointer} + {start}, {self.index(step)}, {mask})"
+        if any(self._lane in atom.vars for atom in subscripts([load.offset])):
+            return f"pick({pointer}, {mask}, [&](i64 lane) {{ return {self.index(load.offset)}; }})"
         element = f"({mask}) >> lane & 1 ? {pointer}[{self.index(load.offset)}] : 0"
         return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})"
 
     def _store(self, store: Store) -> str:
         pointer, step, value = self._pointer(store.value), store.offset.stride(self._lane), self._known[store.expr][0]
         mask, start = self._mask(store.guard, self.live), self._at_first_lane(store.offset)
+        adds = store.value in self._source.summed
+        if adds and step is not None:
+            value += f" + {self._load(scalar.Load(store.expr.dtype, (), store.value, store.offset, store.guard))}"
         if step == 1:
             return f"store({pointer} + {start}, {value}{', ' + mask if mask else ''});"
         if step is not None:
             return f"scatter({pointer} + {start}, {self.index(step)}, {value}, {mask or 'ALL'});"
-        element = f"{pointer}[{self.index(store.offset)}] = {value}[lane];"
+        element = f"{pointer}[{self.index(store.offset)}] {'+' * adds}= {value}[lane];"
         return f"for (i64 lane = 0; lane < L; ++lane) if (({mask or 'ALL'}) >> lane & 1) {element}"
 
     def _index_value(self, index: Index, c_type: str) -> str:

@@ -17,7 +17,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent, with_exprs, with_results
 from dnnjit.ir.binding import Binding, bind, bind_stores, flat
 from dnnjit.ir.combiners import Combiner
-from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard
+from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard, subscripts
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
@@ -111,7 +111,8 @@ class _Nest:
         accesses = Accesses.of(merge.operands if merge else (), stores)
         self._rows, self._cols = _Side("row", domain.rows, accesses), _Side("col", domain.cols, accesses)
         # Masks cost more than strided memory does, so those that change with the column are kept for all the rows.
-        masks_vary = any(not c.vars.isdisjoint(self._cols.run) for c in set(accesses.indices) - set(accesses.offsets))
+        masks = (c for c in set(accesses.indices) - set(accesses.offsets) if not c.vars.isdisjoint(self._cols.run))
+        masks_vary = any(not subscripts([c]) or c.vars.isdisjoint(self._rows.run) for c in masks)
         is_short = self._cols.length.hi <= source.lanes
         self._cols_outside = (masks_vary or is_short) and not (merge and merge.along_cols)
         self._cols.place(1, 2 if self._cols_outside else 4)

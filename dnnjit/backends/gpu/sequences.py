@@ -9,9 +9,10 @@ from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.sweep_schedule import THREADS
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import Launch
-from dnnjit.ir import rewrites, scalar
+from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Scan, Sort, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.sorting import SortMemory
 
 _SHARED_LENGTH = 16  # from which a wave shares a running sum along contiguous memory
 _MOST_THREADS = 1024
@@ -59,9 +60,12 @@ def _scan(kernel: Kernel, anchor: Scan, target: GpuTarget, choice: Choice) -> La
 
 
 def _sort(kernel: Kernel, anchor: Sort, target: GpuTarget, choice: Choice) -> Launch:
-    memory = rewrites.sort_memory(kernel)
-    source, length = Source(target, choice, (), [*kernel.writes, *memory[3:]]), extent(anchor.over)
-    named = dict(zip(("keys", "origins", "ties", "spare_keys", "spare_origins"), memory))
+    memory = SortMemory.of(kernel)
+    source, length = (
+        Source(target, choice, (), [*kernel.writes, memory.spare_keys, memory.spare_origins]),
+        extent(anchor.over),
+    )
+    named = memory._asdict()
     source.roles |= {value: f"all_{name}" for name, value in named.items() if value}
     scope = Scope(source)
     threads = min(max(access.round_up_to_power(length.hint // 2), target.wave), _MOST_THREADS)
@@ -70,7 +74,7 @@ def _sort(kernel: Kernel, anchor: Sort, target: GpuTarget, choice: Choice) -> La
         extent(anchor.rows),
         threads,
         f"sort by merging: {threads} threads a row",
-        key=memory[0].dtype.gpu,
+        key=memory.keys.dtype.gpu,
         rows=scope.index(extent(anchor.rows)),
         length=scope.index(length),
         kept=scope.index(anchor.place.extent),

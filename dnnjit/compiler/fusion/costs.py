@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dnnjit.compiler.fusion.groups import Waiting, aliased, reads, sources
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Reduce, Scan, Sort, Stage, extent
+from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Reduce, Scan, Scatter, Sort, Stage, extent
 from dnnjit.ir.index import Division, subscripts
 from dnnjit.ir.value import Value
 
@@ -70,7 +70,7 @@ class Costs:
         if isinstance(anchor, Contract | Attend) and subscripts(scalar.indices([source.expr])):
             return "a product would look up its indices for every tile"
         operations = sum(isinstance(expr, scalar.Op) for expr in scalar.walk([source.expr]))
-        if not operations or isinstance(anchor, Map | Scan):
+        if not operations or isinstance(anchor, Map | Scan | Scatter):
             return ""
         count, readers = source.value.count.hint, self._readers[source.value]
         operands = {read.value for read in reads([source.expr])}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Unpack
 
 from dnnjit._dtypes import DataType
 from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Part, Scan
-from dnnjit.ir.index import Index
+from dnnjit.ir.anchors import Map, Part, Scan, Sort
+from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr, select
+from dnnjit.ir.value import Value
 from dnnjit.operations.arguments import integers
 from dnnjit.operations.entry import Backward, Entries, Operation, Options, T
 from dnnjit.operations.indexing import lowering
@@ -84,21 +84,30 @@ def _key(x: Expr) -> Expr:
     return select(scalar.is_nan(x), math.inf, select(x < 0, -magnitude, magnitude))
 
 
+def _origins(node: Lowering, x: Value, axis: int, count: Index) -> Value:
+    """Where the first so many come from, as [the other axes..., count]."""
+    rows, over, key = x.axes[:axis] + x.axes[axis + 1 :], x.axes[axis : axis + 1], _key(_compared(node))
+    key = ~key if node.attrs["largest" if node.op == "topk" else "descending"] else key
+    keys = Value.temporary(key.dtype, [each.extent for each in rows + over])
+    node.define(keys, lambda at: scalar.substitute([key], dict(zip(rows + over, at)))[0])
+    anchor = Sort(rows, Var("place", count), over, (scalar.read(keys, [each.index for each in rows + over]),))
+    origins = Value.temporary(INT32, [each.extent for each in anchor.axes])
+    part = Part(anchor, tuple(each.index for each in anchor.axes))
+    node.add_stage([origins], part, reason="a sort is a kernel of its own", is_closed=True)
+    return origins
+
+
 def _lower_sort(node: Lowering) -> None:
-    (x,), (values, indices), axis = node.inputs, node.outputs, node.attrs["axis"]
-    key, rows = _key(_compared(node)), x.axes[:axis] + x.axes[axis + 1 :]
-    is_falling = node.attrs["largest" if node.op == "topk" else "descending"]
-    origins, _ = lowering.sort(node, rows, x.axes[axis : axis + 1], ~key if is_falling else key, values.dims[axis])
-
-    def place(at: Sequence[Index]) -> list[Index]:
-        return [*at[:axis], *at[axis + 1 :], at[axis]]
-
-    def value(at: Sequence[Index]) -> Expr:
-        origin = lowering.stored(origins, place(at), x.dims[axis])
-        return lowering.picked(node, x, with_item(at, axis, origin.index), x.dtype)
-
-    node.define(indices, lambda at: node.read(origins, place(at), INT32))
-    node.define(values, value)
+    (x,), y, axis = node.inputs, node.outputs[0], node.attrs["axis"]
+    origins, at = _origins(node, x, axis, y.dims[axis]), y.coords
+    place = [*at[:axis], *at[axis + 1 :], at[axis]]
+    value = lowering.picked(node, x, with_item(at, axis, origins.subscript(place, x.dims[axis]).index), x.dtype)
+    # As one anchor, the values and their places take one kernel.
+    part = Part(Map(y.axes, (value, scalar.read(origins, place))), at)
+    results = [Value.temporary(dtype, y.dims, y.order) for dtype in (x.dtype, INT32)]
+    node.add_stage(results, part, reason="it follows a sort")
+    for output, result in zip(node.outputs, results):
+        node.define(output, partial(scalar.read, result))
 
 
 def _sort_gradient(node: Backward) -> list[Any]:

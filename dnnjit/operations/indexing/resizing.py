@@ -60,7 +60,7 @@ class _Taps(NamedTuple):
     weights: Value
 
     def source(self, tap: Index, pixel: Index, size: Index) -> Index:
-        return lowering.stored(self.sources, [tap, pixel], size).index
+        return self.sources.subscript([tap, pixel], size).index
 
 
 def _cubic_weight(distance: Expr) -> Expr:
@@ -130,7 +130,7 @@ def _lower_backward(node: Lowering) -> None:
         term = term if _only_picks(node.attrs) else term * node.read(taps.weights, [tap.index, pixel])
         sums = Value.temporary(node.compute, with_item(dy.dims, axis, dx.dims[axis]), dy.order)
         coords = with_item(dy.coords, axis, taps.source(tap.index, pixel, dx.dims[axis]))
-        along = dy.axes[axis], tap
+        along = tap, dy.axes[axis]
         lowering.scatter(
             node, sums, lambda _, dtype: scalar.zero(dtype), (*dy.axes, tap), along, coords, term, adds=True
         )
