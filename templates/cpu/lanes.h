@@ -12,6 +12,10 @@ INLINE Floats {{ name }}(Floats a, Floats b) {
     asm("vcmpordps %1, %1, %0" : "=k"(is_number) : "v"(a));
     asm("{{ instruction }} %1, %0, %0{{ "%{%2%}" }}" : "+v"(a) : "v"(b), "Yk"(is_number));
     return a;
+{% elif "avx2" in target.features %}
+    const Ints is_nan = a != a;  // all bits set, which is a NaN too
+    asm("{{ instruction }} %1, %0, %0" : "+v"(a) : "v"(b));
+    return Floats(Ints(a) | is_nan);
 {% else %}
     return a != a ? a : a {{ sign }} b ? a : b;
 {% endif %}

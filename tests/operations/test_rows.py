@@ -139,6 +139,7 @@ def test_a_result_may_not_replace_an_input_that_is_read_elsewhere_in_the_row():
 def test_results_that_bypass_the_cache_at_every_alignment(device, monkeypatch, tmp_path):
     monkeypatch.setenv("DNNJIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(passes, "STREAMED_BYTES", 1)
+    monkeypatch.setattr(passes, "QUICK_LANES", 1)
     g = row_graphs.fill(new_graph(device), "residual_norm_cast", [9, 104])
     trial = check(g)
     assert "stream(out" in g.kernels[0].source

@@ -1,11 +1,22 @@
 """One translation, and one set of kernels, for every batch and length."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
 from dnnjit.frontends.torch import region
-from tests.frontends.torch.helpers import assert_close, assert_same, compiled, compiles, fresh_start, in_double, torch
+from tests.frontends.torch.helpers import (
+    assert_close,
+    assert_same,
+    compiled,
+    compiles,
+    fresh_start,
+    in_double,
+    recorded,
+    torch,
+)
 
 functional = torch.nn.functional
 # Among them are sizes that equal each other, a constant of the models, and the whole table.
@@ -99,3 +110,27 @@ def test_an_input_with_gaps_has_its_strides_read_at_each_shape(translations):
         x = whole(rows, pitch)[:, :cols].detach()
         assert_same(fast(x), x * 2 + x.amax(0))
     assert translations.call_count == 1
+
+
+@pytest.mark.parametrize("device", [pytest.param(x, marks=pytest.mark.slow) for x in ("gfx942", "sim:gfx942")])
+def test_a_recorded_model_needs_no_compiler_at_any_length(device, tmp_path, monkeypatch):
+    def record(folder, batch, length):
+        fresh_start()
+        ids, cache = torch.randint(11, (batch, length)), torch.randn(2, batch, 2, 5, 4)
+        fast = compiled(model, dynamic=True, device=device, record=tmp_path / folder)
+        with torch.no_grad():
+            assert_close(fast(ids, *map(torch.clone, cache))[0], in_double(model)(ids, *cache.double())[0])
+
+    model, bundle = Decoder(), tmp_path / "decoder.bundle"
+    model.places = torch.nn.Parameter(torch.randn(400, 8))
+    record("first", 3, 7)
+    where = ["--arch", device]
+    subprocess.run([sys.executable, "-m", "dnnjit", "warm", tmp_path / "first", *where, "--bundle", bundle], check=True)
+    if device == "gfx942":  # whose results the CPU works out
+        record("later", 60, 300)
+    for name, value in {"BUNDLE": bundle, "NO_COMPILE": 1, "CACHE_DIR": tmp_path / "empty"}.items():
+        monkeypatch.setenv(f"DNNJIT_{name}", str(value))
+    if device != "gfx942":
+        record("later", 6, 11)
+    (graph,) = recorded(tmp_path / "later", "inference", device)
+    assert graph.kernels

@@ -55,7 +55,7 @@ def emit_rows(kernel: Kernel, target: CpuTarget) -> list[Launch]:
         share=share,
         block=block if length.value else f"min(max({_BLOCK_POINTS} / {source.index(length)}, {fewest}), L)",
         cached_length=_CACHED_LENGTH,
-        streams=bool(streamed(anchor, work)),
+        streams=bool(streamed(anchor, work, source.lanes)),
         has_columns=bool(partials),
         forms=[_Steps(source, kernel, form, block, pitch, partials) for form in forms],
     )
@@ -89,7 +89,7 @@ class _Steps:
         for store in (store for stores in work.carried for store in stores):
             name = self._scratch(store.value.dtype, capacity)
             self._pointers[store.value] = f"{name} - begin * {source.index(pitch)}"
-        ahead, bypassing = prefetches(self._anchor, work, block), streamed(self._anchor, work)
+        ahead, bypassing = prefetches(self._anchor, work, block), streamed(self._anchor, work, source.lanes)
         for each, kept, wanted in zip(work.passes, work.carried, ahead):
             self._reduce(Pass(kept, wanted, bypassing, along_row=each), each)
         last = Pass(work.point_stores, ahead[-1], bypassing)

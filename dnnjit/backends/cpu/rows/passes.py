@@ -19,6 +19,7 @@ from dnnjit.ir.value import Value
 
 ROWS_TOGETHER = 2  # in a pass that merges columns, so that it seldom loads their states
 STREAMED_BYTES = 2**25  # a result of this size would leave the cache before it is read
+QUICK_LANES = 16  # with fewer, an exponential cannot keep up with memory
 _UNROLLED_NODES = 400
 _PREFETCHED_LENGTH = 2**15
 _SHARES = 8  # of a row, which the passes divide between them to prefetch
@@ -54,8 +55,10 @@ class Pass(NamedTuple):
         return Pass(stores, self.prefetches, self.streamed, next(along), next(along), self.column_states)
 
 
-def streamed(anchor: Rows, work: rows.Work) -> dict[Value, Index]:
+def streamed(anchor: Rows, work: rows.Work, lanes: int) -> dict[Value, Index]:
     """The results whose rows are evenly spaced, with that spacing."""
+    if lanes < QUICK_LANES and any(map(scalar.is_costly_itself, rows.along(work.after(0), anchor.column))):
+        return {}  # The arithmetic is the limit. It hides prefetches, but not a burst of such stores.
     large = (store for store in work.point_stores if store.value.nbytes.hi >= STREAMED_BYTES)
     steps = ((store, store.offset.stride(anchor.row) or ZERO) for store in large)
     return {x.value: step for x, step in steps if x.offset == anchor.row.index * step + anchor.column.index}
