@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -39,16 +41,37 @@ def _keep(kind: Callable[..., Any], *constants: Any) -> str:
     return name
 
 
+def _require_constant(context: Any) -> None:
+    if not context.get_local("function").is_python_constant():
+        context.graph_break(
+            "dnnjit cannot trace a function that names values of the compiled code: pass them as arguments"
+        )
+
+
+def _pin(constants: Sequence[Any]) -> None:
+    """TorchDynamo would take any closure of the same code for the same function."""
+    for function in constants:
+        if isinstance(function, types.FunctionType):
+            comptime(_require_constant)
+            id(function)
+
+
 def made(kind: Callable[..., Any], *constants: Any) -> Any:
     """An object that is made once, while TorchDynamo traces, and out of its sight."""
+    if not torch.compiler.is_dynamo_compiling():  # it has given this frame up
+        return kind(*constants)
+    _pin(constants)
     return getattr(_kept, _keep(kind, *constants))
 
 
 def call(function: Any, arguments: Any, keywords: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(function.__call__)(*arguments, **keywords)
     found = leaves((arguments, keywords))
     kinds = tuple(map(_kind, found))
     values = [torch.as_tensor(x) if kind == "numpy" else x for x, kind in zip(found, kinds) if kind != "constant"]
     constants = [x for x, kind in zip(found, kinds) if kind == "constant"]
+    _pin(constants)
     name = _keep(_Site, function, mapped(lambda _: None, (arguments, keywords)), kinds, *constants)
     _inspect(name, *values)
     site = getattr(_kept, name)

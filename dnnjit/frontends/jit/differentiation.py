@@ -12,7 +12,7 @@ import numpy as np
 from dnnjit._errors import GraphError
 from dnnjit.frontends.jit.function import Function, made
 from dnnjit.frontends.jit.program import differentiated
-from dnnjit.frontends.jit.tracing import Trace, Traced
+from dnnjit.frontends.jit.tracing import TRACING, Trace, Traced
 from dnnjit.frontends.shared.callers import is_array, leaves, mapped
 from dnnjit.graph.tensor import Tensor
 
@@ -81,17 +81,18 @@ class _Gradient(Function):
 
     def _prepared(self, arguments: Any, keywords: Any) -> Any:
         """A Python float to differentiate by is passed at run time: by value, or if there is no array, as one."""
-        found = leaves((arguments, keywords))
+        found, trace = leaves((arguments, keywords)), TRACING.get()
         if any(isinstance(x, Traced) for x in found):
             return arguments, keywords
         passed = np.float64 if any(map(is_array, found)) else np.asarray
+
+        def variable(x: Any) -> Any:
+            if trace:  # The function may name the values of the one that calls it.
+                return _variable(trace, x)
+            return passed(x) if isinstance(x, float | np.floating) else x
+
         positions = _positions(self._argnums, len(arguments))
-        return tuple(
-            mapped(lambda x: passed(x) if isinstance(x, float | np.floating) else x, given)
-            if at in positions
-            else given
-            for at, given in enumerate(arguments)
-        ), keywords
+        return tuple(mapped(variable, x) if at in positions else x for at, x in enumerate(arguments)), keywords
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:

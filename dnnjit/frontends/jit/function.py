@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from dnnjit._errors import GraphError
+from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._forking import Lock
 from dnnjit.frontends.jit.recording import Recording
 from dnnjit.frontends.jit.tracing import SCORING, Trace, Traced
@@ -75,6 +75,12 @@ class _Arguments:
         return type(given), given
 
 
+def _refuse_tangents(arrays: Sequence[Any]) -> None:
+    unpack = sys.modules["torch"].autograd.forward_ad.unpack_dual
+    if any(unpack(x).tangent is not None for x in filter(is_torch, arrays)):
+        raise NotSupportedError("@jit has no forward-mode differentiation, and would drop a dual tensor's tangent")
+
+
 def _varying_axes(first: Sequence[Any], shapes: Sequence[Any]) -> list[set[int]]:
     """If axis 1 has turned out to be a length and not channels, each array's axes to leave to run time."""
     if not any(len(a) > 2 and a[1] != b[1] and a[2:] == b[2:] for a, b in zip(first, shapes)):
@@ -93,11 +99,16 @@ class Function:
         self._recordings: dict[tuple[Hashable, ...], Recording] = {}
         self._first_shapes: dict[Hashable, list[Any]] = {}
         self._lock = Lock()
+        # What inspects a method, as torch.compile does a module's forward, expects a plain function in it.
+        self._method = functools.update_wrapper(
+            lambda *given, **keywords: self(*given, **keywords), function, updated=()
+        )
+        vars(self._method)["graph"] = self.graph
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        return functools.partial(self, instance) if is_compiling() else types.MethodType(self, instance)
+        return functools.partial(self, instance) if is_compiling() else types.MethodType(self._method, instance)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if is_compiling():
@@ -106,7 +117,7 @@ class Function:
             return compiling.call(self, arguments, keywords)
         call = _Arguments(given := self._prepared(arguments, keywords))
         if call.trace:  # from another @jit function, of which this one becomes a part
-            return self._function(*arguments, **keywords)
+            return self._function(*given[0], **given[1])
         recording, results = self._results(given, call)
         return recording.returned(results)
 
@@ -122,6 +133,8 @@ class Function:
     def _results(self, given: Any, call: _Arguments | None = None) -> tuple[Recording, list[Any]]:
         recording, like, handle = self._find(call := call or _Arguments(given), given)
         arrays = call.arrays + recording.captured
+        if is_torch(like) and sys.modules["torch"].autograd.forward_ad._current_level >= 0:
+            _refuse_tangents(arrays)
         if is_torch(like) and (call.requires_grad or recording.captured_tensors or recording.has_seed):
             from dnnjit.frontends.jit import autograd
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dnnjit._errors import GraphError
 from dnnjit.frontends.jit.program import Program, Result, name_sizes, seeded
-from dnnjit.frontends.jit.tracing import Trace, Traced
+from dnnjit.frontends.jit.tracing import TRACING, Trace, Traced
 from dnnjit.frontends.shared.callers import is_array, mapped
 from dnnjit.graph.graph import Graph
 from dnnjit.runtime.arrays import is_torch
@@ -57,11 +57,13 @@ class Recording:
         arguments, keywords = mapped(stand_in, given)
         for at, (x, axes) in enumerate(zip(inputs, varying)):
             name_sizes(x._tensor, at, axes)
+        tracing = TRACING.set(trace)
         try:
-            # So that what torch computes from a parameter meanwhile can be told from a constant.
-            with sys.modules["torch"].enable_grad() if is_for_torch else contextlib.nullcontext():
+            # With gradients on, what torch computes from a parameter meanwhile can be told from a constant.
+            with sys.modules["torch"].inference_mode(False) if is_for_torch else contextlib.nullcontext():
                 self.form = mapped(output, function(*arguments, **keywords))
         finally:
+            TRACING.reset(tracing)
             trace.is_open = False
         if not results:
             raise GraphError(f"{graph.get_name()!r} returns no array computed from its arguments")

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from dnnjit._dtypes import DataType, to_data_type
-from dnnjit._errors import GraphError
+from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.jit.closures import with_arrays_replaced
 from dnnjit.frontends.jit.indexing import indexed
@@ -25,6 +26,7 @@ from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import own_types
 from dnnjit.graph.tensor import Node, Tensor
 from dnnjit.operations import OPERATION_NAMES, OPERATIONS
+from dnnjit.runtime.arrays import is_torch
 
 _SUMS = ("reduction", "genstats", "cumsum")
 _ATTENTION = ("attention", "sdpa", "sdpa_backward")
@@ -37,6 +39,7 @@ _EXTRA_RESULTS = {
     "rng_dump": "rng_dump",
 }
 _TABLES = ". A table that positions index must be a variable of its own, or in a graph a tensor"
+TRACING: ContextVar[Trace | None] = ContextVar("tracing", default=None)
 SCORING: ContextVar[Trace | None] = ContextVar("scoring", default=None)  # the trace whose attention is being added
 
 
@@ -58,6 +61,8 @@ class Trace(Composer):
             return Traced(self, tensor)
         if isinstance(array, np.matrix):
             raise GraphError("under @jit, * and ** work element by element, unlike a matrix's: give np.asarray(matrix)")
+        if is_torch(array) and sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(array):
+            raise NotSupportedError("@jit does not work under torch.func's transforms: use dnnjit.grad or autograd")
         tensor = self.graph.tensor_like(array)
         self._eager[tensor] = tensor.get_data_type()
         if not getattr(array, "ndim", 1):

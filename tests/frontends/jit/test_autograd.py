@@ -72,6 +72,10 @@ def test_what_would_go_stale_is_refused():
     x, w = normal((3,), (3,))
     with pytest.raises(dnnjit.GraphError, match="give it as an argument"):
         dnnjit.jit(lambda x: x * (w * 2))(x)
+    with torch.inference_mode():
+        (function := dnnjit.jit(lambda x: x * (w * 2)))(x)
+    with pytest.raises(dnnjit.GraphError, match="give it as an argument"):
+        function(x)
     y = dnnjit.jit(lambda x: x * x)(changed := x * 1)
     changed += 1
     with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -85,6 +89,15 @@ def test_a_missing_gradient_is_an_error_only_in_the_backward_pass():
         y.sum().backward()
 
 
+@pytest.mark.slow
+def test_torchs_other_ways_of_differentiating_are_refused():
+    function, x, forward = dnnjit.jit(lambda x: x * x), torch.ones(3), torch.autograd.forward_ad
+    with pytest.raises(dnnjit.NotSupportedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: function(x).sum())(x)
+    with forward.dual_level(), pytest.raises(dnnjit.NotSupportedError, match="tangent"):
+        function(forward.make_dual(x, x))
+
+
 def test_a_gradient_penalty():
     def penalty(function):
         return lambda a, b: torch.autograd.grad(function(a, b).sum(), a, create_graph=True)[0] ** 2
@@ -92,6 +105,14 @@ def test_a_gradient_penalty():
     ours, theirs, shapes = CASES["gated"]
     inputs = normal(*shapes)
     assert_near(results_and_gradients(penalty(dnnjit.jit(ours)), inputs), expected_of(penalty(theirs), inputs))
+
+
+@pytest.mark.slow
+def test_dropouts_backward_pass_drops_the_same_elements():
+    x = torch.ones(64, requires_grad=True)
+    a, b = dnnjit.jit(lambda x: (ops.dropout(x, 0.5), ops.dropout(x, 0.5)))(x)
+    (a + 2 * b).sum().backward()
+    assert torch.equal(x.grad, a + 2 * b) and not torch.equal(a, b)
 
 
 @pytest.mark.slow

@@ -121,6 +121,40 @@ def test_gradient_functions_layouts_and_numpy(backend):
     np.testing.assert_array_equal(y, x.relu().numpy(), strict=True)
 
 
+@pytest.mark.slow
+def test_a_closure_is_never_taken_for_an_earlier_one():
+    def scaling(factor):
+        return lambda x: x * factor
+
+    def naming(x, w):
+        factor = w * 2
+        return apply(x, lambda x: x * factor) + dnnjit.jit(lambda x: x * factor)(x)
+
+    apply, x = dnnjit.jit(lambda x, function: function(x)), torch.ones(3)
+    given, named = compiled(lambda x, function: apply(x, function)), torch.compile(naming, backend="aot_eager")
+    for factor in range(2, 14):
+        assert torch.equal(named(x, x * factor), x * 4 * factor)
+    for factor in (2, 3):
+        assert torch.equal(given(x, scaling(x * factor)), x * factor)
+
+
+@pytest.mark.slow
+def test_a_modules_forward_method():
+    class Scale(torch.nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            self.weight = torch.nn.Parameter(normal((3,), seed=seed)[0])
+
+        @dnnjit.jit
+        def forward(self, x):
+            return x * self.weight
+
+    first, second = Scale(0), Scale(1)
+    fast, x = compiled(torch.nn.Sequential(first, second)), torch.ones(3)
+    check(lambda *_: fast(x), lambda a, b: a * b, [first.weight, second.weight])
+    assert all(torch.equal(compiled(each)(x), each.weight) for each in (first, second))
+
+
 def cubes(x):
     return (x**3).sum()
 

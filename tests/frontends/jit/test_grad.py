@@ -55,7 +55,7 @@ def test_inside_jit_only_the_chosen_argument_varies():
     @dnnjit.jit
     def step(w, rate):
         inner = grad(lambda a, b: (a * b * w).sum())(w, w)  # not 3 w^2
-        return w - rate * inner, grad(lambda s, x: (s * s * x).sum())(1.5, w), grad(lambda w: grad(cubes)(w).sum())(w)
+        return w - rate * inner, grad(lambda s: (s * s * w).sum())(1.5), grad(lambda w: grad(cubes)(w).sum())(w)
 
     def cubes(w):
         return (w**3).sum()
