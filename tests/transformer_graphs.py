@@ -29,7 +29,7 @@ def gated_halves(g, rows=19, depth=72, width=72, is_linear=True):
     output(g.mul(g.relu(gate), up))
 
 
-def rotary(g, rows=19, depth=72, heads=3, size=32, is_linear=True, is_interleaved=False):
+def rotary(g, rows=19, depth=72, heads=3, size=32, is_linear=True, is_interleaved=False, cached=0):
     x = g.matmul(g.tensor([rows, depth]), weights(g, depth, heads * size, is_linear))
     x = g.transpose(g.reshape(g.add(x, g.tensor([1, heads * size]))).set_dim([rows, heads, size]), [1, 0, 2])
     if is_interleaved:
@@ -40,7 +40,9 @@ def rotary(g, rows=19, depth=72, heads=3, size=32, is_linear=True, is_interleave
         low, high = halves(g, x, [slice(size // 2), slice(size // 2, None)])
         turned = g.concatenate([g.neg(high), low], 2)
     y = g.add(g.mul(x, g.tensor([1, rows, size])), g.mul(turned, g.tensor([1, rows, size])))
-    output(y.set_stride([rows * size, size, 1]))
+    if cached:
+        y = g.concatenate([g.tensor([heads, cached, size]), y], 1)
+    output(y.set_stride([(cached + rows) * size, size, 1]))
 
 
 def updates(g, shapes=([30, 70], [9], [1027], [4, 8, 8], [9])):

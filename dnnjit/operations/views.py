@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError, NotSupportedError
-from dnnjit._spec import TensorSpec
+from dnnjit._spec import Role, TensorSpec
 from dnnjit.ir import layouts, scalar
 from dnnjit.ir.anchors import Map, Part
 from dnnjit.ir.index import ZERO, Index, Var, below, product, total
@@ -233,13 +233,16 @@ def _joined(node: Lowering, inputs: Sequence[Value], at: Coords) -> Expr:
     for x in inputs:
         own = at[axis] - start
         element = node.read(x, [*at[:axis], own, *at[axis + 1 :]], dtype)
-        result, start = scalar.where([own, below(own, x.dims[axis])], element, result), start + x.dims[axis]
+        inside = [own, below(own, x.dims[axis])] if len(inputs) > 1 else []
+        result, start = scalar.where(inside, element, result), start + x.dims[axis]
     return result
 
 
 def _lower_concatenate(node: Lowering) -> None:
     inputs, (y,), axis = node.inputs, node.outputs, node.attrs["axis"]
-    if len(inputs) <= _JOINED_AT_ONCE:
+    # An output is stored anyway, and a part of its own tells fusion that a run-time length is the sum of the others.
+    hides_sum = y.role is Role.OUTPUT and y.dims[axis] != total(x.dims[axis] for x in inputs)
+    if len(inputs) <= _JOINED_AT_ONCE and not hides_sum:
         return node.define(y, lambda at: _joined(node, inputs, at))
     parts, start = [], ZERO
     for first in range(0, len(inputs), _JOINED_AT_ONCE):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import dnnjit
 from dnnjit.graph.verification import Trial
+from dnnjit.ir import scalar
 from dnnjit.toolchain import code_objects
 from tests import transformer_graphs as graphs
 from tests.compiler.interpreter import builder, interpret, kernels
@@ -82,6 +83,15 @@ def test_projections_copy_no_weights_and_equal_ones_share_their_code():
     x = g.tensor([128, 768])
     output(*(g.matmul(x, graphs.weights(g, 768, 768)) for _ in range(3)))
     assert g._plan().recipe.sources[0].count("void run(") == 1
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_growing_cache_is_a_plain_copy_and_an_epilogue(rows):
+    graphs.rotary(g := builder(HALF), rows, cached=6)
+    copy, product = (fused.kernel for fused in kernels(g))
+    assert isinstance(copy.stores[0].expr, scalar.Load) and len(product.anchor.results) == 2
+    assert copy.writes == product.writes
+    interpret(g, integers=True)
 
 
 def test_products_of_different_operands_or_in_a_chain_stay_apart():

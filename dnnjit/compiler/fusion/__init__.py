@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dnnjit.compiler.fusion.appending import with_appends_apart
 from dnnjit.compiler.fusion.attention import with_attention
 from dnnjit.compiler.fusion.costs import Costs
 from dnnjit.compiler.fusion.grouping import Grouper
@@ -29,5 +30,5 @@ def fuse(program: Sequence[Define | Stage], *, launches_are_cheap: bool) -> list
         else:
             grouper.add_stage(step)
     fused = without_repeated_stores(to_kernels(sorted(grouper.groups, key=lambda group: group.position)))
-    fused = with_twins(with_row_kernels(fused, costs))
+    fused = with_twins(with_appends_apart(with_row_kernels(fused, costs)))
     return with_siblings(with_shared_weights(fused) if launches_are_cheap else fused)

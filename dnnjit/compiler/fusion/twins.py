@@ -34,11 +34,12 @@ def with_twins(fused: Sequence[Fused]) -> list[Fused]:
     for work in fused:
         kernel = work.kernel
         is_whole = all(writers[value] == 1 for value in kernel.writes)
-        for at in dict.fromkeys(products[value] for value in kernel.reads if value in products and is_whole):
+        fits = _is_plain(kernel) and is_whole
+        for at in dict.fromkeys(products[value] for value in kernel.reads if value in products):
             if not (first := made[at]) or len({*first.nodes, *work.nodes}) > MAX_NODES:
                 continue
             merged = None
-            if _is_plain(kernel) and at == len(made) - 1:
+            if fits and at == len(made) - 1:
                 merged = _paired(first.kernel, kernel)
             elif isinstance(kernel.anchor, Map) and all(map(is_private, first.kernel.writes)):
                 merged = _as_epilogue(first.kernel, kernel)
