@@ -28,6 +28,8 @@ EVERYTHING = {
     "view": 4,
 }
 CONVOLUTIONS = {"pointwise": 4, "inference": 1, "conv_fprop": 3, "conv_dgrad": 2, "conv_wgrad": 2, "matmul": 1}
+INDEXING = {"selection": 8, "ordering": 3, "resizing": 3, "pointwise": 5, "view": 5}
+INDEXING |= {"matmul": 2, "conv_fprop": 1, "reduction": 2, "normalization": 2}
 
 
 def grow(g, seed, *, steps=(1, 6), kinds=EVERYTHING, sizes=(1, 2, 3, 4, 5, 8), limit=2000, mixed_types=False):
@@ -272,6 +274,51 @@ class _Maker:
             for _ in range(self.rng.choice([0, 1, 1, 1, 2, 9]))
         ]
         return [self.g.concatenate(self.rng.sample([x, *others], len(others) + 1), axis)]
+
+    def index(self, dims, count):
+        """For an axis of `count`: an input, a view of one, a range, or what a kernel computes."""
+        g, exactly, kind = self.g, {"compute_data_type": DataType.INT64}, self.rng.randrange(6)
+        if kind == 0:
+            return g.reshape(g.argmax(self.operand([*dims, count]))).set_dim(dims).set_data_type(DataType.INT64)
+        if kind == 1:
+            places = g.gen_index(0, len(dims) - 1, **exactly).set_dim(dims).set_data_type(DataType.INT64)
+            return places if dims[-1] <= count else g.mod(places, count, **exactly).set_data_type(DataType.INT64)
+        own = [1 if kind == 2 and self.chance(0.5) else dim for dim in dims]
+        index = g.tensor(own, self.strides(own, False), self.rng.choice([DataType.INT32, DataType.INT64]))
+        return g.identity(index, **exactly).set_dim(dims).set_data_type(DataType.INT64) if kind == 2 else index
+
+    def selection(self, x, dims):
+        axis, kind = self.rng.randrange(len(dims)), self.rng.choice([0, 0, 1, 2])
+        if self.chance(0.5):
+            names, selected = ("gather", "scatter", "scatter_add"), [*dims[:axis], self.size(), *dims[axis + 1 :]]
+            index = self.index(selected, dims[axis]) if math.prod(selected) <= self.limit else None
+        else:
+            names, shared = ("take", "put", "put_add"), [self.size() for _ in range(self.rng.choice([1, 1, 2]))]
+            counts = dims[axis : axis + self.rng.choice([1, 1, 2])]
+            selected = [*dims[:axis], *shared, *dims[axis + len(counts) :]]
+            is_small = math.prod(selected) <= self.limit and len(selected) <= 5
+            index = [self.index(shared, count) for count in counts] if is_small else None
+        return index and [getattr(self.g, names[kind])(x, index, *([self.operand(selected)] if kind else []), axis)]
+
+    def ordering(self, x, dims):
+        axis, flag = self.rng.randrange(len(dims)), self.chance(0.5)
+        if self.chance(0.5):
+            return [self.g.cumsum(x, axis, reverse=flag)]
+        return [self.g.topk(x, self.rng.randint(1, dims[axis]), axis, flag)[0]]
+
+    def resizing(self, x, dims):
+        g, kind = self.g, self.rng.randrange(5)
+        if kind == 0:
+            return [g.dropout(x, 0.3, 7)]
+        if kind == 1:
+            sides = {key: [self.rng.randrange(min(dim, 3)) for dim in dims] for key in ("pre_padding", "post_padding")}
+            return [g.pad_edges(x, mode=self.rng.choice(["reflect", "replicate", "circular"]), **sides)]
+        if kind == 2:
+            return [g.pad(x, [self.rng.randrange(2) for _ in dims])]
+        sizes = [self.rng.randint(1, 2 * dim) for dim in dims[-self.rng.randint(1, 2) :]]
+        return [
+            (g.resize if kind == 3 else g.resize_backward)(x, sizes, self.rng.choice(["nearest", "linear", "cubic"]))
+        ]
 
     def part(self, dim):
         if self.chance(0.4):

@@ -16,7 +16,7 @@ from dnnjit.graph.inference import GraphTypes
 from dnnjit.graph.verification import Trial
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows, Scan, Scatter, Sort
-from dnnjit.ir.index import Lookup, Size, lookups
+from dnnjit.ir.index import Lookup, Size
 from dnnjit.ir.sorting import in_sorted_order
 from dnnjit.ir.value import Ragged
 from tests.support import judge
@@ -145,7 +145,7 @@ class _Points:
             mask, offsets = self.places(store.value, store.offset, store.guard)
             data, writes = self._machine.memory(store.value)
             data[offsets] = numbers[mask]
-            if lookups(store.guard) and writes.all():  # a scatter, after its copy
+            if self._machine.is_scattering and writes.sum() == self._machine.size(store.value.count):  # after its copy
                 assert len(set(offsets.tolist())) == len(offsets), "two points of a scatter land together"
             else:
                 np.add.at(writes, offsets, 1)
@@ -154,6 +154,7 @@ class _Points:
 class _Machine:
     def __init__(self, arrays, sizes):
         self.sizes, self._arrays, self._memory = sizes, arrays, {}
+        self.is_scattering = False
 
     def size(self, index):
         return index.evaluate(lambda size: self.sizes[size.name])
@@ -291,6 +292,7 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, may_be_inconclusive=False, **
     machine = _Machine(arrays, family.sizes(variant))
     with np.errstate(all="ignore"):
         for fused in fused_kernels(resolved.spec, family.values(variant), is_gpu=is_gpu):
+            machine.is_scattering = fused.reason.startswith("a scatter")
             if isinstance(fused.kernel.anchor, Rows):
                 machine.run_rows(fused.kernel)
                 continue

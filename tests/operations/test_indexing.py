@@ -1,5 +1,8 @@
 """Indices that are data: NumPy's results, what fuses, what happens out of range, and updates in place."""
 
+import functools
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -7,7 +10,8 @@ from hypothesis import strategies as st
 import dnnjit
 from dnnjit import data_type
 from tests.compiler.interpreter import builder, interpret, kernels
-from tests.support import FLOAT, check, new_graph, output
+from tests.random_graphs import INDEXING, describe, grow
+from tests.support import FLOAT, FLOATS, check, new_graph, output
 from tests.sweeps import drawn, sampled
 
 INT32, INT64 = data_type.INT32, data_type.INT64
@@ -50,6 +54,30 @@ def test_orderings_are_numpys(dims, axis, dtype, seed):
     expected += [x.argsort(axis, "stable"), (-x).argsort(axis, "stable").take(range(k), axis)]
     for y, exact in zip(results, expected, strict=True):
         np.testing.assert_array_equal(trial.outputs[y], exact, strict=True)
+
+
+def random_graph(g, seed, run, **keywords):
+    grow(g, seed, kinds=INDEXING, mixed_types=seed % 5 == 0, **keywords)
+    try:
+        run(g, seed=seed, may_be_inconclusive=True)
+    except Exception as error:
+        error.add_note(f"seed {seed}\n{describe(g)}")
+        raise
+
+
+@pytest.mark.parametrize("batch", sampled(range(40), [0]))
+def test_random_graphs_fuse_into_right_kernels(batch):
+    for seed in range(15 * batch, 15 * batch + 15):
+        run = functools.partial(interpret, is_gpu=seed % 2 == 0, is_dynamic=seed % 3 == 0)
+        random_graph(builder(FLOAT), seed, run, steps=(2, 6), limit=400)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(30))
+def test_random_graph(number, device):
+    seed = zlib.crc32(device.encode()) % 1000 * 1000 + number
+    g = new_graph(device, FLOATS[seed % 4 % 3], is_dynamic_shape_enabled=seed % 3 == 0)
+    random_graph(g, seed, check, steps=(2, 4), sizes=(1, 2, 3, 8, 16, 17, 33, 70), limit=6000)
 
 
 @pytest.mark.parametrize("is_gpu", [False, True])
@@ -111,6 +139,13 @@ def test_numbers_beside_the_indices_raise_no_flag(device):
     x, ids = g.tensor([5]), g.tensor([3, 9], None, INT32)
     output(g.pad(g.take(x, g.slice(ids, [slice(None), slice(2, 7)])), 2))
     check(g, given={ids: np.pad(np.arange(15).reshape(3, 5) % 5, [(0, 0), (2, 2)], constant_values=99)})
+
+
+@pytest.mark.devices("cpu")
+def test_sums_into_an_axis_of_one(device):
+    g = new_graph(device)
+    output(g.put_add(g.tensor([3, 1]), g.tensor([20], None, INT64), g.tensor([3, 20]), 1))
+    check(g, integers=True)
 
 
 @pytest.mark.slow

@@ -29,8 +29,8 @@ def emit_scatter(kernel: Kernel, target: CpuTarget) -> Launch | None:
     others = accesses.ordered(axis for axis in anchor.axes if axis not in along)
     cols = accesses.innermost(accesses.vectorized((axis for axis in others if axis not in anchor.key.vars), lanes))
     steps = extent(along)
-    # Lanes that meet are stored one by one only if their places are looked up.
-    if along[-1] not in anchor.key.vars or accesses.cost(cols, lanes) < accesses.cost(along, lanes):
+    always_meet = any(along[-1] not in store.offset.vars for store in stores)  # so lanes would add to one old value
+    if always_meet or accesses.cost(cols, lanes) < accesses.cost(along, lanes):
         width = round_up(max(_TASK_POINTS // steps.hint, _LEAST_COLUMNS), lanes)
         domain = Domain((), (*(axis for axis in others if axis not in cols), *along), cols, width)
         height = steps * max(1, _TASK_POINTS // (steps.hint * min(width, extent(cols).hint)))
