@@ -114,6 +114,12 @@ class Family:
         # A mask's square says nothing of how many tokens there are.
         return {at: list(dict.fromkeys(names)) for at, names in found.items()} if self.spec.named else found
 
+    @functools.cached_property
+    def likes(self) -> list[int]:
+        """For each tensor, the first that is the same at all sizes. Work on a new shape is done once for those."""
+        first: dict[object, int] = {}
+        return [first.setdefault(x, at) for at, x in enumerate(zip(self.spec.tensors, self._dims, self._strides))]
+
     def varies(self, at: int) -> bool:
         return self._dims[at] != self.spec.tensors[at].dims
 
@@ -141,13 +147,14 @@ class Family:
         The caller vouches that they suit every operation, and that no attribute or constant depends on them.
         """
         sizes = {dim: named[name] for name, _, dim in self._named if name is not None and isinstance(dim, str)}
-        for at, given in strides.items():
+        distinct = {(self.likes[at], tuple(given)) for at, given in strides.items()}
+        for at, given in distinct:
             sizes |= {name: step for name, step in zip(self._strides[at] or (), given) if isinstance(name, str)}
         if len(sizes) < len(self._sizes) or min([1, *named, *sizes.values()]) < 1:
             return None
         if any(_at(dim, sizes) != (own if name is None else named[name]) for name, own, dim in self._named):
             return None
-        for at, given in strides.items():
+        for at, given in distinct:
             tensor = self.tensor(at, sizes)
             if any(dim > 1 and step != wanted for dim, step, wanted in zip(tensor.dims, given, tensor.strides)):
                 return None

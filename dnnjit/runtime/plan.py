@@ -24,13 +24,14 @@ class _Tensors(Sequence[TensorSpec]):
     """A family's tensors at other sizes. Few are ever asked for."""
 
     def __init__(self, family: Family, sizes: Mapping[str, int]) -> None:
-        self._count, self._at = len(family.spec.tensors), functools.cache(lambda at: family.tensor(at, sizes))
+        self._family, self._sizes, self._found = family, sizes, dict[int, TensorSpec]()
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._family.likes)
 
     def __getitem__(self, at: Any) -> Any:
-        return self._at(at)
+        at = self._family.likes[at]
+        return self._found.get(at) or self._found.setdefault(at, self._family.tensor(at, self._sizes))
 
 
 class Plan:

@@ -16,6 +16,7 @@ from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.indexing import dropout, losses
 from dnnjit.frontends.torch.options import BackendOptions
+from dnnjit.frontends.torch.sizes import tie_sizes
 from dnnjit.frontends.torch.weights import watching_wrappers
 
 _DROPOUT = {torch.ops.aten.native_dropout.default: dropout.native_dropout}  # where autograd does not see it
@@ -44,6 +45,7 @@ def backend(
         return CompiledModule(graph, settings, "inference", weights if settings.prepare_weights else ())
 
     rewrites.keep_layers_whole(module)
+    tie_sizes(module)
     compiler = aot_autograd(
         fw_compiler=lambda graph, _: CompiledModule(graph, settings, "forward", visible=visible),
         bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),

@@ -53,6 +53,12 @@ class General:
         varies = self._provider.family.varies
         self._varying = [(at, node) for tensor, node in built.variables if varies(at := self._positions[tensor])]
         self._steady = [(x, n, values[n].stride()) for x, n in built.variables if not varies(self._positions[x])]
+        # A cache's layers are alike, so the first stands for the rest.
+        likes, first = self._provider.family.likes, dict[object, int]()
+        kinds = (
+            (likes[self._positions[tensor]], translation.sizes.described(node)) for tensor, node, *_ in built.outputs
+        )
+        self._output_likes = [first.setdefault(kind, at) for at, kind in enumerate(kinds)]
 
     def resized(self, values: Values, sizes: ConcreteSizes) -> Built | None:
         if any(sizes.number(a) != sizes.number(b) for a, b in self._equal):
@@ -64,12 +70,16 @@ class General:
         strides_at = {at: values[node].stride() for at, node in self._varying}
         if (own := self._provider.sizes_for(list(map(sizes.number, self._formulas)), strides_at)) is None:
             return None
-        outputs, family = [], self._provider.family
-        for tensor, node, dims, _, dtype in self._built.outputs:
+        outputs, family = self._built.outputs.copy(), self._provider.family
+        for at, like in enumerate(self._output_likes):
+            tensor, node, dims, _, dtype = outputs[at]
+            if like < at:
+                outputs[at] = (tensor, node, *outputs[like][2:])
+                continue
             spec, eager = family.tensor(self._positions[tensor], own), sizes[node]
             # The stride of an axis of one element is free, and views were traced for eager code's.
             steps = [a if dim > 1 else b for dim, a, b in zip(spec.dims, spec.strides, eager.strides)]
-            outputs.append((tensor, node, list(spec.dims[: len(dims)]), steps, dtype))
+            outputs[at] = tensor, node, list(spec.dims[: len(dims)]), steps, dtype
         numbers = {tensor: sizes.number(formula) for tensor, formula in self._numbers.items()}
         return replace(self._built, outputs=outputs, numbers=numbers, unbound=None, origin=self._built, sizes=own)
 

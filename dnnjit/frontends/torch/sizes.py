@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "Max": max,
     "Min": min,
 }
+_FEW_INPUTS = 4  # so many may have one shape by chance, as queries, keys, values and a gradient do
 AS_ON_GPU = "dnnjit_as_on_gpu"  # in a node's meta: its CPU tensors stand for a GPU's
 
 
@@ -100,6 +102,22 @@ def _free_symbols(described: Any) -> Iterator[Any]:
         yield from getattr(described, "free_symbols", ())
 
 
+def tie_sizes(module: GraphModule) -> None:
+    """Where many inputs have one shape, as the layers of a key-value cache do, let them share its symbols.
+
+    torch gives each its own, and every layer would be planned and resized apart. If they ever differ, it traces again.
+    """
+    alike = defaultdict(list)
+    for node in module.graph.find_nodes(op="placeholder"):
+        if isinstance(x := node.meta.get("example_value"), torch.Tensor) and not x.is_nested:
+            sizes = [(size.node.hint,) if isinstance(size, torch.SymInt) else size for size in x.shape]
+            if (None,) not in sizes:
+                alike[x.dtype, *sizes].append(x.shape)
+    for first, *others in (shapes for shapes in alike.values() if len(shapes) > _FEW_INPUTS):
+        for a, b in (pair for other in others for pair in zip(first, other)):
+            bool(a == b)  # this is what makes the guard
+
+
 class Formulas:
     """What each node of a graph gives, and where in the graph's inputs each symbol's value is found."""
 
@@ -174,6 +192,9 @@ class ConcreteSizes:
 
     def varies(self, node: Node, axis: int) -> bool:
         return next(_free_symbols(self._described[node].dims[axis]), None) is not None
+
+    def described(self, node: Node) -> Any:
+        return self._described[node]
 
     def with_formulas(self, node: Node) -> Any:
         """A number, a tensor's dimensions, or a tuple of those, in which each number that varies is `Varying`."""

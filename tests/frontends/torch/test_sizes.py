@@ -93,6 +93,14 @@ def test_a_growing_cache_takes_one_translation(translations, prepare_weights):
     assert len(set(counts)) == 1
 
 
+def test_many_inputs_of_one_shape_share_its_sizes_only_while_they_agree(translations, tmp_path):
+    fast = compiled(lambda *cache: [x.amax(0) for x in cache], record=tmp_path)
+    for lengths in ([3] * 5, [6] * 5, [4, 4, 7, 4, 4]):
+        cache = [varying(whole(length, 8), 0) for length in lengths]
+        assert_same(fast(*cache), [x.amax(0) for x in cache])
+    assert sorted(len(graph._resolved().size_names) for graph in recorded(tmp_path, "inference")) == [1, 5]
+
+
 def test_a_rule_that_looks_at_sizes_is_asked_at_each_shape(translations):
     def pooled(x):
         return functional.max_pool2d(x, 3, 3, ceil_mode=True)
