@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import dnnjit
 from dnnjit import data_type
+from dnnjit.graph.verification import Trial, uploaded
 from tests.compiler.interpreter import builder, interpret, kernels
 from tests.random_graphs import INDEXING, describe, grow
-from tests.support import FLOAT, FLOATS, check, new_graph, output
+from tests.support import FLOAT, FLOATS, check, handle, new_graph, output
 from tests.sweeps import drawn, sampled
 
 INT32, INT64 = data_type.INT32, data_type.INT64
@@ -110,6 +111,18 @@ def test_an_update_in_place_leaves_the_rest_alone(shape):
         g.execute({x: cache, index: places, v: np.full((2, *shape, 3), 5, np.float32), y: cache, total: summed})
         assert cache[0, :, 0].tolist() == [new if at in places else 1 for at in range(8)]
         assert summed == cache.sum()
+
+
+@pytest.mark.devices("sim:gfx942")
+def test_two_caches_are_updated_in_device_memory(device):
+    g = new_graph(device)
+    caches, index, new = [g.tensor([2, 300, 4]) for _ in "kv"], g.tensor([1], None, INT64), g.tensor([2, 1, 4])
+    updated = [output(g.put(cache, index, new, 1)) for cache in caches]
+    trial = Trial(g)
+    pack = uploaded(trial.inputs, handle(device))
+    g.execute(pack | {y: pack[x] for x, y in zip(caches, updated)})
+    for x, y in zip(caches, updated):
+        np.testing.assert_array_equal(pack[x].host(), trial.expected[y].value)
 
 
 def test_a_scatter_that_reads_other_elements_cannot_be_in_place():

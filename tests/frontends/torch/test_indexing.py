@@ -43,6 +43,13 @@ CASES = {
         [(2, 4, 6), (2, 3, 7)],
     ),
     "means": (lambda x, v: x.scatter_reduce(2, PLACES, v, "mean", include_self=False), [(2, 4, 6), (2, 3, 7)]),
+    "extremes": (
+        lambda x, v: (
+            x.scatter_reduce(2, PLACES, v, "amax"),
+            x.scatter_reduce(2, PLACES, v, "amin", include_self=False),
+        ),
+        [(2, 4, 6), (2, 3, 7)],
+    ),
     "slices": (
         lambda x, v: (x.index_add(1, ROWS[0], v, alpha=2), x.index_copy(1, ROWS[1], v), x.index_fill(1, SIGNED, 3)),
         [(2, 5, 6), (2, 3, 6)],

@@ -65,7 +65,9 @@ class Call:
         """It takes its own from an iterator."""
         leaves = [next(tensors) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         arguments, keywords = pytree.tree_unflatten(leaves, self.structure)
-        return tensors_of(self.info.op(*arguments, **keywords))
+        results = tensors_of(self.info.op(*arguments, **keywords))
+        has_ties = self.info.name == "topk" and results[0].dtype not in (torch.float32, torch.float64)
+        return results[:1] if has_ties else results  # eager code promises equal values no order
 
     def copies(self):
         """Samples share tensors, and some operators write to theirs."""

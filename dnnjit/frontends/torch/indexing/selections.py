@@ -158,10 +158,25 @@ def _scatter_add(t: Translation, x: Tensor, axis: int, index: Tensor, source: An
     return t.laid_out(t.scatter_add(x, index, t.operand(source), axis, from_end=False), t.result.dims, x)
 
 
+def _scatter_extremes(
+    t: Translation, x: Tensor, axis: int, index: Tensor, source: Tensor, is_max: bool, includes_old: bool
+) -> Any:
+    """The last to land wins, so the source is sorted first. NaN comes last either way."""
+    t.specialize()
+    used = t.slice(source, [slice(size) for size in index.get_dim()])
+    keys = used if is_max else t.neg(used) if t.compute.is_float else t.sub(-1, used)
+    order = t.graph.sort(keys, axis)[1]
+    places = t.graph.gather(index, order, axis)
+    y = t.scatter(x, places, t.gather(used, order, axis), axis, from_end=False)
+    return (t.max if is_max else t.min)(x, y) if includes_old else y
+
+
 @_indexing("scatter_reduce.two", "scatter.reduce", "scatter.value_reduce")
 def _scatter_reduce(
     t: Translation, x: Tensor, axis: int, index: Tensor, source: Any, how: str, includes_old: bool = True
 ) -> Any:
+    if how in ("amax", "amin"):
+        return _scatter_extremes(t, x, axis, index, source, how == "amax", includes_old)
     if how not in ("sum", "add", "mean") or (how == "mean" and not t.result.dtype.is_floating_point):
         refuse(f"it merges by {how}")
 
