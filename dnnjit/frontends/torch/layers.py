@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import dnnjit.frontends.torch.rewrites  # noqa: F401  (defines the dnnjit:: operators)
@@ -104,11 +105,21 @@ def _safe_softmax(t: Translation, x: Tensor, axis: int, _: Any) -> Any:
     return t.where(is_empty, 0, t.softmax(x, axis))
 
 
+def _in_batch(t: Translation, rank: int, pool: Callable[..., Tensor], x: Tensor, dy: Any, *rest: Any) -> Tensor:
+    """An image may come without a batch axis."""
+    if len(x.get_dim()) == rank + 2:
+        return pool(t, x, dy, *rest)
+    t.specialize()
+    y = pool(t, *(z and t.reshaped(z, [1, *z.get_dim()]) for z in (x, dy)), *rest)
+    return t.reshaped(y, y.get_dim()[1:])
+
+
 def _pool(t: Translation, x: Tensor, dy: Any, mode: str, window: Ints, stride: Ints, *rest: Any) -> Tensor:
     (padding, ceil_mode), rank = rest, len(window)
     if ceil_mode or any(isinstance(n, Varying) for n in (*window, *stride, *padding)):
         t.specialize()
-    return layers.pooling(t, x, dy, mode, window, _each(stride or window, rank), _each(padding, rank), ceil_mode)
+    geometry = window, _each(stride or window, rank), _each(padding, rank), ceil_mode
+    return _in_batch(t, rank, layers.pooling, x, dy, mode, *geometry)
 
 
 def _average(t: Translation, x: Tensor, dy: Any, window: Ints, stride: Ints, padding: Ints, *rest: Any) -> Tensor:
@@ -141,8 +152,10 @@ def _pooling_rules(rank: int) -> None:
         lambda t, dy, x, window, *rest: _average(t, x, dy, _each(window, rank), *rest)
     )
     adaptive = layers.adaptive_pooling
-    rule(f"_adaptive_avg_pool{rank}d")(lambda t, x, _: adaptive(t, x, None, t.result.dims[-rank:]))
-    rule(f"_adaptive_avg_pool{rank}d_backward")(lambda t, dy, x: adaptive(t, x, dy, dy.get_dim()[-rank:]))
+    rule(f"_adaptive_avg_pool{rank}d")(lambda t, x, _: _in_batch(t, rank, adaptive, x, None, t.result.dims[-rank:]))
+    rule(f"_adaptive_avg_pool{rank}d_backward")(
+        lambda t, dy, x: _in_batch(t, rank, adaptive, x, dy, dy.get_dim()[-rank:])
+    )
 
 
 _pooling_rules(2)

@@ -124,9 +124,8 @@ def _narrowing_last(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    composed = [aten._prelu_kernel, aten._prelu_kernel_backward, aten.mse_loss, aten.mse_loss_backward]
-    composed += [aten.native_dropout_backward, aten.stack]
-    composed += [aten.miopen_batch_norm_backward, aten.cudnn_batch_norm_backward]
+    """Those that hold whatever their parts are."""
+    composed = [aten.miopen_batch_norm_backward, aten.cudnn_batch_norm_backward]
     composed += [getattr(aten, name) for name in ("_fused_rms_norm", "_fused_rms_norm_backward") if hasattr(aten, name)]
     table: dict[Any, Callable[..., Any]] = get_decompositions(composed)
     for softmax in (aten._softmax.default, aten._log_softmax.default):

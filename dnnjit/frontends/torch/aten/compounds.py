@@ -56,7 +56,28 @@ def _spaced(operator: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 _SPACED = [x for x in decomposition_table if getattr(x, "overloadpacket", None) in (aten.linspace, aten.logspace)]
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.reshape(-1).cumsum(0).view(mask.shape) - 1).clamp_min(0)
+    return torch.where(mask, source.reshape(-1)[places], x)
+
+
+def _distances(a: Any, b: Any, p: float, _: Any = None) -> Any:
+    """The differences are summed where they are made, and never stored."""
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+def _pairwise_distances(x: Any, p: float = 2) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
 COMPOUNDS = _foreach_operators() | {
+    aten.masked_scatter.default: _masked_scatter,
+    aten._cdist_forward.default: _distances,
+    aten._pdist_forward.default: _pairwise_distances,
     **{operator: functools.partial(_spaced, operator) for operator in _SPACED},
     aten._weight_norm_interface.default: _weight_norm,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
@@ -80,9 +101,23 @@ def _adaptive_pooling(x: Any, pooled: Sequence[Any]) -> Any:
     return decomposition_table[aten._adaptive_avg_pool2d.default](x, pooled) if is_uneven else NotImplemented
 
 
+def _adaptive_pooling_backward(dy: Any, x: Any) -> Any:
+    """Along each axis, a position gathers its share of each window that holds it."""
+    sizes = list(zip(x.shape[-2:], dy.shape[-2:]))
+    if not any(statically_known_true(size % count != 0) for size, count in sizes):
+        return NotImplemented
+    dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
+    for size, count in sizes[::-1]:
+        window, at = torch.arange(count, device=x.device)[:, None], torch.arange(size, device=x.device)
+        start, end = window * size // count, ((window + 1) * size + count - 1) // count
+        dx = torch.where((start <= at) & (at < end), dx[..., None] / (end - start), 0).sum(-2).mT
+    return dx.to(dy.dtype)
+
+
 # Of operators whose rules take the usual cases. Each gives NotImplemented for those.
 SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.slice_backward.default: _slice_backward,
     aten._adaptive_avg_pool2d.default: _adaptive_pooling,
+    aten._adaptive_avg_pool2d_backward.default: _adaptive_pooling_backward,
 }
