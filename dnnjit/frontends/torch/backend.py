@@ -11,6 +11,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from dnnjit.frontends.torch import rewrites, tracing
+from dnnjit.frontends.torch.aten import draws
 from dnnjit.frontends.torch.aten.decomposition import decompositions
 from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
@@ -51,7 +52,9 @@ def backend(
         bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),
         inference_compiler=inference,
         partition_fn=partition,
-        decompositions=decompositions(rewrites.decompositions() | forms.decompositions() | _DROPOUT),
+        decompositions=decompositions(
+            rewrites.decompositions() | forms.decompositions() | draws.DECOMPOSITIONS | _DROPOUT
+        ),
         keep_inference_input_mutations=True,
     )
     # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.

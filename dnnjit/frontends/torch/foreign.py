@@ -1,4 +1,4 @@
-"""What stays with torch by design, and so is no fallback: communication, FSDP's storage, and calls of @jit functions.
+"""What stays with torch by design, and so is no fallback: communication, FSDP's storage, random draws and @jit calls.
 
 torch runs these in the order in which they were traced, so every rank makes its collectives in the same order. A kernel
 reads only what a wait gives, and never the result of the collective itself.
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+
+from dnnjit.frontends.torch.aten.draws import is_draw
 
 _NAMESPACES = (
     "_c10d_functional",
@@ -35,8 +37,8 @@ def _name(node: Node) -> str:
 
 
 def is_by_design(node: Node) -> bool:
-    if node.target is torch.ops.aten.randint.default:  # a seed
-        return any(_name(user) == _JIT_CALL for user in node.users)
+    if is_draw(node):
+        return True
     return (name := _name(node)) in (_JIT_CALL, _RESIZE, "aten::set_") or name.partition("::")[0] in _NAMESPACES
 
 

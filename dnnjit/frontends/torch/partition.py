@@ -17,6 +17,7 @@ import dnnjit.frontends.torch.aten.reductions
 import dnnjit.frontends.torch.attention.flex
 import dnnjit.frontends.torch.attention.operators
 import dnnjit.frontends.torch.elementwise
+import dnnjit.frontends.torch.indexing.dropout
 import dnnjit.frontends.torch.indexing.losses
 import dnnjit.frontends.torch.indexing.ordering
 import dnnjit.frontends.torch.indexing.resizing
@@ -24,7 +25,6 @@ import dnnjit.frontends.torch.indexing.selections
 import dnnjit.frontends.torch.layers  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.torch.foreign import is_by_design, resized
-from dnnjit.frontends.torch.indexing.dropout import dropout
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
 from dnnjit.graph.graph import Graph
@@ -37,7 +37,6 @@ _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _ATTENTIONS = (torch.ops.dnnjit.attention.default, torch.ops.higher_order.flex_attention)
 _FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 _FREE.add(aten._unsafe_view)
-_SEEDED = {torch.ops.dnnjit.attention.default: 4, dropout: 2}  # with the seed's place among the arguments
 _CHECKS = (aten._assert_tensor_metadata.default,)
 
 
@@ -60,12 +59,6 @@ def is_view(node: Node) -> bool:
     """An allocation counts as one, since it computes nothing either."""
     target = producer(node).target
     return getattr(target, "is_view", False) or getattr(target, "overloadpacket", None) in _FREE
-
-
-def _is_seed(node: Node) -> bool:
-    return node.target is aten.randint.default and any(
-        user.target in _SEEDED and user.args[_SEEDED[user.target]] is node for user in node.users
-    )
 
 
 def _gives_nothing(result: object) -> bool:
@@ -259,7 +252,7 @@ class Partition:
     def left_to_torch(self) -> list[tuple[Node, str]]:
         """The computation that dnnjit cannot take.
 
-        Views, empty results, seeds, checks of sizes, write-backs and the host's scalars give a kernel no work.
+        Views, empty results, checks of sizes, write-backs and the host's scalars give a kernel no work.
         """
         sizes = self._formulas.example
         return [
@@ -268,7 +261,6 @@ class Partition:
             if node.target not in (operator.getitem, aten.copy_.default)
             and not _gives_nothing(sizes[node])
             and not is_view(node)
-            and not _is_seed(node)
             and not is_by_design(node)
             and not all(map(sizes.is_host_scalar, [node, *self._operands(node)]))
             and any(isinstance(x.meta.get("val"), torch.Tensor | tuple | list) for x in [node, *node.all_input_nodes])

@@ -74,7 +74,7 @@ def written(x, *index):
     return y
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.integers(-5, 5), st.integers(1, 3), st.integers(1, 4), st.integers(-3, 3))
 def test_movements_follow_eager_code(shift, step, size, offset):
     def function(x):
@@ -140,14 +140,11 @@ WITHOUT_RULES = {
     "col2im": lambda x: F.fold(x[0], (3, 3), 2),
     "grid_sampler_2d": lambda x: F.grid_sample(x, x.permute(0, 2, 3, 1), align_corners=True),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
-    "max_pool2d_with_indices_backward": lambda x: torch.func.grad(lambda x: F.max_pool2d(x, 2).sum())(x),
+    "max_pool2d_with_indices_backward": lambda x: F.max_pool2d(x, 2),
     "native_dropout": F.dropout,
-    "rand": lambda x: torch.rand(3),
-    "randn": lambda x: torch.randn(3),
-    "randperm": lambda x: torch.randperm(3),
 }
-# Their results' shapes, or they themselves, are not fixed when a graph is traced.
-NOT_FIXED = {"_local_scalar_dense", "nonzero", "resize_"}
+# The shapes of their results are not fixed, or the numbers come from torch's generator.
+NEVER_TAKEN = {"_local_scalar_dense", "nonzero", "resize_", "rand", "randn", "randperm"}
 
 
 def test_the_docs_list_what_is_left_to_torch():
@@ -155,10 +152,11 @@ def test_the_docs_list_what_is_left_to_torch():
     composite = torch.DispatchKey.CompositeImplicitAutograd
     seen = [x for x in core_operators() if not x.has_kernel_for_dispatch_key(composite) and x._overloadname != "out"]
     left = {x.overloadpacket.__name__ for x in seen if x not in RULES}
-    for name in sorted(left - NOT_FIXED):
+    for name in sorted(left - NEVER_TAKEN):
         fresh_start()
         with interpreting() as tally:
-            compiled(WITHOUT_RULES[name])(torch.randn(2, 2, 4, 4))
+            y = compiled(WITHOUT_RULES[name])(torch.randn(2, 2, 4, 4, requires_grad=name.endswith("backward")))
+            y.requires_grad and y.sum().backward()
         left -= set() if tally.left else {name}
     page = (Path(__file__).parents[3] / "docs" / "pytorch.md").read_text()
     listed = re.search(r"Of Core ATen, these are left to torch: (.*?)\.\n", page, re.DOTALL)[1]

@@ -146,12 +146,12 @@ def test_sizes_that_depend_on_contents_stay_with_torch():
         assert torch.equal(compiled(function, fallback=True)(x := torch.randn(9)), function(x))
 
 
-def test_random_numbers_are_those_of_eager_code():
+def test_random_numbers_are_those_of_eager_code_and_divide_no_graph(tmp_path):
     def function(x):
-        return torch.rand_like(x + 1) + 2 * torch.rand(4)
+        return torch.rand_like(x + 1) + 2 * torch.randn(4) + (x * 2).bernoulli_(0.5)
 
-    with pytest.warns(FallbackWarning, match="rand"):
-        (fast := compiled(function, fallback=True))(torch.zeros(4))
+    (fast := compiled(function, record=tmp_path))(torch.zeros(4))
+    assert len(recorded(tmp_path, "inference")) == 1
     torch.manual_seed(1)
     actual = fast(torch.zeros(4))
     torch.manual_seed(1)

@@ -45,7 +45,7 @@ class _Trial(TorchDispatchMode):  # type: ignore[misc]
             result = operator(*arguments, **keywords)
             operands = _tensors((arguments, keywords))
             check_types(operator, *([x.dtype for x in some] for some in (_tensors(result), operands)))
-            return result if all(hint(x.numel()) for x in _tensors(result)) else refuse("it has no elements")
+            return result
         if operator.namespace == "prim" or operator.__name__.startswith(("sym_", "is_", "lift_fresh.")):
             return operator(*arguments, **keywords)
         if self._depth == _MAX_DEPTH:
@@ -72,7 +72,7 @@ def _decomposed(table: Table, operator: Any, function: Callable[..., Any], *argu
         found, wanted = ([(x.dtype, *map(hint, x.shape)) for x in _tensors(some)] for some in (parts, eager))
     except Exception:  # a refusal, or arguments that the decomposition cannot take: the operator itself may
         return NotImplemented
-    if parts is NotImplemented or found != wanted or not found:
+    if parts is NotImplemented or found != wanted or not any(hint(x.numel()) for x in _tensors(eager)):
         return NotImplemented
     if operator.namespace == "prims":
         return function(*arguments, **keywords)
@@ -97,6 +97,9 @@ def _decomposed(table: Table, operator: Any, function: Callable[..., Any], *argu
 def _is_candidate(operator: Any) -> bool:
     if not isinstance(operator, OpOverload) or operator._schema.is_mutable:
         return False
+    has_kernel = operator.has_kernel_for_dispatch_key
+    if has_kernel(torch.DispatchKey.CompositeImplicitAutograd) and not has_kernel(torch.DispatchKey.CPU):
+        return False  # tracing expands it as eager code does
     return operator.namespace == "prims" or not (operator.is_view or operator.__name__.startswith(_KEPT_WHOLE))
 
 
