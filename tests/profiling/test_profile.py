@@ -106,3 +106,12 @@ def test_a_compiled_models_forward_and_backward_passes():
     x, w = torch.ones(6, 16, requires_grad=True), torch.ones(16, 16, requires_grad=True)
     rows = profiled(lambda: fast(x, w).backward(torch.ones(6, 16)))
     assert sum(row.flops for row in rows) == 3 * 2 * 6 * 16 * 16
+
+
+@pytest.mark.slow
+def test_a_compiled_embedding_counts_its_rows_at_every_length():
+    torch = pytest.importorskip("torch", reason="the torch.compile backend needs PyTorch")
+    fast = torch.compile(embedding := torch.nn.Embedding(1000, 16), backend="dnnjit").requires_grad_(False)
+    for length in (3, 5, 40, 7):
+        (row,) = profiled(fast, torch.arange(length))
+        assert row.bytes == length * (8 + 2 * 4 * embedding.embedding_dim)
