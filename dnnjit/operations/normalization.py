@@ -12,7 +12,7 @@ from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._json import Fields
 from dnnjit._spec import NodeSpec
 from dnnjit.operations.arguments import Named, choice
-from dnnjit.operations.entry import Backward, Entries, Operation, Options, T, never
+from dnnjit.operations.entry import Entries, Operation, Options, T, never
 from dnnjit.operations.json_form import PREFIX, SUFFIX, Json, JsonForm, Reading, Tensors, spellings
 from dnnjit.operations.lowerings.normalization import (
     lower_backward,
@@ -23,6 +23,7 @@ from dnnjit.operations.lowerings.normalization import (
     lower_rmsnorm,
     lower_rmsnorm_backward,
 )
+from dnnjit.operations.norm_gradients import backward_gradient, forward_gradient, inference_gradient
 from dnnjit.operations.shapes import Dims, Shapes, aligned
 
 ChooseAxes = Callable[[Dims], Dims]  # from the scale's dimensions
@@ -108,22 +109,6 @@ def _backward_shape(choose: ChooseAxes) -> Callable[[Shapes], list[Dims]]:
     return shape
 
 
-def _gradient(op: str, node: Backward) -> list[Any]:
-    g, (x, scale, bias, *rest), statistics = node.g, node.inputs, node.outputs[1:3]
-    if not all(statistics):  # the inference phase saved none
-        _, *statistics = getattr(g, op)("TRAINING", x, scale, bias, *rest)
-    dx, dscale, dbias = getattr(g, f"{op}_backward")(node.loss, x, scale, *statistics)
-    return [dx, dscale, dbias if dbias and bias and bias.get_dim() == scale.get_dim() else node.loss]
-
-
-def _inference_gradient(node: Backward) -> list[Any]:
-    g, dy, (x, mean, spread, scale, _, *epsilon) = node.g, node.loss, node.inputs
-    inverse = g.rsqrt(g.add(spread, *epsilon)) if epsilon else spread
-    dx, centred = g.mul(dy, g.mul(inverse, scale)), g.mul(dy, g.sub(x, mean))
-    by_spread = g.mul(scale, g.mul(g.pow(inverse, 3), -0.5)) if epsilon else scale
-    return [dx, g.neg(dx), g.mul(centred, by_spread), g.mul(centred, inverse), dy]
-
-
 def _trailing(node: NodeSpec, tensors: Tensors) -> int:
     """How many of the last axes are normalised, or 0 if the normalised axes are not the last."""
     axes, dims = node.attrs["axes"], tensors[node.inputs[0] or 0].dims
@@ -157,7 +142,7 @@ def _refuse_peers(peer_stats: Sequence[object]) -> None:
 
 
 _forward = partial(Operation, is_exact_on_integers=never)
-_backward = partial(_forward, layout_from=1)
+_backward = partial(_forward, gradient=backward_gradient, layout_from=1)
 _BACKWARD_PORTS = "dy x scale mean inv_variance -> dx dscale dbias"
 _PHASED = JsonForm("", _write_phase, _read_phase)
 _OVER_ROWS = _PHASED._replace(hipdnn_can_say=lambda node, tensors: _trailing(node, tensors) > 0)
@@ -171,7 +156,7 @@ class Normalizations(Entries[T]):
         " -> y mean? inv_variance? next_running_mean? next_running_var?",
         _batchnorm_shape,
         lower_batchnorm,
-        partial(_gradient, "batchnorm"),
+        partial(forward_gradient, "batchnorm"),
         JsonForm("BatchnormAttributes", _no_peers, port_names={"next_running_var": "next_running_variance"}),
     )
     def batchnorm(
@@ -198,7 +183,7 @@ class Normalizations(Entries[T]):
         "x mean inv_variance scale bias -> y",
         _inference_shape,
         lower_inference,
-        _inference_gradient,
+        inference_gradient,
         JsonForm("BatchnormInferenceAttributes"),
     )
     def batchnorm_inference(
@@ -216,7 +201,7 @@ class Normalizations(Entries[T]):
         "x mean variance scale bias epsilon -> y",
         _inference_shape,
         lower_inference_from_variance,
-        _inference_gradient,
+        inference_gradient,
         JsonForm("BatchnormInferenceAttributesVarianceExt"),
     )
     def batchnorm_inference_variance_ext(
@@ -268,7 +253,7 @@ class Normalizations(Entries[T]):
         "x scale bias epsilon -> y mean? inv_variance?",
         _forward_shape(_where_scale_varies),
         lower_forward,
-        partial(_gradient, "layernorm"),
+        partial(forward_gradient, "layernorm"),
         _OVER_ROWS._replace(hipdnn_type="LayernormAttributes", write=_write_layernorm),
     )
     def layernorm(
@@ -287,7 +272,7 @@ class Normalizations(Entries[T]):
         "x scale bias? epsilon -> y mean? inv_variance?",
         _forward_shape(_within_a_sample),
         lower_forward,
-        partial(_gradient, "adalayernorm"),
+        partial(forward_gradient, "adalayernorm"),
         _PHASED,
     )
     def adalayernorm(
@@ -306,7 +291,7 @@ class Normalizations(Entries[T]):
         "x scale bias epsilon -> y mean? inv_variance?",
         _forward_shape(_spatial),
         lower_forward,
-        partial(_gradient, "instancenorm"),
+        partial(forward_gradient, "instancenorm"),
         _PHASED,
     )
     def instancenorm(
@@ -325,7 +310,7 @@ class Normalizations(Entries[T]):
         "x scale bias? epsilon -> y inv_variance?",
         _forward_shape(_where_scale_varies),
         lower_rmsnorm,
-        partial(_gradient, "rmsnorm"),
+        partial(forward_gradient, "rmsnorm"),
         _OVER_ROWS._replace(
             hipdnn_type="RMSNormAttributes",
             port_names={"inv_variance": "inv_rms"},

@@ -1,5 +1,6 @@
 """Each operation's gradient rule, element by element against central differences of the float64 reference."""
 
+import functools
 import math
 
 import numpy as np
@@ -33,6 +34,10 @@ def pointwise(mode):
 def with_zeros(g, x):
     """No zero, one and two, in the rows of a [3, 4]."""
     return g.mul(x, g.cmp_ge(g.gen_index(x, 1), g.gen_index(x, 0)))
+
+
+def summed(g, *results):
+    return functools.reduce(g.add, filter(None, results))
 
 
 def tokens(new):
@@ -89,6 +94,20 @@ CASES = {
         mode.name: lambda g, new, mode=mode: g.resample(new(1, 2, 4, 3), mode, [3, 2], 2, 1, padding_mode="zero_pad")
         for mode in dnnjit.resample_mode
     },
+    **{
+        f"{norm}_backward": lambda g, new, norm=norm, scale=scale, saved=saved: summed(
+            g, *getattr(g, f"{norm}_backward")(new(*IMAGE), new(*IMAGE), new(*scale), *(new(*dims) for dims in saved))
+        )
+        for norm, scale, saved in (
+            ("layernorm", ROW, [(2, 3, 1)] * 2),
+            ("adalayernorm", (2, 1, 4), [(2, 3, 1)] * 2),
+            ("instancenorm", CHANNELS, [(2, 3, 1)] * 2),
+            ("batchnorm", CHANNELS, []),
+            ("rmsnorm", ROW, [(2, 3, 1)]),
+        )
+    },
+    "a norm's statistics": lambda g, new: summed(g, *g.layernorm("training", new(*IMAGE), new(*ROW), new(*ROW))),
+    "an inverse deviation alone": lambda g, new: g.rmsnorm("training", new(*IMAGE), new(*ROW))[1],
     "a tie": lambda g, new: g.max(x := new(3), x),
     "a broadcast result": lambda g, new: g.identity(new(3, 1)).set_dim([2, 3, 4]),
     "genstats": lambda g, new: g.mul(*g.genstats(new(*IMAGE))),
@@ -210,5 +229,6 @@ def test_what_has_no_gradient_is_named():
     x = g.tensor(IMAGE)
     with pytest.raises(dnnjit.NotSupportedError, match="prelu_backward has no gradient"):
         backpropagate(g, {g.prelu_backward(x, x, g.tensor([3]))[0]: x}, [x])
-    with pytest.raises(dnnjit.NotSupportedError, match="only its first result"):
-        backpropagate(g, {g.batchnorm(x, g.tensor(CHANNELS), 0)[1]: g.tensor(CHANNELS)}, [x])
+    with pytest.raises(dnnjit.NotSupportedError, match="running statistics have no"):
+        channels = g.tensor(CHANNELS)
+        backpropagate(g, {g.batchnorm(x, channels, 0, channels, channels, momentum=0.1)[3]: channels}, [x])

@@ -49,11 +49,13 @@ def _require_constant(context: Any) -> None:
 
 
 def _pin(constants: Sequence[Any]) -> None:
-    """TorchDynamo would take any closure of the same code for the same function."""
+    """What TorchDynamo sees read, it checks at each call. It would take any closure of the same code for the same."""
     for function in constants:
         if isinstance(function, types.FunctionType):
             comptime(_require_constant)
             id(function)
+        elif isinstance(function, torch.nn.Module):
+            bool(function.training)
 
 
 def made(kind: Callable[..., Any], *constants: Any) -> Any:

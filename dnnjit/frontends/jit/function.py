@@ -72,7 +72,7 @@ class _Arguments:
             return repr(given)
         if not isinstance(given, Hashable):
             raise GraphError(f"a @jit function takes arrays and hashable constants, not a {type(given).__name__}")
-        return type(given), given
+        return type(given), given, getattr(given, "training", None) is True  # as a module of torch's has
 
 
 def _refuse_tangents(arrays: Sequence[Any]) -> None:

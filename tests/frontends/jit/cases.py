@@ -28,6 +28,16 @@ def _capped_in_torch(q, k, v, slopes):
     return scores.masked_fill(distance > 0, -np.inf).softmax(-1) @ v
 
 
+def _image(x, scale, slope):
+    x = ops.prelu(ops.batchnorm(x, scale, 0.25)[0], slope)
+    return ops.resize(ops.resample(x, "MAXPOOL", [2, 2], 2), [4, 5], "linear")
+
+
+def _image_in_torch(x, scale, slope):
+    x = F.prelu(F.batch_norm(x, None, None, training=True) * scale + 0.25, slope)
+    return F.interpolate(F.max_pool2d(x, 2), [4, 5], mode="bilinear")
+
+
 CASES = {
     "gated": Case(lambda a, b: ops.swish(a) * b, lambda a, b: F.silu(a) * b, [(3, 5), (5,)]),
     "norm": Case(
@@ -61,6 +71,12 @@ CASES = {
         lambda x, y: x[y.argmax(1)].cumsum(0) * x[ROWS, 1:].sum() + y.topk(2)[0].sum(1, keepdim=True),
         [(4, 3), (7, 4)],
     ),
+    "scatter": Case(
+        lambda x, y: ops.layernorm("inference", ops.scatter_add(x, ROWS % 3, y, 1), x[:1], 0.5, 1e-3)[0],
+        lambda x, y: F.layer_norm(x.scatter_add(1, ROWS % 3, y), (4,), x[0], eps=1e-3) + 0.5,
+        [(2, 4), (2, 2)],
+    ),
+    "image": Case(_image, _image_in_torch, [(2, 3, 6, 4), (1, 3, 1, 1), (3,)]),
     "steps": Case(
         lambda x: x * x.astype("int32") + ops.where(x > 0, x, 0.5) + x % 0.75,
         lambda x: x * x.round().int() + torch.where(x > 0, x, 0.5) + x % 0.75,

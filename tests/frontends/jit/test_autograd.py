@@ -98,11 +98,14 @@ def test_torchs_other_ways_of_differentiating_are_refused():
         function(forward.make_dual(x, x))
 
 
-def test_a_gradient_penalty():
+@pytest.mark.parametrize(
+    "name", sampled(["gated", "layers", "convolution", "written-out attention", "scatter"], ["gated"])
+)
+def test_a_gradient_penalty(name):
     def penalty(function):
-        return lambda a, b: torch.autograd.grad(function(a, b).sum(), a, create_graph=True)[0] ** 2
+        return lambda *x: torch.autograd.grad(function(*x).square().sum(), x[0], create_graph=True)[0] ** 2
 
-    ours, theirs, shapes = CASES["gated"]
+    ours, theirs, shapes = CASES[name]
     inputs = normal(*shapes)
     assert_near(results_and_gradients(penalty(dnnjit.jit(ours)), inputs), expected_of(penalty(theirs), inputs))
 

@@ -147,12 +147,13 @@ def test_a_modules_forward_method():
 
         @dnnjit.jit
         def forward(self, x):
-            return x * self.weight
+            return x * self.weight if self.training else x + 0
 
     first, second = Scale(0), Scale(1)
     fast, x = compiled(torch.nn.Sequential(first, second)), torch.ones(3)
     check(lambda *_: fast(x), lambda a, b: a * b, [first.weight, second.weight])
     assert all(torch.equal(compiled(each)(x), each.weight) for each in (first, second))
+    assert torch.equal(fast.eval()(x), x) and torch.equal(first(x), x)
 
 
 def cubes(x):
