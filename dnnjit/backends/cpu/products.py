@@ -14,8 +14,9 @@ from dnnjit.backends.cpu.dots import emit_dots
 from dnnjit.backends.cpu.maps import emit_map, emit_packing
 from dnnjit.backends.cpu.product_schedule import Blocking, Dataflow, Operand
 from dnnjit.backends.cpu.reductions import add_statistics, emit_reduce, is_small_window
-from dnnjit.backends.cpu.row_pointers import add_row_finder
+from dnnjit.backends.cpu.row_pointers import add_result_finder, add_row_finder
 from dnnjit.backends.cpu.source import Source, round_up, tile
+from dnnjit.backends.cpu.strassen import Strassen, emit_strassen, strassen_schedule
 from dnnjit.backends.cpu.sweeps import Domain, add_reader, add_sweep, add_writer
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.backends.cpu.thin import emit_thin, thin_schedule
@@ -61,19 +62,23 @@ def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choi
         return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
     ranked = sorted(_schedules(kernel, anchor, target, choice), key=lambda option: option[0])
     _, chosen = ranked[min(choice.tile, len(ranked) - 1)]
-    launches = (
-        emit_winograd(kernel, chosen, target) if isinstance(chosen, Winograd) else _direct(kernel, *chosen, target)
-    )
+    if isinstance(chosen, Winograd):
+        launches = emit_winograd(kernel, chosen, target)
+    elif isinstance(chosen, Strassen):
+        launches = emit_strassen(kernel, anchor, chosen, target)
+    else:
+        launches = _direct(kernel, *chosen, target)
     return [replace(launch, alternatives=len(ranked)) for launch in launches]
 
 
 def _schedules(
     kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice
-) -> Iterator[tuple[float, Winograd | tuple[Dataflow, Blocking]]]:
+) -> Iterator[tuple[float, Winograd | Strassen | tuple[Dataflow, Blocking]]]:
     """Each with its cost."""
     varying = extent(anchor.batch + anchor.cols + anchor.over).hint * (anchor.b_is_weights and choice.weights_vary)
     varying *= len(anchor.results)
     preparing = varying * product_schedule.PREPARING_COST / target.threads
+    direct = []
     for operands in [anchor, replace(anchor, b_is_weights=False)] if varying else [anchor]:
         for flow in product_schedule.dataflows(kernel, operands, target, choice):
             blockings = product_schedule.blockings(flow, target, choice)
@@ -81,10 +86,15 @@ def _schedules(
                 blockings = [blocks for blocks in blockings if blocks.rows >= flow.rows.counts[0]]
             whole = flow.cost * flow.results * extent(anchor.batch).hint / target.threads
             for blocks in blockings[:_BLOCKINGS_KEPT]:
-                yield (whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)
+                direct.append(((whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)))
+    yield from direct
     if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
         for schedule in winograd_schedules(kernel, anchor, target):
             yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
+        typical_rows = product_schedule.typical_counts(anchor)[0][0]
+        if not choice.weights_vary and (fewer := strassen_schedule(kernel, anchor, target, typical_rows)):
+            cost, (_, blocks) = min(direct, key=lambda option: option[0])
+            yield cost * fewer.cost / blocks.cost, fewer
 
 
 def _untiled(kernel: Kernel, anchor: Contract, target: CpuTarget) -> list[Launch]:
@@ -207,21 +217,6 @@ def _add_row_reader(source: Source, flow: Dataflow, blocks: Blocking, unit: int,
     return None
 
 
-def _add_result_finder(source: Source, domain: Domain, stores: Sequence[Store]) -> int:
-    """Add a function that lists where an epilogue will stream through memory, and give the number of places."""
-    axes = {"batch": domain.batch, "row": domain.rows, "col": domain.cols}
-    bound = bind_stores(stores, [Binding(own, Var(name, extent(own)).index, True) for name, own in axes.items()])
-    places: list[scalar.Load | Store] = [*scalar.loads(store.expr for store in bound), *bound]
-    lines = [
-        f"*list++ = (const char*)({source.name(place.value)} + {source.index(place.offset)});"
-        for place in places
-        if place.value.nbytes.hint > _STREAMED_RESULTS
-    ]
-    head = "INLINE const char** find_results(const u64* arguments, i64 batch, i64 row, i64 col, const char** list)"
-    source.add_function(head, [*lines, "return list;"])
-    return len(lines)
-
-
 def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget) -> list[Launch]:
     registers, lanes = flow.registers, target.vector_bytes // 4
     before, after, packed, panel_words = [], [], [], 0
@@ -258,7 +253,7 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
     else:
         domain, pitch = Domain(write_batch, flow.rows.axes, flow.cols.axes, registers.panel), registers.panel
     add_writer(source, "write", domain, stores, registers.accumulator, pitch, flow.results)
-    streams = 0 if writes_transposed else _add_result_finder(source, domain, stores)
+    streams = 0 if writes_transposed else add_result_finder(source, domain, stores, _STREAMED_RESULTS)
     row_bytes = flow.rows.segment * registers.element.itemsize
     row_prefetches = -(-row_bytes // _PREFETCH_BYTES) * any(
         load.value.nbytes.hint > _STREAMED_ROWS for load in scalar.loads([flow.rows.expr])
