@@ -280,8 +280,8 @@ def scattering(g, new):
 
 @graph
 def putting(g, new):
-    x, rows = new(2, 11, 19), new(3, 27, dtype=DataType.INT64)
-    return g.put(x, new(1, dtype=DataType.INT32), 1.5, 1), g.neg(g.put_add(x, rows, new(2, 3, 27, 19), 1))
+    x, rows = new(2, 11, 19), new(3, 7, dtype=DataType.INT64)
+    return g.put(x, new(1, dtype=DataType.INT32), 1.5, 1), g.neg(g.put_add(x, rows, new(2, 3, 7, 19), 1))
 
 
 @graph

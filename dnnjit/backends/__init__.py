@@ -53,7 +53,7 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
     if isinstance(kernel.anchor, Scan | Sort):
         from dnnjit.backends.gpu import sequences as gpu_sequences
 
-        return [gpu_sequences.emit(kernel, target, choice)]
+        return gpu_sequences.emit(kernel, target, choice)
     from dnnjit.backends.gpu import contract, sweep
 
     if isinstance(kernel.anchor, Rows):

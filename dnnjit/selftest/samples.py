@@ -304,7 +304,7 @@ _FAMILIES: dict[str, list[Sample]] = {
         Sample("embedding and norm", _embedding, is_dynamic=True),
         Sample("scattered sums", _scattered_sums, _BF16),
         Sample("running sums", lambda g, given: [g.cumsum(x := given([3, 9, 150])), g.cumsum(x, 1)], _F32),
-        Sample("top values", lambda g, given: g.topk(given([3, 700]), 20), _F32),
+        Sample("top values", lambda g, given: g.topk(given([2, 4500]), 20), _F32),
     ],
     "prepared-weights": [
         Sample("ragged", _RAGGED, binds=True),

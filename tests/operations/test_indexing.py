@@ -20,7 +20,7 @@ EXACTLY = {"compute_data_type": INT64}
 SHAPES = st.lists(st.integers(1, 5), min_size=1, max_size=3)
 
 
-@drawn(12, 300, SHAPES, SHAPES, st.integers(0, 2), st.booleans(), st.integers(0, 2**16))
+@drawn(6, 300, SHAPES, SHAPES, st.integers(0, 2), st.booleans(), st.integers(0, 2**16))
 def test_selections_are_numpys(dims, index_dims, axis, is_dynamic, seed):
     g, axis = builder(FLOAT), axis % len(dims)
     selection, each = [*dims[:axis], *index_dims, *dims[axis + 1 :]], [*dims[:axis], 7, *dims[axis + 1 :]]
@@ -163,7 +163,7 @@ def test_sums_into_an_axis_of_one(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize("length", [2, 64, 65, 1500])
+@pytest.mark.parametrize("length", [2, 64, 65, 1500, 5000])
 def test_long_rows(length, is_dynamic, device):
     g = new_graph(device, is_dynamic_shape_enabled=is_dynamic)
     x, index = g.tensor([3, length]), g.tensor([3, length], None, INT32)

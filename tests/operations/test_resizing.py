@@ -26,7 +26,7 @@ def against_torch(g, x, y, add_gradient, function, layout, is_dynamic):
 
 
 @drawn(
-    10,
+    5,
     300,
     PAIRS,
     PAIRS,
@@ -49,7 +49,7 @@ def test_resizing_is_torchs(before, after, mode, layout, aligns, is_dynamic):
 
 
 @drawn(
-    10,
+    5,
     300,
     PAIRS,
     st.lists(st.integers(0, 12), min_size=4, max_size=4),

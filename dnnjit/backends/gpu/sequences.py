@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.sweep_schedule import THREADS
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.launch import Launch
+from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Kernel, Scan, Sort, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.index import Index
 from dnnjit.ir.sorting import SortMemory
 
 _SHARED_LENGTH = 16  # from which a wave shares a running sum along contiguous memory
 _MOST_THREADS = 1024
+_PIECE = 4**5  # keys. An even number of merges leaves a sorted piece in the half where it began
 
 
-def emit(kernel: Kernel, target: GpuTarget, choice: Choice) -> Launch:
+def emit(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Scan | Sort)
-    return _scan(kernel, anchor, target, choice) if isinstance(anchor, Scan) else _sort(kernel, anchor, target, choice)
+    if isinstance(anchor, Sort):
+        return _sort(kernel, anchor, target, choice)
+    return [_scan(kernel, anchor, target, choice)]
 
 
 def _scan(kernel: Kernel, anchor: Scan, target: GpuTarget, choice: Choice) -> Launch:
@@ -59,24 +65,33 @@ def _scan(kernel: Kernel, anchor: Scan, target: GpuTarget, choice: Choice) -> La
     )
 
 
-def _sort(kernel: Kernel, anchor: Sort, target: GpuTarget, choice: Choice) -> Launch:
-    memory = SortMemory.of(kernel)
-    source, length = (
-        Source(target, choice, (), [*kernel.writes, memory.spare_keys, memory.spare_origins]),
-        extent(anchor.over),
-    )
-    named = memory._asdict()
-    source.roles |= {value: f"all_{name}" for name, value in named.items() if value}
-    scope = Scope(source)
+def _sort(kernel: Kernel, anchor: Sort, target: GpuTarget, choice: Choice) -> list[Launch]:
+    """A block sorts a row. For a long one, blocks first sort its pieces, and that block only merges those."""
+    memory, rows, length = SortMemory.of(kernel), extent(anchor.rows), extent(anchor.over)
+    piece = _PIECE if length.hint > 4 * _PIECE else 0
     threads = min(max(access.round_up_to_power(length.hint // 2), target.wave), _MOST_THREADS)
-    return source.launch(
-        "sort",
-        extent(anchor.rows),
-        threads,
-        f"sort by merging: {threads} threads a row",
-        key=memory.keys.dtype.gpu,
-        rows=scope.index(extent(anchor.rows)),
-        length=scope.index(length),
-        kept=scope.index(anchor.place.extent),
-        pointers={name: value and source.pointer(value) for name, value in named.items()},
-    )
+
+    def launch(blocks: Index, threads: int, schedule: str, unused: Collection[str], is_finish: bool = False) -> Launch:
+        source = Source(target, choice, (), [*kernel.writes, memory.spare_keys, memory.spare_origins])
+        used = {name: value for name, value in memory._asdict().items() if value and name not in unused}
+        source.roles |= {value: f"all_{name}" for name, value in used.items()}
+        index = Scope(source).index
+        return source.launch(
+            "sort",
+            blocks,
+            threads,
+            f"sort by merging: {threads} threads {schedule}",
+            Purpose.FINISH if is_finish else Purpose.MAIN,
+            key=memory.keys.dtype.gpu,
+            rows=index(rows),
+            length=index(length),
+            kept=index(anchor.place.extent),
+            piece=piece,
+            is_finish=is_finish,
+            pointers={"ties": None} | {name: source.pointer(value) for name, value in used.items()},
+        )
+
+    if not piece:
+        return [launch(rows, threads, "a row", ())]
+    pieces = launch(rows * length.ceil_div(piece), THREADS, f"for each {piece} keys", ("origins", "ties"))
+    return [pieces, launch(rows, threads, "a row", ("keys",), is_finish=True)]

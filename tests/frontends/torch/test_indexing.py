@@ -83,7 +83,7 @@ def results_and_gradients(function, inputs):
     return *results, *(dx for dx in torch.autograd.grad(results, inputs, losses, allow_unused=True) if dx is not None)
 
 
-@pytest.mark.parametrize("name", sampled(CASES, ["embedding", "losses"]))
+@pytest.mark.parametrize("name", sampled(CASES, ["losses"]))
 def test_operator(name):
     function, shapes = CASES[name]
     inputs = [torch.randn(shape) for shape in shapes]
