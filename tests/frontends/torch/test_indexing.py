@@ -221,3 +221,19 @@ def test_one_translation_serves_sizes_that_were_equal_by_chance():
         x, places, like = torch.randn(rows, length), torch.randint(length, (used, count)), torch.empty(size)
         for actual, expected in zip(fast(x, places, like), function(x, places, like), strict=True):
             assert_close(actual, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool], ids=str)
+def test_assignment_by_masks_and_single_indices(dtype):
+    def function(x, v, one, mask):
+        put = torch.ops.aten.index_put
+        by_one = put(x, [None, one], v[:3]), put(x, [one], v[0], True), put(x, [one, None, one], v[0, :4])
+        by_all = put(x, [one, one, one], v[0, 0]), put(x, [None, None, one], v[:3, :1])
+        return *by_one, *by_all, put(x, [mask], v[0]), put(x, [None, mask[0]], v[0, 0], True), put(x, [mask], v[:1, :1])
+
+    x, v = (torch.randint(-1, 2, shape).to(dtype) for shape in ((3, 4, 5), (4, 5)))
+    inputs = x, v, torch.tensor(-2), torch.rand(3, 4) > 0.5
+    fast = torch.compile(function, backend="dnnjit", fullgraph=True, options={"fallback": False})
+    for actual, expected in zip(fast(*inputs), function(*inputs), strict=True):
+        assert_same(actual, expected)
