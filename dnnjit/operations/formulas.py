@@ -16,8 +16,8 @@ from dnnjit._spec import NodeSpec
 from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr
 from dnnjit.operations.arguments import integers
-from dnnjit.operations.curvatures import CURVATURES
 from dnnjit.operations.entry import Attrs, Backward, Entries, Method, Operation, Options, T
+from dnnjit.operations.gradients.curvatures import CURVATURES
 from dnnjit.operations.json_form import AXIS, Json, JsonForm, Reading, Tensors, spellings
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.shapes import Dims, Shapes

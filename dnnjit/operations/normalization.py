@@ -13,6 +13,7 @@ from dnnjit._json import Fields
 from dnnjit._spec import NodeSpec
 from dnnjit.operations.arguments import Named, choice
 from dnnjit.operations.entry import Entries, Operation, Options, T, never
+from dnnjit.operations.gradients.normalization import backward_gradient, forward_gradient, inference_gradient
 from dnnjit.operations.json_form import PREFIX, SUFFIX, Json, JsonForm, Reading, Tensors, spellings
 from dnnjit.operations.lowerings.normalization import (
     lower_backward,
@@ -23,7 +24,6 @@ from dnnjit.operations.lowerings.normalization import (
     lower_rmsnorm,
     lower_rmsnorm_backward,
 )
-from dnnjit.operations.norm_gradients import backward_gradient, forward_gradient, inference_gradient
 from dnnjit.operations.shapes import Dims, Shapes, aligned
 
 ChooseAxes = Callable[[Dims], Dims]  # from the scale's dimensions

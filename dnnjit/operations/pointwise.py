@@ -13,7 +13,6 @@ from dnnjit._errors import GraphError
 from dnnjit.ir import scalar
 from dnnjit.ir.scalar import Expr, apply, select
 from dnnjit.operations.arguments import Named, choice
-from dnnjit.operations.curvatures import GELU_CUBIC, SQRT_2_OVER_PI
 from dnnjit.operations.entry import Entries, Options, T
 from dnnjit.operations.formulas import (
     FORMULAS,
@@ -26,6 +25,7 @@ from dnnjit.operations.formulas import (
     numbered,
     unary,
 )
+from dnnjit.operations.gradients.curvatures import GELU_CUBIC, SQRT_2_OVER_PI
 
 
 def _truth(x: Expr) -> Expr:

@@ -1,0 +1,1 @@
+"""The gradient rules that are too long to stand beside their entries."""
