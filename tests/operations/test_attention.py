@@ -176,11 +176,12 @@ def test_decoding_splits_its_keys_unasked(device):
 
 @pytest.mark.devices("cpu", "sim:gfx942", in_turn=True)
 @pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize("variant", ["plain", "dropout", "score function", "bias of the keys"])
+@pytest.mark.parametrize("variant", ["plain", "dropout", "score function", "bias of the keys", "unlike heads"])
 def test_memory_grows_with_the_length_and_not_its_square(variant, is_dynamic, device):
     def workspace(length):
         g = new_graph(device, BFLOAT16, is_dynamic_shape_enabled=is_dynamic)
-        q, k, v, do = (g.tensor([1, 8, length, 128]) for _ in range(4))
+        heads = (8, 2, 1, 8) if variant == "unlike heads" else (8,) * 4
+        q, k, v, do = (g.tensor([1, count, length, 128]) for count in heads)
         keywords = {
             "dropout": {"dropout": (0.1, 1, 2)},
             "score function": {"score_mod": lambda g, score: g.tanh(score)},

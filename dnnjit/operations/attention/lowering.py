@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
 from dnnjit.ir import combiners, scalar
-from dnnjit.ir.anchors import Attend, Contract, Map, Part
+from dnnjit.ir.anchors import Attend, Contract, Map, Part, Reduce
 from dnnjit.ir.index import ONE, ZERO, Index, Lookup, Var, below, guard
 from dnnjit.ir.masks import FALSE, TRUE
 from dnnjit.ir.scalar import Expr, apply, select
@@ -158,6 +158,14 @@ class _Attention:
         self.node.define(result, lambda at: self.node.read(sums, (*at[:2], at[2 + side], ZERO)))
         return result
 
+    def merged_heads(self, sums: Value, like: Value) -> Value:
+        """Where keys and values have different heads, a kernel sums only over those that share both."""
+        if sums.dims == like.dims:
+            return sums
+        member, at = Var("member", sums.dims[1] // like.dims[1]), like.coords
+        term = self.node.read(sums, (at[0], at[1] * member.extent + member.index, *at[2:]))
+        return self.node.anchor(like, Reduce(like.axes, (member,), combiners.sums(self.node.compute), (term,)), at)[0]
+
     def group(self, *ports: str) -> int:
         return math.gcd(*(self.heads // getattr(self.ports, port).dims[1].const for port in ports))
 
@@ -228,9 +236,11 @@ def lower_backward(node: Lowering) -> None:
             values = (attention.token({"dq": "k", "dk": "q", "dv": "do"}[name], at, col) for name in names)
             return [*(weight(name, at) for name in names), *values]
 
-        side = int(names[0] != "dq")
-        group = attention.group(names[0][1]) if side else attention.group("k", "v")
-        for name, sums in zip(names, attention.attend(getattr(ports, names[0]), side, group, terms, False)):
+        side, like, group = int(names[0] != "dq"), getattr(ports, names[0]), attention.group("k", "v")
+        heads = Index.of(attention.heads // group if side else attention.heads)
+        each = Value.temporary(node.compute, (like.dims[0], heads, *like.dims[2:]), like.order)
+        for name, sums in zip(names, attention.attend(each, side, group, terms, False)):
+            sums = attention.merged_heads(sums, like)
             factor = attention.dropout_scale if name == "dv" else node.read(ports.scale)
             node.define(getattr(ports, name), lambda at, sums=sums, factor=factor: node.read(sums, at) * factor)  # type: ignore[misc]
 
