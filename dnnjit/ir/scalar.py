@@ -216,11 +216,19 @@ def apply(name: str, *operands: Operand) -> Expr:
         if a is not None and b is not None and primitive.fold and operand_type.is_float:
             with contextlib.suppress(ZeroDivisionError):
                 return const(primitive.fold(a, b), dtype)
+        if name == "ne" and b == 0 and (truth := _as_truth(args[0])):
+            return truth
         if b is not None and b == primitive.neutral[1]:
             return args[0]
         if a is not None and a == primitive.neutral[0]:
             return args[1]
     return Op(dtype, args, name)
+
+
+def _as_truth(x: Expr) -> Expr | None:
+    """The truth value, if `x` is one that was turned into 1 or 0."""
+    is_choice = isinstance(x, Op) and x.name == "select" and not x.dtype.is_narrow_float
+    return x.args[0] if is_choice and x.args[1:] == (const(1, x.dtype), zero(x.dtype)) else None
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:

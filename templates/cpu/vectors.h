@@ -64,6 +64,12 @@ template <class F> INLINE Mask lanes_where(F holds) {
 template <class V> INLINE V select(Ints condition, V a, V b) {
     return __builtin_convertvector(condition, decltype(a < b)) ? a : b;
 }
+// A comparison of 64-bit lanes. g++ would make it lane by lane, since they fill two registers.
+template <class T, class F> INLINE Ints by_halves(Vec<T> a, Vec<T> b, F holds) {
+    Vec<T, L / 2> x[2], y[2];
+    __builtin_memcpy(x, &a, sizeof a), __builtin_memcpy(y, &b, sizeof b);
+    return SHUFFLE(Ints(holds(x[0], y[0])), Ints(holds(x[1], y[1])), {{ range(0, 2 * lanes, 2) | join(", ") }});
+}
 // Each group of N lanes takes the value of its lane AT.
 template <int N, int AT, class V> INLINE V spread(V v) { return V{ {%- for lane in range(lanes) %}v[{{ lane }} / N * N + AT], {% endfor -%} }; }
 

@@ -24,6 +24,7 @@ from dnnjit.ir.scalar import Expr
 TRANSPOSE_COST = 0.3
 STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
 PREPARING_COST = 3.7  # of an element that a launch of its own prepares, with no arithmetic to hide the traffic
+_SCATTERED_COST = 1.2  # of an element that a task moves between a panel and lines that nothing has prefetched
 TASK_COST = 1500
 _WAKING_COST = 3000
 CACHE_BYTES = 2**18  # for each of a task's row block, panel and results, so that all stay in a core's L2
@@ -92,6 +93,7 @@ class Dataflow:
     cols: Operand
     writes_transposed: bool  # whether the epilogue's vectors run along the rows
     cost: float
+    is_matmul: bool  # whose long rows lie far apart, unlike a convolution's
 
     @property
     def results(self) -> int:
@@ -230,7 +232,7 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             for side, own, other in ((row_side, m, n), (col_side, n, m)):
                 cost += side.cost * own * depth * (0.2 if side.is_weights else -(-other // 384))
             row_side, col_side = replace(row_side, twins=twins[r]), replace(col_side, twins=twins[c])
-            yield Dataflow(registers, anchor.batch, over, row_side, col_side, transposed, cost)
+            yield Dataflow(registers, anchor.batch, over, row_side, col_side, transposed, cost, len(anchor.over) == 1)
 
     return [min(options(*pair), key=lambda flow: flow.cost) for pair in ((0, 1), (1, 0))]
 
@@ -301,6 +303,9 @@ def _cost(flow: Dataflow, blocks: Blocking, share: int, m: int, n: int, target: 
     each += height * share * (flow.rows.cost + STREAM_COST * size)
     each += width * share * (flow.cols.cost * (not flow.cols.is_weights) + STREAM_COST * size)
     each += height * width * 0.6 * (blocks.splits > 1)
+    if flow.is_matmul:
+        each += width * share * _SCATTERED_COST * (not flow.cols.is_weights)
+        each += height * width * _SCATTERED_COST * (flow.writes_transposed + 2 * (blocks.splits > 1))
     tasks = extent(flow.batch).hint * blocks.splits * -(-m // blocks.rows) * -(-all_panels // blocks.panels)
     return parallel_cost(tasks, each * flow.results, target.threads)
 

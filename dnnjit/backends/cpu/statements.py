@@ -190,6 +190,9 @@ class Statements:
             return spell(primitive.by_lane, args, operand, dtype.cpu, operand.cpu)
         if primitive.cpu_header:
             self._source.headers.add(primitive.cpu_header)
+        if primitive.result is DataType.BOOLEAN and operand.bits == 64:
+            test = spell(primitive.cpu, "ab", operand, dtype.cpu, operand.cpu)
+            return f"by_halves<{operand.cpu}>({', '.join(args)}, [](auto a, auto b) {{ return {test}; }})"
         text = spell(primitive.cpu, args, operand, dtype.cpu, operand.cpu)
         is_other_width = primitive.result is DataType.BOOLEAN and operand.bits != 32
         return f"__builtin_convertvector({text}, Ints)" if is_other_width else text

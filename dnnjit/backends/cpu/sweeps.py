@@ -111,7 +111,8 @@ class _Nest:
         accesses = Accesses.of(merge.operands if merge else (), stores)
         self._rows, self._cols = _Side("row", domain.rows, accesses), _Side("col", domain.cols, accesses)
         # Masks cost more than strided memory does, so those that change with the column are kept for all the rows.
-        masks = (c for c in set(accesses.indices) - set(accesses.offsets) if not c.vars.isdisjoint(self._cols.run))
+        terms = scalar.walk([*(merge.operands if merge else ()), *(store.expr for store in stores)])
+        masks = (c for x in (*terms, *stores) for c in getattr(x, "guard", ()) if not c.vars.isdisjoint(self._cols.run))
         masks_vary = any(not subscripts([c]) or c.vars.isdisjoint(self._rows.run) for c in masks)
         is_short = self._cols.length.hi <= source.lanes
         self._cols_outside = (masks_vary or is_short) and not (merge and merge.along_cols)
