@@ -2,6 +2,7 @@
 
 #define __global__ __attribute__((noinline))  // or it would lose its checks inside its unchecked entry
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 // All fibers run on one host thread, so a library's thread-local block is exactly its kernel's LDS.

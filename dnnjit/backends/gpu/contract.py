@@ -15,7 +15,7 @@ from dnnjit.backends.gpu.states import States, guarded
 from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
-from dnnjit.backends.gpu.tilings import MOST_SPLITS_IN_ROWS, Tiling, tilings
+from dnnjit.backends.gpu.tilings import Tiling, most_splits_in_rows, tilings
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
@@ -47,7 +47,9 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
     if tiling.splits > 1:
         axes = anchor.batch + tiling.sides[1 - tiling.m_operand] + tiling.sides[tiling.m_operand]
         partials, finish = rewrites.split_reduction(kernel, axes, split)
-        merged = follower and tiling.splits <= MOST_SPLITS_IN_ROWS and rewrites.ahead_of_rows(finish, follower)
+        merged = (
+            follower and tiling.splits <= most_splits_in_rows(follower) and rewrites.ahead_of_rows(finish, follower)
+        )
         after = emit_rows(merged, target, choice) if merged else emit_finish(finish, target, choice)
         kernel = replace(kernel, stores=partials)
     elif separate and tiling.m_operand == 1:  # each wave stores the statistics of its share of the rows

@@ -150,5 +150,5 @@ def joined(kinds: Kinds, target: GpuTarget) -> Launch:
     lds_bytes = max(kind[0].part.lds_bytes for kind in kinds if kind[0].part)
     bounds = f"{threads}, 2" if lds_bytes and target.vendor == "amd" else threads  # as a product's own kernel has
     variables = {"kinds": kinds, "letters": string.ascii_lowercase, "lds_bytes": lds_bytes, "bounds": bounds}
-    body = render("hip/joined.j2", name=UNNAMED, block=block, **variables)
+    body = render("hip/joined.j2", name=UNNAMED, block=block, target=target, **variables)
     return table.launch(_whole(body, table.schedule, target), grid)

@@ -13,14 +13,13 @@ from dnnjit.backends.gpu.k_tiles import Direction, KTile
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
+from dnnjit.ir.anchors import Axes, Contract, Kernel, Rows, extent
 from dnnjit.ir.binding import Binding, bind, runs
 from dnnjit.ir.index import Index, Var
 
 _SHAPES = ((128, 128), (256, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16))
 _ALTERNATIVES = 8
 _MOST_SPLITS = 1024
-MOST_SPLITS_IN_ROWS = 32  # that a row kernel adds up, one after another
 _ROWS_THAT_REPAY_PACKING = 1024
 _RING = 3  # tiles in LDS when copies are asynchronous
 # Rough figures in clocks, which only rank tilings.
@@ -139,11 +138,17 @@ def _clocks(tiling: Tiling, target: GpuTarget, splits: int) -> float:
     return main + (_LAUNCH + partials / units / _MEMORY_BYTES) * (splits > 1)
 
 
+def most_splits_in_rows(follower: Kernel) -> int:
+    """That a row kernel can add up as fast as a finish kernel would, though it gives a row only one block."""
+    assert isinstance(follower.anchor, Rows)
+    return max(1, min(32, 2**15 // follower.anchor.column.extent.hint))
+
+
 def _most_splits(kernel: Kernel, anchor: Contract) -> int:
     """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
     is_linear = anchor.b_is_weights and len(anchor.over) == 1
-    if kernel.follower:
-        return MOST_SPLITS_IN_ROWS
+    if kernel.follower and is_linear:
+        return most_splits_in_rows(kernel.follower)
     widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
     return 1 if kernel.share < 1 or (is_linear and widens) else _MOST_SPLITS
 
