@@ -57,6 +57,11 @@ class Var(Atom):
         self.key = f"{name}<{self.extent}>{next(self._serials):012x}"
         self.lo, self.hi = 0, self.extent.hi - 1
         self.vars = frozenset([self])
+        self._index = super().index
+
+    @property
+    def index(self) -> Index:
+        return self._index
 
 
 class Division(Atom):
@@ -275,6 +280,8 @@ class Index:
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         if self.vars.isdisjoint(values):
             return self
+        if len(self.vars) == 1 and self is (var := next(iter(self.vars))).index:
+            return values[var]
 
         def replaced(atom: Atom) -> Index:
             if isinstance(atom, Var):
@@ -346,6 +353,18 @@ def total(addends: Iterable[Index], const: int = 0) -> Index:
         const += addend.const
         for atoms, coefficient in addend.terms.items():
             terms[atoms] = terms.get(atoms, 0) + coefficient
+    return Index(terms, const) if terms else _constant(const)
+
+
+def weighted_total(pairs: Iterable[tuple[Index, Index]]) -> Index:
+    """The sum of the pairs' products."""
+    terms: dict[Monomial, int] = {}
+    const = 0
+    for index, weight in pairs:
+        index, factor = (index * weight, 1) if weight.terms else (index, weight.const)
+        const += index.const * factor
+        for atoms, coefficient in index.terms.items():
+            terms[atoms] = terms.get(atoms, 0) + coefficient * factor
     return Index(terms, const) if terms else _constant(const)
 
 

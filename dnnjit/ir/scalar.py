@@ -301,9 +301,10 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
     seen: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in seen]
-        if waiting:
-            stack += waiting[::-1]
+        for arg in stack[-1].args:
+            if arg not in seen:
+                stack.append(arg)
+                break
         else:
             seen[stack.pop()] = None
     return list(seen)

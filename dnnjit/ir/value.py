@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import Role
-from dnnjit.ir.index import ONE, ZERO, Guard, Index, Lookup, Subscript, Var, below, guard, product, total
+from dnnjit.ir.index import ONE, ZERO, Guard, Index, Lookup, Subscript, Var, below, guard, product, weighted_total
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,8 @@ class Value:
         return self.span * self.dtype.itemsize
 
     def offset(self, coords: Sequence[Index]) -> Index:
-        return total(c * stride for c, dim, stride in zip(coords, self.dims, self.strides) if dim != 1).recombined()
+        steps = ((c, stride) for c, dim, stride in zip(coords, self.dims, self.strides) if dim != 1)
+        return weighted_total(steps).recombined()
 
     def bounds(self, coords: Sequence[Index]) -> Guard:
         """That the coordinates are inside it, not simplified."""

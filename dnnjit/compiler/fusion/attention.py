@@ -59,6 +59,8 @@ def _unrounded(expr: Expr) -> Expr:
 class _Former:
     def __init__(self, program: Sequence[Step]) -> None:
         self._maker = {value: step for step in program for value in _made(step)}
+        formulas = scalar.walk(step.expr for step in program if isinstance(step, Define))
+        self._has_exponentials = any(_is(expr, "exp", "fast_exp") for expr in formulas)
         self._taken: set[int] = set()  # the nodes that the step at hand takes in
         self._readers: dict[Value, list[Step]] = defaultdict(list)
         for step in program:
@@ -72,7 +74,7 @@ class _Former:
         if isinstance(part.anchor, Attend):
             anchor = self._with_products(part.anchor) or attention_as_reduction(part.anchor)
             return [step._replace(parts=(part._replace(anchor=anchor),), taken=frozenset(self._taken))]
-        if isinstance(part.anchor, Contract) and not part.guard:
+        if isinstance(part.anchor, Contract) and not part.guard and self._has_exponentials:
             try:
                 product = part.anchor
                 turned = replace(product, rows=product.cols, cols=product.rows, operands=product.operands[::-1])

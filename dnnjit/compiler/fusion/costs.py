@@ -27,8 +27,10 @@ class Costs:
     def __init__(self, program: Sequence[Define | Stage], launches_are_cheap: bool) -> None:
         self._launches_are_cheap = launches_are_cheap
         self._readers = Counter[Value]()
+        self.aliases: dict[Value, Value] = {}
         for step in reversed(program):
             if isinstance(step, Define) and (source := aliased(step)):
+                self.aliases[step.value] = source
                 self._readers[source] += self._readers[step.value]
             else:
                 self._readers.update(sources(step))

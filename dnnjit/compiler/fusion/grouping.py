@@ -12,7 +12,7 @@ from functools import partial
 
 from dnnjit._spec import Role
 from dnnjit.compiler.fusion.costs import FULL, MAX_NODES, MAX_READS, Costs, is_full
-from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, aliased, looked_up, reads, used_by
+from dnnjit.compiler.fusion.groups import Group, Sweep, Waiting, looked_up, reads, used_by
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Attend, Contract, Define, Map, Part, Reduce, Scan, Stage, extent
 from dnnjit.ir.index import ZERO, Index, Var, lookups
@@ -38,7 +38,7 @@ class Grouper:
         self._last_reader: dict[Value, Group] = {}
 
     def add_definition(self, step: Define) -> None:
-        if aliased(step) in self._waiting:
+        if self._costs.aliases.get(step.value) in self._waiting:
             (expr,), nodes, _ = self._taken_in([step.expr], only_aliases=True)
             if not is_full(alias := Waiting(step.value, expr, nodes | {step.node}, "", is_alias=True)):
                 self._waiting[step.value] = alias

@@ -42,6 +42,8 @@ def aliased(step: Define | Stage) -> Value | None:
 
 def _digits(coord: Index, dim: Index) -> list[Var] | None:
     """The variables, the fastest first, that count `coord` through `dim` as a number's digits do."""
+    if (var := coord.as_var) and var.extent == dim:
+        return [var]
     digits: list[Var] = []
     counted, step = ZERO, ONE
     while var := next((var for var in coord.vars.difference(digits) if coord.stride(var) == step), None):

@@ -155,6 +155,8 @@ class _Merger:
 
     def _add(self, at: int) -> str:
         """Make a kernel a member, or say why it cannot be one."""
+        if not isinstance(self._window[at].kernel.anchor, Map | Reduce):
+            return _OUT_OF_STEP
         shared = {place for each in self._members.values() for place in each.places if self._is_telling(place)}
         if not any(value in self._window[at].kernel.reads + self._window[at].kernel.writes for value, _ in shared):
             return _OUT_OF_STEP
