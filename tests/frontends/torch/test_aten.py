@@ -108,7 +108,7 @@ def test_a_decomposition_that_changes_nothing_still_gives_a_new_tensor():
 
 def test_memory_beyond_a_tensor_is_left_to_torch():
     def function(x):
-        return (x.as_strided((6,), (1,)) * 2,)
+        return x.as_strided((6,), (1,)) * 2, (x + 1)[1:].as_strided((1,), (1,), 0) * 2
 
     check_exactly(function, torch.randn(8)[1:3])
 

@@ -52,7 +52,8 @@ def test_inference(name):
     check_inference(model, inputs())
 
 
-@pytest.mark.parametrize("name", cases(MODELS, "wav2vec2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_results_and_gradients_on_the_reference(name):
     """Evaluation turns off dropout, whose masks are not eager's."""
     model, inputs = made(name)

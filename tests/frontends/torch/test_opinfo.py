@@ -156,6 +156,7 @@ def faults(calls, dtype, is_compiled):
     try:
         traced = outcomes(calls, through(lambda function: torch.compile(function, backend="aot_eager", dynamic=False)))
     except Exception:
+        print(f"torch cannot trace {calls[0].info.full_name} in {dtype}")
         return [], tally
     if isinstance(actual, Exception):
         return [f"{type(actual).__name__}: {str(actual)[:400]}"], tally

@@ -95,23 +95,30 @@ def _slice_backward(dy: Any, dims: Sequence[Any], axis: int, start: Any, stop: A
     return NotImplemented if step == 1 else dy.new_zeros(dims).slice_scatter(dy, axis, start, stop, step)
 
 
-def _adaptive_pooling(x: Any, pooled: Sequence[Any]) -> Any:
-    sizes = list(zip(x.shape[-2:], pooled))
-    is_uneven = any(statically_known_true(size % count != 0) for size, count in sizes)
-    return decomposition_table[aten._adaptive_avg_pool2d.default](x, pooled) if is_uneven else NotImplemented
+def _windows(size: Any, count: Any, device: Any) -> tuple[Any, Any]:
+    """Where each of adaptive pooling's windows along an axis starts, and its length."""
+    window = torch.arange(count, device=device)
+    start = window * size // count
+    return start, ((window + 1) * size + count - 1) // count - start
 
 
-def _adaptive_pooling_backward(dy: Any, x: Any) -> Any:
-    """Along each axis, a position gathers its share of each window that holds it."""
-    sizes = list(zip(x.shape[-2:], dy.shape[-2:]))
-    if not any(statically_known_true(size % count != 0) for size, count in sizes):
+def _window_sums(x: Any, axis: int, count: Any) -> Any:
+    size = x.shape[axis]
+    (start, length), taps = _windows(size, count, x.device), torch.arange((size - 1) // count + 2, device=x.device)
+    terms = x.movedim(axis, -1)[..., (start[:, None] + taps).clamp_max(size - 1)]
+    return torch.where(taps < length[:, None], terms, 0).sum(-1).movedim(-1, axis)
+
+
+def _adaptive_pooling(x: Any, pooled: Sequence[Any], dy: Any = None) -> Any:
+    """With dy, x's gradient. The windows that hold a position are those of pooling from the result's size to x's."""
+    axes = list(enumerate(pooled, -len(pooled)))
+    if not any(statically_known_true(x.shape[axis] % count != 0) for axis, count in axes):
         return NotImplemented
-    dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
-    for size, count in sizes[::-1]:
-        window, at = torch.arange(count, device=x.device)[:, None], torch.arange(size, device=x.device)
-        start, end = window * size // count, ((window + 1) * size + count - 1) // count
-        dx = torch.where((start <= at) & (at < end), dx[..., None] / (end - start), 0).sum(-2).mT
-    return dx.to(dy.dtype)
+    y = (x if dy is None else dy).to(torch.promote_types(x.dtype, torch.float32))
+    for axis, count in axes:
+        lengths = _windows(x.shape[axis], count, x.device)[1].view(-1, *[1] * (-1 - axis))
+        y = _window_sums(y, axis, count) / lengths if dy is None else _window_sums(y / lengths, axis, x.shape[axis])
+    return y.to(x.dtype)
 
 
 # Of operators whose rules take the usual cases. Each gives NotImplemented for those.
@@ -119,5 +126,7 @@ SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.slice_backward.default: _slice_backward,
     aten._adaptive_avg_pool2d.default: _adaptive_pooling,
-    aten._adaptive_avg_pool2d_backward.default: _adaptive_pooling_backward,
+    aten._adaptive_avg_pool3d.default: _adaptive_pooling,
+    aten._adaptive_avg_pool2d_backward.default: lambda dy, x: _adaptive_pooling(x, dy.shape[-2:], dy),
+    aten._adaptive_avg_pool3d_backward.default: lambda dy, x: _adaptive_pooling(x, dy.shape[-3:], dy),
 }

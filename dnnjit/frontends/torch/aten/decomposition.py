@@ -24,7 +24,7 @@ from dnnjit.frontends.torch.translation import RULES, check_types, refuse
 Table: TypeAlias = dict[Any, Callable[..., Any]]
 
 # How the names begin of those whose decompositions are slower than what dnnjit or torch does, or give other results.
-_KEPT_WHOLE = ("upsample_", "_upsample_", "_scaled_dot_product_", "max_pool", "resize", "lift", "sym_")
+_KEPT_WHOLE = ("upsample_", "_upsample_", "_scaled_dot_product_", "max_pool", "cumprod", "resize", "lift", "sym_")
 _MAX_DEPTH = 12  # a primitive and its ATen operator may each be written in the other
 
 
@@ -59,8 +59,8 @@ def _order(x: Any) -> list[int]:
     return sorted(range(x.dim()), key=lambda axis: -hint(x.stride(axis)))
 
 
-def _steps(x: Any) -> list[int]:
-    return [hint(stride) for size, stride in zip(x.shape, x.stride()) if hint(size) > 1]
+def _layout(x: Any) -> list[int]:
+    return [hint(x.storage_offset()), *(hint(step) for size, step in zip(x.shape, x.stride()) if hint(size) > 1)]
 
 
 def _decomposed(table: Table, operator: Any, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -84,7 +84,7 @@ def _decomposed(table: Table, operator: Any, function: Callable[..., Any], *argu
         if not isinstance(x, torch.Tensor):
             return x
         order = _order(like := next(likes))
-        if _steps(x) != _steps(like) or StorageWeakRef(x.untyped_storage()) in used:
+        if _layout(x) != _layout(like) or StorageWeakRef(x.untyped_storage()) in used:
             x = x.permute(order).clone(memory_format=torch.contiguous_format)
             x = x.permute([order.index(axis) for axis in range(len(order))])
         used.add(StorageWeakRef(x.untyped_storage()))

@@ -7,6 +7,9 @@ import math
 import operator
 from typing import Any
 
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from dnnjit._dtypes import DataType, to_data_type
 from dnnjit.frontends.shared import layers, positions
 from dnnjit.frontends.shared.composer import Ints, keeping
@@ -118,8 +121,9 @@ class _Memory:
     def __init__(self, t: Translation, x: Tensor, dims: Ints, strides: Ints, offset: int | None) -> None:
         source = t.node.args[0]
         shaped, self.count, self.start = t.sizes[source], math.prod(x.get_dim()), offset or 0
-        if offset is not None and (source.op != "call_function" or source.meta["val"]._is_view()):
-            refuse("its input's place in memory may change")
+        is_shared = getattr(source.target, "is_view", True) or source.target is torch.ops.aten._unsafe_view.default
+        if offset is not None and (is_shared or not statically_known_true(source.meta["val"].storage_offset() == 0)):
+            refuse("its offset counts from the start of memory that its input may share")
         self.axes = sorted((axis for axis, size in enumerate(dims) if size > 1), key=lambda axis: -strides[axis])
         # How far each of those axes reaches, together with those inside it.
         self.spans = [*itertools.accumulate(((dims[a] - 1) * strides[a] for a in self.axes[::-1]), initial=1)][::-1]
