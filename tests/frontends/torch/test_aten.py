@@ -106,6 +106,14 @@ def test_a_decomposition_that_changes_nothing_still_gives_a_new_tensor():
         assert compiled(torch.nan_to_num)(x := torch.arange(3)).data_ptr() != x.data_ptr()
 
 
+def test_trying_a_decomposition_leaves_its_arguments_alone():
+    def function(x, at):
+        return [aten._unsafe_masked_index(x, at < 3, [at], 7)]
+
+    with interpreting():
+        check_exactly(function, torch.randn(3), torch.tensor([2, 5, 0]))
+
+
 def test_memory_beyond_a_tensor_is_left_to_torch():
     def function(x):
         return x.as_strided((6,), (1,)) * 2, (x + 1)[1:].as_strided((1,), (1,), 0) * 2

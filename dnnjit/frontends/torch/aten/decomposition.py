@@ -68,7 +68,7 @@ def _decomposed(table: Table, operator: Any, function: Callable[..., Any], *argu
         with disable_proxy_modes_tracing():
             eager = operator(*arguments, **keywords)
             with _Trial(table):
-                parts = function(*arguments, **keywords)
+                parts = function(*tree_map(lambda x: x, arguments), **keywords)  # some write to a list that they get
         found, wanted = ([(x.dtype, *map(hint, x.shape)) for x in _tensors(some)] for some in (parts, eager))
     except Exception:  # a refusal, or arguments that the decomposition cannot take: the operator itself may
         return NotImplemented
