@@ -109,6 +109,7 @@ class Recipe(NamedTuple):
             return None
         read = Recipe(*fields)
         steps = [Step(*step) for step in read.steps]
+        steps = [step._replace(work=Work(*step.work)) if step.work else step for step in steps]
         for step in steps:
             step.arguments[:] = [Argument(*argument) for argument in step.arguments]
         return read._replace(steps=steps, groups=[FusedNodes(*group) for group in read.groups])
