@@ -142,3 +142,44 @@ def test_a_recorded_model_needs_no_compiler_at_any_length(device, tmp_path, monk
         record("later", 6, 11)
     (graph,) = recorded(tmp_path / "later", "inference", device)
     assert graph.kernels
+
+
+def _assigned(x):
+    y = x.clone()
+    y[:, :, 1:3] = 7
+    y[:, :, -1] = x[:, :, 0]
+    return y
+
+
+# Whatever a rule does with sizes, an answer that was right at the first shape must stay right.
+ANY_SIZE = {
+    "resizing": lambda x: [
+        functional.interpolate(x, scale_factor=2),
+        functional.interpolate(x, scale_factor=1.5, mode="bilinear"),
+        functional.interpolate(x, (9, 9), mode="bicubic", align_corners=True),
+        functional.interpolate(x, (x.shape[2] + 3, 2 * x.shape[3]), mode="bilinear"),
+    ],
+    "padding": lambda x: [functional.pad(x, (1, 2, 2, 1), mode) for mode in ("reflect", "replicate", "circular")],
+    "order": lambda x: [x.cumsum(2), x.sort(3)[0], x.topk(2, 2)[0], x.topk(x.shape[2] - 1, 2)[0], x.max(3)[0]],
+    "indices": lambda x: [x[:, :, torch.arange(x.shape[2]) // 2], x.gather(2, x.argsort(2)), _assigned(x)],
+    "statistics": lambda x: [x.var((0, 2)), x.mean((2, 3)), functional.group_norm(x, 2), x.softmax(2), x.tril(-1)],
+    "windows": lambda x: [functional.avg_pool2d(x, 3, 2, 1), functional.conv2d(x, x[:1, :, :3, :3].detach(), stride=2)],
+    "movement": lambda x: [x.roll(2, 2), x.flip(3), x.unfold(2, 2, 2) + 1, x.flatten(2).mT @ x.flatten(2)],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ANY_SIZE)
+def test_results_and_gradients_are_right_at_later_shapes(name):
+    fresh_start()
+    fast = compiled(function := ANY_SIZE[name])
+    for batch, height, width in [(3, 5, 7), (2, 8, 8), (4, 11, 6), (2, 6, 13)]:
+        x = varying(torch.randn(batch, 4, height, width, requires_grad=True), 0, 2, 3)
+        exact = x.detach().double().requires_grad_()
+        results = fast(x), function(exact)
+        losses = [torch.randn_like(y) for y in results[0]]
+        gradients = (
+            torch.autograd.grad(ys, z, [dy.to(z.dtype) for dy in losses]) for ys, z in zip(results, (x, exact))
+        )
+        for ours, expected in zip(*([*ys, *dx] for ys, dx in zip(results, gradients)), strict=True):
+            assert_close(ours, expected, 1e-4)
