@@ -23,12 +23,12 @@ from dnnjit.graph.tensor import Tensor
 from dnnjit.operations.attention.arguments import AttentionImplementation as attention_implementation
 from dnnjit.operations.attention.arguments import DiagonalAlignment as diagonal_alignment
 from dnnjit.operations.attention.entries import Attention as _Attention
-from dnnjit.operations.convolution import ConvolutionMode as convolution_mode
 from dnnjit.operations.normalization import NormForwardPhase as norm_forward_phase
 from dnnjit.operations.pointwise import PointwiseMode as pointwise_mode
-from dnnjit.operations.pooling import PaddingMode as padding_mode
-from dnnjit.operations.pooling import ResampleMode as resample_mode
 from dnnjit.operations.reduction import ReductionMode as reduction_mode
+from dnnjit.operations.windowed.convolution import ConvolutionMode as convolution_mode
+from dnnjit.operations.windowed.pooling import PaddingMode as padding_mode
+from dnnjit.operations.windowed.pooling import ResampleMode as resample_mode
 from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.handle import Handle, create_handle, destroy_handle, get_stream, set_stream, synchronize
 

@@ -6,8 +6,8 @@ import random
 from dnnjit._dtypes import DataType
 from dnnjit.ir import layouts
 from dnnjit.operations.formulas import FORMULAS
-from dnnjit.operations.pooling import ResampleMode
 from dnnjit.operations.reduction import ReductionMode
+from dnnjit.operations.windowed.pooling import ResampleMode
 
 EVERY_TYPE = [dtype for dtype in DataType if dtype is not DataType.NOT_SET]
 _EVERYDAY_MODES = ("ADD", "MUL", "SUB", "RELU_FWD", "RELU_BWD", "SWISH_FWD", "IDENTITY", "MAX")

@@ -51,10 +51,11 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
 
         return gpu_attention.emit_attend(kernel, target, choice)
     if isinstance(kernel.anchor, Scan | Sort):
-        from dnnjit.backends.gpu import sequences as gpu_sequences
+        from dnnjit.backends.gpu.sweeps import sequences as gpu_sequences
 
         return gpu_sequences.emit(kernel, target, choice)
-    from dnnjit.backends.gpu import contract, sweep
+    from dnnjit.backends.gpu import contract
+    from dnnjit.backends.gpu.sweeps import kernel as sweep
 
     if isinstance(kernel.anchor, Rows):
         from dnnjit.backends.gpu.rows import writer

@@ -3,13 +3,13 @@
 import enum
 
 from dnnjit.operations.arguments import Named
-
-# Pickles from the first release look for these here.
-from dnnjit.operations.convolution import ConvolutionMode  # noqa: F401
 from dnnjit.operations.normalization import NormForwardPhase  # noqa: F401
 from dnnjit.operations.pointwise import PointwiseMode  # noqa: F401
-from dnnjit.operations.pooling import PaddingMode, ResampleMode  # noqa: F401
 from dnnjit.operations.reduction import ReductionMode  # noqa: F401
+
+# Pickles from the first release look for these here.
+from dnnjit.operations.windowed.convolution import ConvolutionMode  # noqa: F401
+from dnnjit.operations.windowed.pooling import PaddingMode, ResampleMode  # noqa: F401
 
 
 class HeurMode(Named):

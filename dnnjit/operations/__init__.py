@@ -1,7 +1,6 @@
 """The table of operations. Each is one entry, which docs/architecture.md describes."""
 
 from dnnjit.operations.attention.entries import Attention
-from dnnjit.operations.convolution import Convolutions
 from dnnjit.operations.dropout import Dropout
 from dnnjit.operations.entry import OPERATIONS, T
 from dnnjit.operations.indexing.edges import Edges
@@ -11,11 +10,12 @@ from dnnjit.operations.indexing.selections import Selections
 from dnnjit.operations.matmul import Products
 from dnnjit.operations.normalization import Normalizations
 from dnnjit.operations.pointwise import Pointwise
-from dnnjit.operations.pooling import Pooling
 from dnnjit.operations.prelu import Prelu
 from dnnjit.operations.reduction import Reductions
 from dnnjit.operations.softmax import Softmax
 from dnnjit.operations.views import Views
+from dnnjit.operations.windowed.convolution import Convolutions
+from dnnjit.operations.windowed.pooling import Pooling
 
 __all__ = ["OPERATIONS", "OPERATION_NAMES", "Operations"]
 

@@ -12,7 +12,7 @@ from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.states import States, guarded
-from dnnjit.backends.gpu.sweep import emit_finish, emit_map, emit_reduce
+from dnnjit.backends.gpu.sweeps.kernel import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
 from dnnjit.backends.gpu.tilings import Tiling, most_splits_in_rows, tilings

@@ -23,7 +23,7 @@ from dnnjit.graph.inference import Resolved
 from dnnjit.graph.tensor import Declared, Tensor
 from dnnjit.operations import OPERATION_NAMES
 from dnnjit.operations.arguments import choice
-from dnnjit.operations.convolution import ConvolutionMode
+from dnnjit.operations.windowed.convolution import ConvolutionMode
 from dnnjit.runtime.arrays import HOST, describe
 from dnnjit.runtime.executor import Executor, Names, Pack
 from dnnjit.runtime.handle import Handle, create_handle, open_device

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from dnnjit._dtypes import DataType
 from dnnjit.operations.attention.arguments import AttentionImplementation, DiagonalAlignment
-from dnnjit.operations.convolution import ConvolutionMode
+from dnnjit.operations.windowed.convolution import ConvolutionMode
 
 # What a getter gives before its setter is called, where that is not None.
 _UNSET: dict[str, Any] = {

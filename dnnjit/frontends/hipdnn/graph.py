@@ -23,7 +23,7 @@ from dnnjit.graph.tensor import Tensor as CoreTensor
 from dnnjit.operations import OPERATION_NAMES, OPERATIONS
 from dnnjit.operations.attention import json_form as attention
 from dnnjit.operations.normalization import NormForwardPhase
-from dnnjit.operations.pooling import ResampleMode
+from dnnjit.operations.windowed.pooling import ResampleMode
 from dnnjit.runtime.arrays import describe
 from dnnjit.runtime.handle import Handle
 

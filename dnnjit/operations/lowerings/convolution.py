@@ -14,7 +14,7 @@ from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.operations.lowering import Lowering
 from dnnjit.operations.matmul import operand_type
-from dnnjit.operations.windows import Window, inside, spatial_name, windows
+from dnnjit.operations.windowed.windows import Window, inside, spatial_name, windows
 
 
 class _Problem:

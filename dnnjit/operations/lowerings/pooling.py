@@ -13,7 +13,7 @@ from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 from dnnjit.operations.entry import Attrs
 from dnnjit.operations.lowering import Lowering
-from dnnjit.operations.windows import inside, spatial_name, windows
+from dnnjit.operations.windowed.windows import inside, spatial_name, windows
 
 _NOWHERE = scalar.const(-1, DataType.INT32)  # the index of padding
 

@@ -13,7 +13,7 @@ from dnnjit.backends.gpu.attention.schedules import Schedule, schedules
 from dnnjit.backends.gpu.attention.weights import TileWeights, key_range, one_by_one
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
-from dnnjit.backends.gpu.sweep import emit_finish
+from dnnjit.backends.gpu.sweeps.kernel import emit_finish
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
 from dnnjit.backends.launch import Launch

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dnnjit.backends.gpu import access
-from dnnjit.backends.gpu.sweep_schedule import THREADS
+from dnnjit.backends.gpu.sweeps.schedule import THREADS
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir import rows, scalar
 from dnnjit.ir.anchors import Rows

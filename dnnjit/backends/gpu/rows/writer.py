@@ -10,7 +10,7 @@ from dnnjit.backends.gpu.rows import schedule
 from dnnjit.backends.gpu.scope import Scope, array_sizes
 from dnnjit.backends.gpu.source import MOST_BLOCKS, Source
 from dnnjit.backends.gpu.states import States, guarded
-from dnnjit.backends.gpu.sweep import emit_finish
+from dnnjit.backends.gpu.sweeps.kernel import emit_finish
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import Launch
 from dnnjit.ir import rows, scalar

@@ -8,7 +8,7 @@ from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
 from dnnjit.backends.gpu.states import States
-from dnnjit.backends.gpu.sweep_schedule import THREADS, Patch, Reduction, schedule_map, schedule_reduce
+from dnnjit.backends.gpu.sweeps.schedule import THREADS, Patch, Reduction, schedule_map, schedule_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir.anchors import Axes, Kernel, Reduce, extent, with_exprs

@@ -18,7 +18,7 @@ from dnnjit.operations.entry import Attrs, Backward, Entries, Operation, Options
 from dnnjit.operations.json_form import Json, JsonForm, Reading, Tensors, spellings, written
 from dnnjit.operations.lowerings.pooling import is_max, lower_backward, lower_forward
 from dnnjit.operations.shapes import Dims, Shapes
-from dnnjit.operations.windows import GEOMETRY, output_sizes, read_geometry, windows
+from dnnjit.operations.windowed.windows import GEOMETRY, output_sizes, read_geometry, windows
 
 
 class ResampleMode(Named):

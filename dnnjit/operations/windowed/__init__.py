@@ -1,0 +1,1 @@
+"""The operations that slide a window over an image."""
