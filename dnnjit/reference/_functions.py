@@ -90,9 +90,13 @@ def _pow_jumps(p: Parameters, a: Interval, b: Interval) -> Array:
 
 def _on_bits(function: Callable[..., Array]) -> Function:
     """Floats are converted to int64 first. Nothing is known of the bits of a number that is in doubt."""
+
+    def in_doubt(x: Interval) -> Array:
+        return x.unknown | (round_to(x.lo, DataType.INT64) != round_to(x.hi, DataType.INT64))
+
     return Function(
         lambda p, *operands: function(*(round_to(x, DataType.INT64) for x in operands)),
-        jumps=lambda p, a, b: _pole(a.in_doubt | b.in_doubt),
+        jumps=lambda p, a, b: _pole(in_doubt(a) | in_doubt(b)),
     )
 
 

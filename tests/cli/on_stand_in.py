@@ -1,6 +1,6 @@
 """Timing on a GPU. test_bench.py runs this in a process of its own, with a stand-in for AMD's driver."""
 
-from dnnjit.cli import running
+from dnnjit.profiling import peaks
 from dnnjit.runtime.plan import Plan
 from tests.cli.commands import RELU
 from tests.runtime.devices.stand_in import StandIn, build
@@ -14,7 +14,7 @@ def test_times_come_from_events_around_launches_alone(cli, lines, tmp_path, monk
         load(plan, binaries)
 
     monkeypatch.setattr(Plan, "load", remember_sources)
-    monkeypatch.setattr(running, "_MOST_COPIES", 2)
+    monkeypatch.setattr(peaks, "_MOST_COPIES", 2)
     # The stand-in's events count a quarter of a second for each launch.
     (result,) = cli("bench --json --device hip", lines(RELU)).json()["problems"]
     assert (result["verified"], result["seconds"]) == (True, 0.25)

@@ -14,7 +14,24 @@ from dnnjit.reference._pointwise import apply
 from tests.reference.graphs import Builder, normal, pointwise, run
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
-BINARY = ("MAX", "MIN", "ADD", "SUB", "MUL", "DIV", "MOD", "POW", "CMP", "LOGICAL_AND", "LOGICAL_OR", "PRELU")
+BINARY = (
+    "ATAN2",
+    "BITWISE_",
+    "LEFT_SHIFT",
+    "RIGHT_SHIFT",
+    "MAX",
+    "MIN",
+    "ADD",
+    "SUB",
+    "MUL",
+    "DIV",
+    "MOD",
+    "POW",
+    "CMP",
+    "LOGICAL_AND",
+    "LOGICAL_OR",
+    "PRELU",
+)
 
 
 def in_sequence(terms):

@@ -117,7 +117,7 @@ def test_without_fallback_it_is_an_error():
 
 def test_torch_gets_saved_tensors_in_the_layout_that_it_traced():
     def function(x, w):
-        return F.conv2d(x, w).erf().view(2, -1).cumprod(1)[:, :3].sum() + F.conv2d(x, w).amax(1).cumsum(1).sum()
+        return F.conv2d(x, w).erf().view(2, -1).logcumsumexp(1)[:, :3].sum() + F.conv2d(x, w).amax(1).cumsum(1).sum()
 
     ours = [image().requires_grad_(), torch.randn(4, 4, 1, 1, requires_grad=True)]
     theirs = [x.detach().double().requires_grad_() for x in ours]
