@@ -83,6 +83,7 @@ class Call:
         try:
             with Watch() as watch:
                 results = self(iter(self.copies()))
+                torch.autograd.backward([y.sum() for y in results if y.requires_grad and y.is_floating_point()])
         except Exception:
             return False
         return watch.is_plain and bool(results) and all(x.layout is torch.strided for x in results)
