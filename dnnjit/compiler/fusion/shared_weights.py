@@ -16,21 +16,26 @@ from dnnjit.ir.index import guard
 
 def with_shared_weights(fused: Sequence[Fused]) -> list[Fused]:
     merged: list[Fused] = []
+    last = None  # the place of the latest attention
     for work in fused:
-        if merged and (across := _across(merged[-1].kernel, work.kernel)):
-            first = merged.pop()
-            nodes = tuple(sorted({*first.nodes, *work.nodes}))
-            work = Fused(replace(work.kernel, statistics=across), nodes, first.reason)
+        if isinstance(work.kernel.anchor, Attend):
+            if last is not None and (across := _across(merged[last].kernel, work.kernel)):
+                written = {value for each in merged[last:] for part in each.kernel.in_turn for value in part.writes}
+                if written.isdisjoint(work.kernel.reads):  # so it can run that much earlier
+                    nodes = tuple(sorted({*merged[last].nodes, *work.nodes}))
+                    merged[last] = Fused(replace(work.kernel, statistics=across), nodes, merged[last].reason)
+                    continue
+            last = len(merged)
         merged.append(work)
     return merged
 
 
 def _across(kernel: Kernel, host: Kernel) -> Kernel | None:
-    """`kernel` over the host's variables, if its one weight is the host's first and the host needs nothing of it."""
+    """`kernel` over the host's variables, if its one weight is the host's first."""
     ours, theirs = kernel.anchor, host.anchor
     if not (isinstance(ours, Attend) and isinstance(theirs, Attend)) or ours.is_softmax or theirs.is_softmax:
         return None
-    if kernel.statistics or len(ours.weights) > 1 or not set(kernel.writes).isdisjoint(host.reads):
+    if kernel.statistics or len(ours.weights) > 1:
         return None
     before = ours.batch, ours.rows, ours.over, (ours.col,), ours.depths
     after = theirs.batch, theirs.over, theirs.rows, (theirs.col,), theirs.depths

@@ -145,3 +145,14 @@ def test_the_backward_pass_computes_each_product_once(level, case):
     check_between_fences(made.g, given=made.given)
     (schedule,) = schedules(made.g)
     assert re.search("summing both ways in [2-8] shares", schedule)
+
+
+@pytest.mark.slow
+def test_work_on_one_gradient_does_not_keep_the_others_apart():
+    g = new_graph("cpu")
+    q, k, v, do = (g.tensor([1, 2, 40, 16]) for _ in range(4))
+    o, stats = g.sdpa(q, k, v, generate_stats=True)
+    dq, dk, dv = g.sdpa_backward(q, k, v, o, do, stats)
+    output(g.add(dq, g.slice(dq, [*[slice(None)] * 3, slice(None, None, -1)])), dk, dv)
+    check(g)
+    assert ["both ways" in schedule for schedule in schedules(g)] == [False, True]
