@@ -127,6 +127,19 @@ def test_a_key_value_cache_may_start_with_no_elements():
     assert not tally.left
 
 
+def test_a_slice_may_have_no_elements():
+    """Rotary embedding splits off the features that it leaves alone, which may be none."""
+
+    def function(x):
+        y = x * 3
+        y[:, 4:] = 0
+        return torch.cat([y[:, :4] * 2, y[:, 4:]], 1)
+
+    with interpreting() as tally:
+        compiled(function)(x := torch.randn(2, 4, requires_grad=True)).sum().backward()
+    assert not tally.left and x.grad.unique().tolist() == [6]
+
+
 def core_operators():
     for name in sorted(torch._C._dispatch_get_all_op_names()):
         packet, _, overload = name.removeprefix("aten::").partition(".")

@@ -92,6 +92,8 @@ def _cat(parts: Sequence[Any], axis: int = 0) -> Any:
 
 
 def _slice_backward(dy: Any, dims: Sequence[Any], axis: int, start: Any, stop: Any, step: Any) -> Any:
+    if statically_known_true(dy.numel() == 0):
+        return torch.zeros(dims, dtype=dy.dtype, device=dy.device)
     return NotImplemented if step == 1 else dy.new_zeros(dims).slice_scatter(dy, axis, start, stop, step)
 
 
@@ -125,6 +127,7 @@ def _adaptive_pooling(x: Any, pooled: Sequence[Any], dy: Any = None) -> Any:
 SPECIAL_CASES: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.slice_backward.default: _slice_backward,
+    aten.slice_scatter.default: lambda x, part, *_: x if statically_known_true(part.numel() == 0) else NotImplemented,
     aten._adaptive_avg_pool2d.default: _adaptive_pooling,
     aten._adaptive_avg_pool3d.default: _adaptive_pooling,
     aten._adaptive_avg_pool2d_backward.default: lambda dy, x: _adaptive_pooling(x, dy.shape[-2:], dy),
