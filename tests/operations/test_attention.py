@@ -14,7 +14,7 @@ from dnnjit.graph.verification import Trial
 from tests.compiler.interpreter import builder, interpret
 from tests.operations.attention_cases import Case, problem, random_case, run
 from tests.support import BFLOAT16, FLOAT, HALF, check, new_graph, output
-from tests.sweeps import sampled, slow
+from tests.sweeps import sampled, slow, spread
 
 TARGETS = ("cpu", "sim:gfx942", "sim:gfx1100", "sim:gfx1201", "sim:sm_90", "sim:gfx90a")
 _LONG = Case("bfloat16", 1, (2, 1, 1), 150, 280, (64, 64), has_nans=True)
@@ -157,7 +157,7 @@ def launches(g):
 
 @pytest.mark.devices(*TARGETS, in_turn=True)
 @pytest.mark.parametrize(
-    "name", [name for name, case in CASES.items() if case.dtype != "float64" and "head size" not in name]
+    "name", sampled([name for name, x in CASES.items() if x.dtype != "float64" and "head size" not in name], QUICK)
 )
 def test_forward_is_one_launch_or_two_with_split_keys(name, device):
     for split, expected in ((1, ["kernel"]), (2, ["kernel", "finish"])):
@@ -175,8 +175,10 @@ def test_decoding_splits_its_keys_unasked(device):
 
 
 @pytest.mark.devices("cpu", "sim:gfx942", in_turn=True)
-@pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize("variant", ["plain", "dropout", "score function", "bias of the keys", "unlike heads"])
+@pytest.mark.parametrize(
+    ("variant", "is_dynamic"),
+    spread(["plain", "dropout", "score function", "bias of the keys", "unlike heads"], [False, True]),
+)
 def test_memory_grows_with_the_length_and_not_its_square(variant, is_dynamic, device):
     def workspace(length):
         g = new_graph(device, BFLOAT16, is_dynamic_shape_enabled=is_dynamic)

@@ -12,7 +12,7 @@ from dnnjit.backends.gpu.attention.schedules import Home, fitting_schedules
 from dnnjit.ir.index import Index
 from dnnjit.toolchain import code_objects
 from tests.operations.attention_cases import Case, random_case, run
-from tests.sweeps import sampled, slow
+from tests.sweeps import sampled, slow, spread
 from tests.toolchain.toolchains import needs_hiprtc, needs_nvrtc
 
 DEVICES = ("sim:gfx942", "sim:gfx1100", "sim:gfx1201", "sim:sm_90")
@@ -35,8 +35,7 @@ def largest(home):
 
 
 @pytest.mark.devices(*DEVICES, in_turn=True)
-@pytest.mark.parametrize("passes", ["forward", "backward"])
-@pytest.mark.parametrize("home", Home)
+@pytest.mark.parametrize(("home", "passes"), spread(list(Home), ["forward", "backward"]))
 def test_the_largest_tiles(device, home, passes, choose):
     if device == "cpu" or (home is Home.REGISTERS and device == "sim:gfx1030"):
         pytest.skip("only matrix instructions take the rows from registers, and only a GPU has these schedules")
