@@ -7,6 +7,7 @@ import copy
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from dnnjit._errors import GraphError
 from dnnjit.compiler import memory
@@ -15,6 +16,8 @@ from dnnjit.runtime.devices.base import Call, Extent, Run, Slots
 from dnnjit.runtime.observation import observable
 from dnnjit.runtime.plan import Plan
 from dnnjit.runtime.replay import replaying
+
+_MOST_SLACK = 2**16  # bytes, for a temporary to grow into
 
 
 class Frame:
@@ -61,23 +64,31 @@ class Launcher:
         # First fit can do worse with fewer temporaries, and callers size a workspace for the whole plan.
         if len(steps) < len(plan.steps) and (own := memory.first_fit(self._lifetimes, plan.temporaries))[1] < layout[1]:
             layout = own
-        self._fit(plan, *layout)
+        self._plan, (self._offsets, self.workspace_bytes) = plan, layout
+        self._roomy: tuple[dict[int, int], dict[int, int], int] = plan.temporaries, *layout
+        self._all_calls = [self._call(at) for at in range(len(steps))]
+        self._changing = [
+            at
+            for at, step in enumerate(steps)
+            if self._device.checks_extents or any(type(x) is not int for x in step.grid)
+        ]
 
-    def _fit(self, plan: Plan, offsets: Mapping[int, int], workspace_bytes: int) -> None:
-        """All that depends on the sizes."""
-        self._plan, self._offsets, self.workspace_bytes = plan, offsets, workspace_bytes
-        self._steps: list[Step] = []
-        self._calls: list[Call] = []
-        for step, first_slot in zip(self._all_steps, self._first_slots):
-            if min(grid := plan.grid(step)) > 0:
-                function, (x, y, z) = plan.functions[step.source, step.name], step.block
-                extents = tuple(map(self._extent, step.arguments)) if self._device.checks_extents else ()
-                self._calls.append(Call(function, grid, (x, y, z), step.scratch, first_slot, extents))
-                self._steps.append(step)
+    def _call(self, at: int) -> Call:
+        step = self._all_steps[at]
+        function, (x, y, z) = self._plan.functions[step.source, step.name], step.block
+        extents = tuple(map(self._extent, step.arguments)) if self._device.checks_extents else ()
+        return Call(function, self._plan.grid(step), (x, y, z), step.scratch, self._first_slots[at], extents)
 
     def resized(self, plan: Plan) -> Launcher:
-        launcher = copy.copy(self)
-        launcher._fit(plan, *memory.first_fit(self._lifetimes, plan.temporaries))
+        """It takes the last layout that had room, so that a length which creeps up is seldom laid out again."""
+        launcher, roomy, nbytes = copy.copy(self), self._roomy, plan.temporaries
+        if any(nbytes[at] > roomy[0][at] for at in plan.changing_temporaries):
+            room = nbytes | {at: nbytes[at] + min(nbytes[at] // 4, _MOST_SLACK) for at in plan.changing_temporaries}
+            roomy = self._roomy = room, *memory.first_fit(self._lifetimes, room)
+        launcher._plan, (_, launcher._offsets, launcher.workspace_bytes) = plan, roomy
+        launcher._all_calls = self._all_calls.copy()
+        for at in self._changing:
+            launcher._all_calls[at] = launcher._call(at)
         return launcher
 
     def _extent(self, x: Argument) -> Extent | None:
@@ -98,7 +109,9 @@ class Launcher:
         for position, content in fixed.items():
             for slot in self.tensor_slots.get(position, ()):
                 slots[slot] = content
-        run = observable(self._plan, self._steps, self._calls, slots)
+        has_work = [min(call.grid) > 0 for call in self._all_calls]
+        steps, calls = list(compress(self._all_steps, has_work)), list(compress(self._all_calls, has_work))
+        run = observable(self._plan, steps, calls, slots)
         if self.flag_slots:
             run, flag = self._device.watch(run, suspicion)
             for slot in self.flag_slots:

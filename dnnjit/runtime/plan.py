@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dnnjit._spec import GraphSpec, TensorSpec
@@ -39,7 +39,9 @@ class Plan:
         self.recipe, self.spec, self.device = recipe, spec, device
         self.tensors: Sequence[TensorSpec] = spec.tensors
         self._texts: dict[int, str] = {}  # of the recipe's formulas, by their ids: a model repeats a few many times
-        self._set_sizes(sizes)
+        self._sizes, self._amounts = sizes, dict[str, int]()
+        self.temporaries = self._nbytes(range(len(recipe.temporaries)))
+        self.changing_temporaries = [at for at, nbytes in enumerate(recipe.temporaries) if type(nbytes) is not int]
         # With names, a step that has nothing to do now may have at other sizes.
         self.steps = [step for step in recipe.steps if spec.named or min(self.grid(step)) > 0]
         self.offsets, self.workspace_bytes = memory.lay_out(self.steps, self.temporaries)
@@ -48,15 +50,14 @@ class Plan:
         self.binaries: list[bytes] | None = None  # one for each source, once built
         self.functions: dict[tuple[int, str], object] = {}
 
-    def _set_sizes(self, sizes: Mapping[str, int]) -> None:
-        self._sizes, self._amounts = sizes, dict[str, int]()
-        self.temporaries = {at: max(self.amount(nbytes), 0) for at, nbytes in enumerate(self.recipe.temporaries)}
+    def _nbytes(self, temporaries: Iterable[int]) -> dict[int, int]:
+        return {at: max(self.amount(self.recipe.temporaries[at]), 0) for at in temporaries}
 
     def resized(self, family: Family, sizes: Mapping[str, int]) -> Plan:
         """For `Executor.resized`, which lays out a workspace of its own."""
         plan = copy.copy(self)
-        plan.tensors = _Tensors(family, sizes)
-        plan._set_sizes(sizes)
+        plan.tensors, plan._sizes, plan._amounts = _Tensors(family, sizes), sizes, {}
+        plan.temporaries = self.temporaries | plan._nbytes(self.changing_temporaries)
         return plan
 
     def amount(self, given: Formula) -> int:

@@ -17,7 +17,7 @@ from dnnjit._forking import Lock
 from dnnjit.frontends.shared.callers import shared_handle, torch_place
 from dnnjit.frontends.torch.built import Built, General, Ports, Translated, Values
 from dnnjit.frontends.torch.memory import Spare
-from dnnjit.frontends.torch.operands import is_plain
+from dnnjit.frontends.torch.operands import is_plain, may_be_dual
 from dnnjit.frontends.torch.options import BackendOptions
 from dnnjit.frontends.torch.partition import Piece
 from dnnjit.frontends.torch.sizes import ConcreteSizes, Formulas, Shaped
@@ -59,6 +59,7 @@ class Region:
         self._constants = {node for node in piece.inputs if node in constants}
         self._variables = [node for node in piece.inputs if node not in constants]
         self._types = {node: formulas.example[node].dtype for node in [*piece.inputs, *piece.in_place.values()]}
+        self._variable_types = {node: dtype for node, dtype in self._types.items() if node not in self._constants}
         self._general: deque[General] = deque(maxlen=_KEPT_GRAPHS)
         self._built: dict[object, Built | None] = {}
         self._spares = {node: Spare() for node in piece.outputs if node in recycled and device.type == "cpu"}
@@ -74,7 +75,9 @@ class Region:
         return chosen if chosen.device.can_execute or self._options.record is None else shared_handle(device, stream)
 
     def __call__(self, values: Values, sizes: ConcreteSizes, prepared: Prepared | None) -> None:
-        if unusual := [node for node, dtype in self._types.items() if not is_plain(values[node], dtype)]:
+        # Weights that have been bound are the very tensors that passed before.
+        types = self._variable_types if prepared and self in prepared.users and not may_be_dual() else self._types
+        if unusual := [node for node, dtype in types.items() if not is_plain(values[node], dtype)]:
             return self._run_on_copies(unusual, values, sizes)
         with self._lock:
             if built := self._built_for(values, sizes):
