@@ -22,7 +22,7 @@ from benchmarks import transformer_models as models
 from benchmarks.timing import THREADS, details, keep_freed_memory, lead, race
 
 PREPARED = {"backend": "dnnjit", "options": {"fallback": False, "prepare_weights": True}}
-PROMPT, NEW_TOKENS, LENGTHS = 32, 32, 200
+PROMPT, NEW_TOKENS, LENGTHS = 8, 24, 200
 
 
 def _require_close(name, result, expected):
@@ -71,12 +71,13 @@ def encoders():
 @torch.no_grad()
 def decoding():
     """The median time from one token to the next within `generate`, whose own work counts too."""
-    original, ids = models.gpt2(), torch.randint(50000, (1, PROMPT))
+    original = models.gpt2()
     contenders = {name: copy.deepcopy(original) for name in ("dnnjit", "TorchInductor")} | {"eager": original}
     contenders["dnnjit"].compile(**PREPARED)
     contenders["TorchInductor"].compile()
     seconds, tokens = {name: [] for name in contenders}, {}
     for turn in range(4):
+        ids = torch.randint(50000, (1, PROMPT + turn * NEW_TOKENS))  # so that no length has been seen before
         for name, model in contenders.items():
             moments = []
             with torch._inductor.config.patch(freezing=True):
