@@ -21,7 +21,8 @@ def with_shared_weights(fused: Sequence[Fused]) -> list[Fused]:
         if isinstance(work.kernel.anchor, Attend):
             if last is not None and (across := _across(merged[last].kernel, work.kernel)):
                 written = {value for each in merged[last:] for part in each.kernel.in_turn for value in part.writes}
-                if written.isdisjoint(work.kernel.reads):  # so it can run that much earlier
+                passed = {value for each in merged[last + 1 :] for value in each.kernel.reads + each.kernel.writes}
+                if written.isdisjoint(work.kernel.reads) and passed.isdisjoint(work.kernel.writes):  # it runs earlier
                     nodes = tuple(sorted({*merged[last].nodes, *work.nodes}))
                     merged[last] = Fused(replace(work.kernel, statistics=across), nodes, merged[last].reason)
                     continue

@@ -25,6 +25,10 @@ def _stop(length: int, stop: int | None) -> int:
     return range(length)[:stop].stop
 
 
+def _count(length: int, start: int | None, stop: int | None, step: int) -> int:
+    return len(range(length)[start:stop:step])
+
+
 def bounds(length: int, start: int | None, stop: int | None) -> tuple[int, int]:
     """Of a slice that is not empty, counted from the beginning. Each is `Varying` only if it can vary."""
 
@@ -86,6 +90,9 @@ class NamingComposer(Composer):
         first, end = bounds(length, start, stop)
         if isinstance(step, Varying) or (isinstance(length, _Untold) and min(start or 0, stop or 0) < 0):
             self.specialize()
+        if _count(length, start, stop, step) == 1 < length:  # a size of 1 is no symbol, so it must stay 1
+            self.holds_at_any_size &= not isinstance(length, _Untold)
+            self.equal.add((formula_of(Varying.derived(_count, length, start, stop, step)), 1))
         if not isinstance(first, Varying) and (first or step != 1 or not isinstance(end, Varying)):
             return super().sliced(x, axis, start, stop, step)
 

@@ -112,6 +112,23 @@ def test_a_rule_that_looks_at_sizes_is_asked_at_each_shape(translations):
         assert translations.call_count == count
 
 
+@pytest.mark.parametrize("widths", [(1, -1), pytest.param((-1, 2), marks=pytest.mark.slow)])
+def test_a_part_that_is_one_element_at_first_may_grow(translations, widths):
+    fast = compiled(lambda x: functional.pad(x, widths))
+    for length in (2, 5, 7):
+        x = varying(whole(3, length), 1)
+        assert_same(fast(x), functional.pad(x, widths))
+
+
+@pytest.mark.slow
+def test_an_embedding_counts_its_ids_in_a_table_that_grows():
+    fresh_start()
+    fast = compiled(function := lambda table, ids: functional.embedding(ids, table, scale_grad_by_freq=True))
+    for rows in (5, 20):
+        table, ids = varying(whole(rows, 3).requires_grad_(), 0), torch.tensor([rows - 1, 2, rows - 1, 0])
+        assert_same(*(torch.autograd.grad(each(table, ids).sum(), table) for each in (fast, function)))
+
+
 def test_an_input_with_gaps_has_its_strides_read_at_each_shape(translations):
     fast = compiled(lambda x: x * 2 + x.amax(0), dynamic=True)
     for rows, cols, pitch in [(3, 5, 9), (4, 6, 11), (7, 2, 30)]:

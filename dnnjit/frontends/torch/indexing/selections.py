@@ -42,7 +42,7 @@ def _embedding_backward(t: Translation, dy: Tensor, ids: Tensor, _: int, padding
         )
         dy = t.where(is_padding, 0, dy)
     if by_frequency:
-        counts = t.put_add(t.broadcast(0, [t.result.dims[0], 1]), ids, 1, from_end=False)
+        counts = t.put_add(t.broadcast(0, [t.sizes.with_formulas(t.node)[0], 1]), ids, 1, from_end=False)
         dy = t.div(dy, t.take(counts, ids, from_end=False))
     return t.put_add(t.broadcast(0, t.result.dims), ids, dy, from_end=False)
 
