@@ -55,6 +55,7 @@ class Part:
     blocks: Index
     parameters: tuple[str, ...] = ()  # on a GPU, the declarations of its arguments
     lds_bytes: int = 0  # that the caller provides
+    bounds: str = ""  # on a GPU, the launch bounds that it wants: its threads, and perhaps the least waves a SIMD
 
 
 @dataclass(frozen=True)

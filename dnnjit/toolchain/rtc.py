@@ -9,6 +9,7 @@ import importlib.resources
 import itertools
 import json
 import os
+import re
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,9 @@ _APPENDED_OPTIONS = "HIPRTC_COMPILE_OPTIONS_APPEND"
 # The built-in header takes most of a small kernel's time. hiprtc 6.0 to 6.2 cannot leave it out, and ROCm 7's
 # compiler would then look for a header of its own, but for -nogpuinc.
 _OWN_HEADER = ("--hiprtc-no-builtin-header", "-nogpuinc", "-include", _BUILTINS)
+# Before LLVM 22, a barrier on RDNA 3 and 4 waits for every load. That covered for a fault in the fences of CU mode,
+# which dnnjit does not use.
+_OPEN_BARRIERS = ("-Xclang", "-target-feature", "-Xclang", "+back-off-barrier")
 _PROBE = 'extern "C" __global__ void probe(unsigned* p) {{ *p = {}; }}'
 _BUFFER_LOAD = "__builtin_amdgcn_raw_buffer_load_b32(__builtin_amdgcn_make_buffer_rsrc(p, 0, 4, 0), 0, 0, 0)"
 
@@ -51,6 +55,7 @@ class HiprtcCompiler:
             "-std=c++17",
             "-mcode-object-version=5",  # Drivers before ROCm 6.3 refuse version 6, and a bundle may meet one.
             "-fuse-cuid=none",  # Otherwise each compilation names a symbol at random.
+            *(_OPEN_BARRIERS if re.fullmatch("gfx11..|gfx120.", architecture) else ()),
             *_OWN_HEADER,
         )
         self._probed: dict[str, _Abilities] = {}  # by identity

@@ -30,6 +30,7 @@ _RUNTIME_OPTIONS = (*_COMMON, "-O2", "-ftree-vectorize", "-Wl,-Bsymbolic,--no-as
 
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _KERNEL = re.compile(r"\b__global__\s+(?:void\s+|__\w+__\s*\([^{;]*?\)\s*)+(\w+)\s*\(")
+_DYNAMIC_LDS = re.compile(r"\bextern __shared__ (\w+) (\w+)\[\]")
 _ASM = re.compile(r'\basm\s*(?:volatile\s*)?\(((?:\s*"[^"]*")+)([^;]*)\)\s*;')
 _OPERAND = re.compile(r'"([=+]?)\w"\s*\((.*?)\)\s*(?=[,:]\s*["\s:]|:|$)', re.DOTALL)
 
@@ -50,13 +51,12 @@ class SimCompiler:
 
     def compile(self, source: str) -> bytes:
         code = _COMMENT.sub("", source)
-        if re.search(r"\bextern\s+__shared__", code):
-            raise CompileError("the simulator has no dynamic shared memory", source, self.options)
+        hosted = _DYNAMIC_LDS.sub(r"\1* const \2 = (\1*)sim::lds_base()", source)
         statements = [] if self._is_amd else _ASM.findall(code)
         calls = "".join(f"#define SIM_PTX_{n} {_as_call(*statement)}\n" for n, statement in enumerate(statements))
         entries = "".join(f"SIM_ENTRY({name})\n" for name in _KERNEL.findall(code))
         try:
-            return self._cxx.compile(f'{self._headers}{calls}#line 1 "kernel"\n{source}\n{entries}')
+            return self._cxx.compile(f'{self._headers}{calls}#line 1 "kernel"\n{hosted}\n{entries}')
         except CompileError as error:
             error.source = source
             raise

@@ -73,6 +73,9 @@ SIM_MFMA(i32_16x16x16i8, int, Int4, I8, 16, 16)
 SIM_MFMA(i32_32x32x8i8, int, Int16, I8, 32, 8)
 SIM_MFMA(i32_16x16x32_i8, long, Int4, I8, 16, 32)
 SIM_MFMA(i32_32x32x16_i8, long, Int16, I8, 32, 16)
+SIM_MFMA(f32_16x16x32_f16, Half8, Float4, F16, 16, 32)
+SIM_MFMA(f32_16x16x32_bf16, Short8, Float4, BF16, 16, 32)
+SIM_MFMA(i32_16x16x64_i8, Int4, Int4, I8, 16, 64)
 #elif SIM_GENERATION == 11
 SIM_WMMA(f32_16x16x16_f16_w32, WMMA_RDNA3, Half16, F16)
 SIM_WMMA(f32_16x16x16_bf16_w32, WMMA_RDNA3, Short16, BF16)
@@ -99,6 +102,29 @@ SIM_BUFFER(64, Word2)
 SIM_BUFFER(128, Word4)
 
 inline int __builtin_amdgcn_readfirstlane(int value) { return read_lane(value, FIRST_LANE); }
+
+// Each copy is a group of its own. Other loads count on a card too, but the compiler may move those, so none does here.
+SIM_UNCHECKED void __builtin_amdgcn_raw_ptr_buffer_load_lds(BufferResource buffer, void* to, int size, int voffset,
+                                                            int soffset, int offset, int) {
+  expect_plain(size == 16 && !offset);
+  u32 start = (char*)to - lds_base();
+  if (start != read_lane(start, FIRST_LANE)) fault("lanes give a direct load different addresses in LDS");
+  Word4 packet;
+  buffer_access(buffer, voffset, soffset, &packet, sizeof packet, false);
+  land_later(start + lane() * sizeof packet, &packet, sizeof packet);
+  commit_copies();
+}
+inline void __builtin_amdgcn_s_waitcnt(int counts) {
+  if (int loads = counts >> 14 << 4 | counts & 15; SIM_GENERATION == 9 && loads < 63) wait_for_copies(loads);
+}
+inline void __builtin_amdgcn_s_barrier() { block_barrier(); }
+inline void __builtin_amdgcn_fence(int, const char*) {}
+SIM_UNCHECKED Short4 __builtin_amdgcn_ds_read_tr16_b64_v4i16(Short4* from) {
+  Short4 column;
+  read_transposed((u16*)&column, (char*)from - lds_base());
+  return column;
+}
+
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return read_lane(value, byte >> 2 & 63); }
 inline int __builtin_amdgcn_mov_dpp(int value, int order, int rows, int banks, bool) {  // within each four lanes
   expect_plain(order < 256 && rows == 15 && banks == 15);
@@ -123,7 +149,7 @@ inline u32 __builtin_amdgcn_ubfe(u32 x, u32 offset, u32 width) { return x >> (of
 inline int __builtin_amdgcn_sbfe(int x, u32 offset, u32 width) {
   return width & 31 ? x >> (offset & 31) << (-width & 31) >> (-width & 31) : 0;
 }
-inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
 inline float __builtin_amdgcn_rsqf(float x) { return rsqrtf(x); }
 inline float __builtin_amdgcn_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float __builtin_amdgcn_logf(float x) { return log2f(x); }
@@ -137,3 +163,9 @@ inline void __builtin_amdgcn_s_setprio(short) {}
 }  // namespace sim
 
 using namespace sim::builtins;
+
+#define __bf16(x) sim::to_bfloat16(x)
+
+// A kernel declares this instruction under the compiler's own name for it.
+void sim_await_lds(short) __asm__("llvm.amdgcn.s.wait.dscnt");
+void sim_await_lds(short) {}

@@ -17,7 +17,7 @@ constexpr u32 MAX_THREADS = 1024, MAX_COPIES = 128;
 constexpr u64 STACK_BYTES = 512 << 10, GUARD_BYTES = 64 << 10;
 
 // Past READY, in the order in which a wave's divergent lanes are served.
-enum State : u8 { READY, AT_READ_LANE, AT_WAVE_BARRIER, AT_LOAD_MATRICES, AT_MULTIPLY, AT_BLOCK_BARRIER, DONE };
+enum State : u8 { READY, AT_READ_LANE, AT_WAVE_BARRIER, AT_LOAD_MATRICES, AT_TRANSPOSE, AT_MULTIPLY, AT_BLOCK_BARRIER, DONE };
 
 struct AsyncCopy {
   u32 destination, size, group;
@@ -50,7 +50,7 @@ struct Launch {
   void (*enter)(const u64* slots);
   const u64* slots;
   const Region* regions;
-  u32 region_count, wave, is_reversed;
+  u32 region_count, wave, is_reversed, dynamic_lds_bytes;
   Xyz grid, block;
 };
 

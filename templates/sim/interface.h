@@ -50,9 +50,11 @@ u32 read_lane(u32 offered, int source);
 u64 ballot(bool holds);  // a bit for each lane
 void multiply(Matrix matrix, const void* a, const void* b, void* d);
 void load_matrices(u32* d, int count, bool transposed, u32 row);
+void read_transposed(u16* d, u32 from);
 
 void buffer_access(BufferResource buffer, int voffset, int soffset, void* value, u32 size, bool is_store);
 
+void land_later(u32 destination, const void* data, u32 size);
 void copy_async(u32 destination, const void* source, u32 size, u32 source_size);
 void commit_copies();
 void wait_for_copies(u32 groups_left);

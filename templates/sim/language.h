@@ -32,6 +32,13 @@ static inline float rsqrtf(float x) { return rsqrt(x); }
 
 namespace sim {
 
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+inline u16 to_bfloat16(float x) {
+  u32 bits = __builtin_bit_cast(u32, x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 template <int...>
 struct Positions {};
 template <int count, int... position>

@@ -91,6 +91,11 @@ SIM_EXPORT const char* sim_run(const sim::Launch* described, const sim::u64* blo
   dl_iterate_phdr(find_kernel_memory, module_and_offset);
   // Not in the callback: there it would take the loader's two locks in the opposite order to dlopen.
   lds = lds_bytes ? (char*)__tls_get_addr(&module_and_offset) : nullptr;
+  if (launch.dynamic_lds_bytes) {
+    if (lds_bytes) return "the simulator has no dynamic shared memory beside declared";
+    lds_bytes = launch.dynamic_lds_bytes;
+  }
+  if (!lds) lds = dynamic_lds;
   if (lds_bytes > MAX_LDS) return "more LDS than any GPU has";
   for (u32 number = 0; number < thread_count; ++number) fibers[number].index = unflatten(number, launch.block);
   *message = 0;

@@ -7,6 +7,7 @@ namespace {
 constexpr u32 MAX_LDS = 256 << 10;
 constexpr u8 POISON = 0xff;  // NaN in every floating-point type
 
+alignas(16) char dynamic_lds[MAX_LDS];
 char* lds;
 u64 lds_bytes;
 Region constants;  // the kernel's library, which holds its tables
@@ -118,18 +119,24 @@ void buffer_access(BufferResource buffer, int voffset, int soffset, void* value,
 }
 
 // An asynchronous copy lands as late as it may. Until then its destination holds poison.
-void copy_async(u32 destination, const void* source, u32 size, u32 source_size) {
-  if (size > 16 || source_size > size) fault("cp.async of %u bytes from %u", size, source_size);
+void land_later(u32 destination, const void* data, u32 size) {
   if (current->copy_count == MAX_COPIES) fault("more than %u asynchronous copies are in flight", MAX_COPIES);
   AsyncCopy& copy = current->copies[current->copy_count++] = {destination, size, current->copy_group};
-  if (source_size) {
-    check_alignment((u64)source, size, false);
-    check_global((u64)source, source_size, false);
-    memcpy(copy.data, source, source_size);
-  }
+  memcpy(copy.data, data, size);
   check_alignment(destination, size, true);
   check_lds(destination, size, true);
   memset(lds + destination, POISON, size);
+}
+
+void copy_async(u32 destination, const void* source, u32 size, u32 source_size) {
+  if (size > 16 || source_size > size) fault("cp.async of %u bytes from %u", size, source_size);
+  char data[16] = {};
+  if (source_size) {
+    check_alignment((u64)source, size, false);
+    check_global((u64)source, source_size, false);
+    memcpy(data, source, source_size);
+  }
+  land_later(destination, data, size);
 }
 
 void commit_copies() { ++current->copy_group; }

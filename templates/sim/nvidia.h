@@ -48,13 +48,11 @@ inline void cp_async_wait_group(u32 groups_left) { wait_for_copies(groups_left);
 inline void cp_async_wait_all() { commit_copies(), wait_for_copies(0); }
 
 inline float ex2_approx_ftz_f32(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float rcp_approx_ftz_f32(float x) { return flushed(1 / flushed(x)); }
 inline float cvt_f32_f16(u16 x) { return __builtin_bit_cast(_Float16, x); }
 inline u16 cvt_rn_f16_f32(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 inline u16 cvt_rn_f16_f64(double x) { return __builtin_bit_cast(u16, (_Float16)x); }
-inline u16 cvt_rn_bf16_f32(float x) {
-  u32 bits = __builtin_bit_cast(u32, x);
-  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+inline u16 cvt_rn_bf16_f32(float x) { return to_bfloat16(x); }
 inline u32 cvt_rn_f16x2_f32(float high, float low) { return cvt_rn_f16_f32(high) << 16 | cvt_rn_f16_f32(low); }
 inline u32 cvt_rn_bf16x2_f32(float high, float low) { return cvt_rn_bf16_f32(high) << 16 | cvt_rn_bf16_f32(low); }
 

@@ -97,7 +97,7 @@ void gather(float* to, const LaneMap& map, Element type, Fiber* lanes, const voi
 
 void serve_multiply(Fiber* lanes) {
   typedef float Floats __attribute__((vector_size(16)));
-  alignas(16) static float a[512], b[512], product[1024];
+  alignas(16) static float a[1024], b[1024], product[1024];
   Matrix matrix = lanes->matrix;
   map_lanes(matrix);
   gather(a, a_map, matrix.a, lanes, &Fiber::a);
@@ -132,6 +132,13 @@ void serve_load_matrices(Fiber* lanes) {
     }
 }
 
+// ds_read_b64_tr_b16: each 16 lanes give the rows of a 4 x 16 matrix in quarters, and each lane gets a column.
+void serve_transpose(Fiber* lanes) {
+  for (u32 lane = 0; lane < 64; ++lane)
+    for (u32 row = 0; row < 4; ++row)
+      ((u16*)lanes[lane].d)[row] = ((const u16*)(lds + lanes[lane / 16 * 16 + row * 4 + lane % 16 / 4].offered))[lane % 4];
+}
+
 void serve_read_lane(Fiber* lanes, u32 count) {
   u32 first = 0;
   while (lanes[first].state != AT_READ_LANE) ++first;
@@ -152,6 +159,7 @@ bool serve(Fiber* lanes, u32 count) {
   if (state == AT_READ_LANE) serve_read_lane(lanes, count);
   if (state == AT_WAVE_BARRIER) wave_synchronised = advance_time();
   if (state == AT_LOAD_MATRICES) serve_load_matrices(lanes);
+  if (state == AT_TRANSPOSE) serve_transpose(lanes);
   if (state == AT_MULTIPLY) serve_multiply(lanes);
   for (u32 lane = 0; lane < count; ++lane)
     if (lanes[lane].state == state) lanes[lane].state = READY;
@@ -184,6 +192,12 @@ void load_matrices(u32* d, int count, bool transposed, u32 row) {
   if (lane() < 8 * count) check_alignment(row, 16, false), check_lds(row, 16, false);
   current->d = d, current->offered = row, current->source = count << 1 | transposed;
   wait_at(AT_LOAD_MATRICES);
+}
+
+void read_transposed(u16* d, u32 from) {
+  check_alignment(from, 8, false), check_lds(from, 8, false);
+  current->d = d, current->offered = from;
+  wait_at(AT_TRANSPOSE);
 }
 
 }  // namespace sim

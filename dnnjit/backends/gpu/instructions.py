@@ -153,6 +153,12 @@ _BY_FAMILY = {
         replace(_MFMA_BF16, rate=1024),
         mfma("i32_16x16x32_i8", _I8, "long", 2048),
     ),
+    "cdna4": (
+        _MFMA_F32,
+        mfma("f32_16x16x32_f16", _F16, "Vec<_Float16, 8>", 2048),
+        mfma("f32_16x16x32_bf16", _BF16, "Vec<short, 8>", 2048),
+        mfma("i32_16x16x64_i8", _I8, "Vec<int, 4>", 4096),
+    ),
     "rdna3": (
         _wmma("f32_16x16x16_f16_w32", _F16, "Vec<_Float16, 16>", _duplicated(2), 512),
         _wmma("f32_16x16x16_bf16_w32", _BF16, "Vec<short, 16>", _duplicated(2), 512),

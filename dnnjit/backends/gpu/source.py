@@ -125,9 +125,10 @@ class Source:
             given = [("int own_block", ""), *[("Packet* shared", "")] * bool(lds_bytes), *parameters]
             return render(f"hip/{template}.j2", parameters=given, **variables | {"name": None, "block": "own_block"})
 
-        part = Part(as_function, blocks, tuple(declaration for declaration, _ in parameters), lds_bytes)
-        source = _whole(body, schedule, self.target)
-        return Launch(UNNAMED, source, arguments, grid, (threads, 1, 1), schedule, purpose, part=part)
+        bounds = variables.get("bounds", f"{threads}, 2" if lds_bytes and self.target.vendor == "amd" else "")
+        part = Part(as_function, blocks, tuple(declaration for declaration, _ in parameters), lds_bytes, str(bounds))
+        source, scratch = _whole(body, schedule, self.target), self.target.dynamic_lds(lds_bytes)
+        return Launch(UNNAMED, source, arguments, grid, (threads, 1, 1), schedule, purpose, scratch=scratch, part=part)
 
 
 def _grid(blocks: Index, counter: str) -> tuple[tuple[Index, Index, Index], str]:
@@ -147,8 +148,9 @@ def _whole(body: str, schedule: str, target: GpuTarget) -> str:
 def joined(kinds: Kinds, target: GpuTarget) -> Launch:
     table, threads = Table.of(kinds, DataType.INT32), kinds[0][0].block[0]
     grid, block = _grid(table.blocks, "int")
-    lds_bytes = max(kind[0].part.lds_bytes for kind in kinds if kind[0].part)
-    bounds = f"{threads}, 2" if lds_bytes and target.vendor == "amd" else threads  # as a product's own kernel has
+    parts = [kind[0].part for kind in kinds if kind[0].part]
+    lds_bytes = max(part.lds_bytes for part in parts)
+    bounds = min((part.bounds for part in parts if part.bounds), default=threads)  # the fewest waves: none may spill
     variables = {"kinds": kinds, "letters": string.ascii_lowercase, "lds_bytes": lds_bytes, "bounds": bounds}
     body = render("hip/joined.j2", name=UNNAMED, block=block, target=target, **variables)
     return table.launch(_whole(body, table.schedule, target), grid)

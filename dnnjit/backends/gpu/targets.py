@@ -6,8 +6,11 @@ import functools
 import re
 import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dnnjit._errors import NotSupportedError
+
+_DECLARED_ON_NVIDIA = 48 << 10  # the most shared memory that a kernel may declare there
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,16 @@ class GpuTarget:
     compute_units: int = 64
     chiplets: int = 1  # blocks go to them in turn, and each has its own cache
     buffer_flags: int = 0  # the last word of a descriptor for raw, range-checked access
-    lds_bytes: int = 48 << 10  # that a block may declare. NVIDIA gives more only to a launch that asks
+    lds_bytes: int = _DECLARED_ON_NVIDIA  # that a block may have
+    bank_bytes: int = 128  # that LDS serves in a clock
+
+    def dynamic_lds(self, nbytes: int) -> int:
+        """How much of a block's LDS its launch has to ask for: all of it, or none."""
+        return nbytes if self.vendor == "nvidia" and nbytes > _DECLARED_ON_NVIDIA else 0
 
 
-def _amd(family: str, wave: int, flags: int, units: dict[str, int], chiplets: int = 1) -> list[GpuTarget]:
-    common = GpuTarget("", "amd", wave, True, family, chiplets=chiplets, buffer_flags=flags, lds_bytes=64 << 10)
+def _amd(family: str, wave: int, flags: int, units: dict[str, int], **others: Any) -> list[GpuTarget]:
+    common = replace(GpuTarget("", "amd", wave, True, family, buffer_flags=flags, lds_bytes=64 << 10), **others)
     return [replace(common, name=f"gfx{name}", compute_units=count) for name, count in units.items()]
 
 
@@ -39,7 +47,8 @@ TARGETS = {
         *_amd("gcn", 64, _GFX9, {"900": 64, "902": 11, "906": 60, "909": 3, "90c": 8}),
         *_amd("cdna1", 64, _GFX9, {"908": 120}),
         *_amd("cdna2", 64, _GFX9, {"90a": 110}),
-        *_amd("cdna3", 64, _GFX9, {"942": 304, "950": 256}, chiplets=8),
+        *_amd("cdna3", 64, _GFX9, {"942": 304}, chiplets=8),
+        *_amd("cdna4", 64, _GFX9, {"950": 256}, chiplets=8, lds_bytes=160 << 10, bank_bytes=256),
         *_amd("rdna1", 32, _GFX10, {"1010": 20, "1011": 20, "1012": 12}),
         *_amd("rdna2", 32, _GFX10, {"1030": 40, "1031": 20, "1032": 16, "1033": 4, "1034": 8, "1035": 6, "1036": 1}),
         *_amd("rdna3", 32, _GFX11, {"1100": 48, "1101": 30, "1102": 16, "1103": 6}),

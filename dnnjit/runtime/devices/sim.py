@@ -58,6 +58,7 @@ class _Launch(ctypes.Structure):
         ("region_count", ctypes.c_uint32),
         ("wave", ctypes.c_uint32),
         ("is_reversed", ctypes.c_uint32),
+        ("dynamic_lds_bytes", ctypes.c_uint32),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
     )
@@ -141,6 +142,8 @@ class SimDevice(Device):
             raise DeviceError(f"{where} takes {function.parameters} arguments, not {len(call.arguments)}")
         if not self._fits(call):
             raise DeviceError(f"{where}: a grid of {call.grid} blocks of {call.block} is past the device's limits")
+        if call.scratch > self._target.lds_bytes:
+            raise DeviceError(f"{where} asks for {call.scratch} bytes of shared memory, of {self._target.lds_bytes}")
         numbers: list[int] = []
         for position, argument in enumerate(call.arguments, call.first_slot):
             extent = argument or Extent(0, False)
@@ -155,6 +158,7 @@ class SimDevice(Device):
             len(call.arguments),
             self._target.wave,
             order.reverse,
+            call.scratch,
             call.grid,
             call.block,
         )

@@ -77,7 +77,7 @@ def test_every_family_has_no_numbered_name_and_no_idle_helper(family, architectu
         assert not numbered_names(source), sample.name
         assert not unused_functions(source), sample.name
         assert "#if" not in source and "#include" not in source
-        assert architecture == "sm_90" or "asm" not in code_of(source)
+        assert architecture == "sm_90" or not re.search(r"\basm\b", code_of(source))
 
 
 def test_the_docs_show_the_main_loop_that_is_generated():

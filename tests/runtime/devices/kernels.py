@@ -8,7 +8,7 @@ from dnnjit.cache import binary_for
 from dnnjit.runtime.devices.base import Call, Extent
 
 
-def launch(device, source, *arguments, name="k", grid=1, block=64, read_only=(), workspace=()):
+def launch(device, source, *arguments, name="k", grid=1, block=64, read_only=(), workspace=(), scratch=0):
     """Arguments are host arrays and NumPy scalars, so the device must work in host memory."""
     slots = (ctypes.c_uint64 * len(arguments))()
     extents = []
@@ -19,4 +19,4 @@ def launch(device, source, *arguments, name="k", grid=1, block=64, read_only=(),
     function = device.load(binary_for(device.compiler, source), name)
     grid = grid if isinstance(grid, tuple) else (grid, 1, 1)
     block = block if isinstance(block, tuple) else (block, 1, 1)
-    device.prepare([Call(function, grid, block, 0, 0, tuple(extents))], slots)(0)
+    device.prepare([Call(function, grid, block, scratch, 0, tuple(extents))], slots)(0)

@@ -169,7 +169,7 @@ class Schedule:
     @property
     def is_alone(self) -> bool:
         """Whether a wave has its SIMD to itself, and so on CDNA 2 and later twice the registers."""
-        is_cdna = self.target.family in ("cdna2", "cdna3")
+        is_cdna = self.target.family in ("cdna2", "cdna3", "cdna4")
         return is_cdna and self.target.lds_bytes // self.lds_bytes * self.waves <= _SIMDS
 
     def __str__(self) -> str:
