@@ -20,7 +20,7 @@ settings.register_profile(
 settings.load_profile("dnnjit")
 pytest.register_assert_rewrite("tests.support")
 
-SIMULATED = ("sim:gfx90a", "sim:gfx942", "sim:gfx1030", "sim:gfx1100", "sim:gfx1201", "sim:sm_90")
+SIMULATED = ("sim:gfx90a", "sim:gfx942", "sim:gfx950", "sim:gfx1030", "sim:gfx1100", "sim:gfx1201", "sim:sm_90")
 # One device for each way of emitting a matrix product: registers, MFMA and WMMA.
 SAMPLE = ("cpu", "sim:gfx942", "sim:gfx1100")
 

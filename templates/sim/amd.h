@@ -126,10 +126,32 @@ SIM_UNCHECKED Short4 __builtin_amdgcn_ds_read_tr16_b64_v4i16(Short4* from) {
 }
 
 inline int __builtin_amdgcn_ds_bpermute(int byte, int value) { return read_lane(value, byte >> 2 & 63); }
-inline int __builtin_amdgcn_mov_dpp(int value, int order, int rows, int banks, bool) {  // within each four lanes
-  expect_plain(order < 256 && rows == 15 && banks == 15);
-  return read_lane(value, (lane() & ~3) + (order >> lane() % 4 * 2 & 3));
+inline int __builtin_amdgcn_readlane(int value, int source) { return read_lane(value, source); }
+inline int __builtin_amdgcn_mov_dpp(int value, int control, int rows, int banks, bool) {
+  int own = lane() % 16, kind = control & ~15, amount = control & 15;
+  int source = control < 0x100                          ? (own & ~3) + (control >> own % 4 * 2 & 3)  // quad_perm
+               : kind == 0x120                          ? own - amount & 15                         // row_ror
+               : control == 0x141                       ? (own & 8) + 7 - own % 8                   // row_half_mirror
+               : kind == 0x160 && SIM_GENERATION >= 10 ? own ^ amount                              // row_xmask
+                                                        : -1;
+  expect_plain(source >= 0 && rows == 15 && banks == 15);
+  return read_lane(value, lane() - own + source);
 }
+inline int __builtin_amdgcn_ds_swizzle(int value, int masks) {  // and, or and exclusive or, within 32 lanes
+  expect_plain(masks < 0x8000);
+  return read_lane(value, lane() & 32 | ((lane() & masks | masks >> 5) ^ masks >> 10) & 31);
+}
+inline u32 __builtin_amdgcn_permlanex16(u32, u32 value, u32 low, u32 high, bool, bool) {
+  return read_lane(value, ~lane() & 16 | ((u64)high << 32 | low) >> lane() % 16 * 4 & 15);
+}
+// The upper lanes of `first` change places with the lower lanes of `second`.
+inline Word2 swapped(u32 first, u32 second, int distance) {
+  bool is_upper = lane() & distance;
+  u32 received = read_lane(is_upper ? first : second, lane() ^ distance);
+  return is_upper ? Word2{received, second} : Word2{first, received};
+}
+inline Word2 __builtin_amdgcn_permlane16_swap(u32 first, u32 second, bool, bool) { return swapped(first, second, 16); }
+inline Word2 __builtin_amdgcn_permlane32_swap(u32 first, u32 second, bool, bool) { return swapped(first, second, 32); }
 inline u32 __builtin_amdgcn_ballot_w32(bool holds) { return ballot(holds); }
 inline u64 __builtin_amdgcn_ballot_w64(bool holds) { return ballot(holds); }
 inline void __builtin_amdgcn_wave_barrier() { wave_barrier(); }
@@ -164,6 +186,7 @@ inline void __builtin_amdgcn_s_setprio(short) {}
 
 using namespace sim::builtins;
 
+#define __builtin_constant_p(x) true  // as it is for a card, once loops are unrolled
 #define __bf16(x) sim::to_bfloat16(x)
 
 // A kernel declares this instruction under the compiler's own name for it.

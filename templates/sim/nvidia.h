@@ -75,7 +75,14 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 template <class T>
 T __shfl_sync(unsigned, T value, int source) {
-  return __builtin_bit_cast(T, sim::read_lane(__builtin_bit_cast(sim::u32, value), source & 31));
+  if constexpr (sizeof(T) == 8) {
+    sim::u64 bits = __builtin_bit_cast(sim::u64, value), high = sim::read_lane(bits >> 32, source & 31);
+    return __builtin_bit_cast(T, high << 32 | sim::read_lane(bits, source & 31));
+  } else if constexpr (sizeof(T) == 4) {
+    return __builtin_bit_cast(T, sim::read_lane(__builtin_bit_cast(sim::u32, value), source & 31));
+  } else {
+    return sim::read_lane(value, source & 31);
+  }
 }
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int mask) { return __shfl_sync(lanes, value, sim::lane() ^ mask); }

@@ -24,7 +24,7 @@ class States:
     def __init__(self, source: Source, combiner: Combiner, axes: Axes, array: str = "states") -> None:
         self.axes, self.count, self.combiner = axes, extent(axes).const, combiner
         self.array, self.kind = array, array.replace("states", "state").title().replace("_", "")
-        self.merges_in_pairs = False
+        self.merges_in_pairs, self.wave = False, source.target.wave
         self.fields: list[str] = []
         for _ in combiner.identity:
             self.fields.append(fresh("value", self.fields))

@@ -56,6 +56,26 @@ def test_a_barrier_waits_for_lds_alone(architecture):
     assert "_inv" not in after
 
 
+SHUFFLES = """
+extern "C" __global__ void k(int* y) {
+    #pragma unroll
+    for (int at = 0; at < %d; ++at) y[at * 128 + threadIdx.x] = shuffle(threadIdx.x, 1 << at);
+}"""
+
+
+@pytest.mark.parametrize(("architecture", "count"), [("gfx942", 6), ("gfx950", 6), ("gfx1100", 5)])
+def test_a_shuffle_reaches_the_lane_at_each_distance(architecture, count):
+    y = np.full((count, 128), -1, np.int32)
+    simulate(architecture, SHUFFLES % count, y, block=128)
+    np.testing.assert_array_equal(y, np.arange(128) ^ (1 << np.arange(count)[:, None]))
+
+
+@needs_hiprtc
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100"])
+def test_a_shuffle_within_32_lanes_takes_no_address(architecture):
+    assert "ds_bpermute" not in machine_code(architecture, SHUFFLES % 5)
+
+
 COPY = """
 extern "C" __global__ void k(const u32* x, Packet* y, int outstanding, int has_barrier, int stray) {
     __shared__ Packet shared[256];
