@@ -54,7 +54,6 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
         from dnnjit.backends.gpu.sweeps import sequences as gpu_sequences
 
         return gpu_sequences.emit(kernel, target, choice)
-    from dnnjit.backends.gpu import contract
     from dnnjit.backends.gpu.sweeps import kernel as sweep
 
     if isinstance(kernel.anchor, Rows):
@@ -62,7 +61,9 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
 
         return writer.emit_rows(kernel, target, choice)
     if isinstance(kernel.anchor, Contract):
-        return contract.emit_contract(kernel, target, choice)
+        from dnnjit.backends.gpu.streams.kernel import emit_product
+
+        return emit_product(kernel, target, choice)
     is_reduction = isinstance(kernel.anchor, Reduce)
     return sweep.emit_reduce(kernel, target, choice) if is_reduction else [sweep.emit_map(kernel, target, choice)]
 

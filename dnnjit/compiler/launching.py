@@ -38,7 +38,7 @@ def batches(fused: Sequence[Fused], emit: Emit, target: backends.Target, choice:
         groups += [[]] if not work.is_sibling else []
         groups[-1].append(work)
     made: list[Batch] = []
-    merged: list[Launch] = []  # the launch of a row kernel that also finishes the product before it
+    merged: list[Launch] = []  # in each case, the launch of a row kernel that may also finish the product before it
     for group, later in itertools.zip_longest(groups, groups[1:]):
         kernels = [work.kernel for work in group]
         if merged:
@@ -47,8 +47,10 @@ def batches(fused: Sequence[Fused], emit: Emit, target: backends.Target, choice:
             launches = list(_shared(_each_emitted(kernels, emit), target, choice))
         elif later and not isinstance(target, CpuTarget) and _may_finish(later[0].kernel, kernels[0]):
             launches = emit(replace(kernels[0], follower=later[0].kernel))
-            if sum(launch.purpose is Purpose.MAIN for launch in launches) > 1:
-                launches, merged = launches[:-1], launches[-1:]
+            lasts = {launch.case: launch for launch in launches}
+            if sum(launch.purpose is Purpose.MAIN for launch in launches) > len(lasts):
+                merged = list(lasts.values())
+                launches = [launch for launch in launches if launch is not lasts[launch.case]]
         else:
             launches = emit(kernels[0])
         made.append(Batch(group, launches))

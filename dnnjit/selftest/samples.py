@@ -96,6 +96,15 @@ def _normalised_product(g: Graph, given: _Given) -> _Results:
     return g.layernorm("inference", x, given([1, 96]), given([1, 96]))
 
 
+def _few_rows(rows: int, *, is_along_k: bool) -> _Body:
+    def body(g: Graph, given: _Given) -> _Results:
+        x, strides = given([rows, 288]), [1, 288] if is_along_k else [40, 1]
+        gate, up = (g.matmul(x, given([288, 40]).set_stride(strides)) for _ in range(2))
+        return [g.mul(g.swish(gate), up)]
+
+    return body
+
+
 def _embedding(g: Graph, given: _Given) -> _Results:
     rows = g.take(given([50, 96]), given([3, 11], DataType.INT64))
     return g.layernorm("inference", rows, given([1, 1, 96]), given([1, 1, 96]))
@@ -287,6 +296,11 @@ _FAMILIES: dict[str, list[Sample]] = {
         Sample("gated products", _gated),
         Sample("rotary embedding", _rotated, _BF16),
         Sample("split product and its norm", _normalised_product, _F32, split_k=3),
+    ],
+    "few-rows": [
+        Sample("3 rows", _few_rows(3, is_along_k=False)),
+        Sample("1 row", _few_rows(1, is_along_k=True), _F32),
+        Sample("any rows", _few_rows(11, is_along_k=True), _BF16, is_dynamic=True),
     ],
     "statistics": [Sample("convolution and batchnorm", _statistics, dtype) for dtype in (_F16, _F32)],
     "attention": [

@@ -1,0 +1,1 @@
+"""Products of a few rows, whose matrix streams from memory straight to registers."""
