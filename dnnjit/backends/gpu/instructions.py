@@ -82,13 +82,14 @@ def _mfma_lanes(size: int) -> LaneMap:
 
 
 _WMMA = LaneMap(8, 1, 2, _by_sixteen, lambda lane: [(lane % 16 // 8, lane % 8, lane // 16)], _one_packet)
-# The reads are the row addresses that lanes give to ldmatrix.
+# The reads are the row addresses that lanes give to ldmatrix. It fills four neighbouring registers, which are
+# one instruction's larger operand, or the smaller ones of two.
 _MMA = LaneMap(
     4,
     2,
     2,
     receives=lambda lane: (lane % 4, lane // 4),
-    feeds_m=lambda lane: [(lane % 8 // 2, lane % 16 // 8 * 2 + lane % 2, lane // 16)],
+    feeds_m=lambda lane: [(lane % 8 // 2, lane // 16 * 2 + lane % 2, lane // 8 % 2)],
     feeds_n=_one_packet,
     register=lambda element, column: element // 2 * 4 + column * 2 + element % 2,
 )
