@@ -46,6 +46,10 @@ def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
             return products.emit_contract(kernel, target, choice)
         is_reduction = isinstance(kernel.anchor, Reduce)
         return reductions.emit_reduce(kernel, target) if is_reduction else [maps.emit_map(kernel, target)]
+    if not choice.has_exact_functions:
+        from dnnjit.ir.approximations import with_fast_functions
+
+        kernel = with_fast_functions(kernel)
     if isinstance(kernel.anchor, Attend):
         from dnnjit.backends.gpu.attention import kernel as gpu_attention
 

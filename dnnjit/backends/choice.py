@@ -8,5 +8,6 @@ class Choice:
     tile: int = 0  # a rank among each kernel's schedules; past the last means the last
     split_k: int = 0  # 0 leaves it to the heuristic
     avoid: frozenset[str] = frozenset()  # numerical notes, by name, that no kernel may have
+    has_exact_functions: bool = False  # the library's, even where a narrow result could not tell
     is_wide: bool = False  # run-time sizes may take a tensor past 2^29 elements
     weights_vary: bool = False  # nothing will be bound, so work on weights is paid for at every call

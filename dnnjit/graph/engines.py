@@ -15,7 +15,8 @@ from dnnjit.operations.arguments import choice
 from dnnjit.runtime.executor import Executor
 from dnnjit.runtime.plan import Plan
 
-ENGINES = (Choice(), Choice(avoid=frozenset(NumericalNote.__members__)))  # the fastest, and the plainest arithmetic
+# The fastest, and the plainest arithmetic.
+ENGINES = (Choice(), Choice(avoid=frozenset(NumericalNote.__members__), has_exact_functions=True))
 MAX_SPLIT = 256
 _LISTED_TILES = 6
 _LISTED_SPLITS = (1, 4, 16)

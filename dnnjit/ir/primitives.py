@@ -86,6 +86,8 @@ PRIMITIVES = {
     "rsqrt": _function("rsqrt", "1 / sqrt")._replace(by_lane="1 / " + _function("sqrt").by_lane),
     # Of x <= 0, for attention's weights. It may err by |x| units in the last place, and flush subnormal results.
     "fast_exp": _function("exp", "fast_exp")._replace(gpu="fast_exp({0})"),
+    # Of float32, on a GPU: see approximations.py.
+    **{f"fast_{name}": Primitive(1, "", f"fast_{name}({{0}})", is_costly=True) for name in ("sigmoid", "tanh", "erf")},
     "pow": _function("pow", arity=2),
     # Made by the functions `select`, `cast` and `bit_cast` of `scalar`, which give the result's type.
     "select": Primitive(3, "select({0}, {1}, {2})", "{0} ? {1} : {2}"),
