@@ -28,6 +28,13 @@ inline void expect_plain(bool is_plain) {
     multiply({family, a_signed ? I8 : U8, b_signed ? I8 : U8, 16, 16, 16}, &a, &b, &d);                              \
     return d;                                                                                                        \
   }
+#define SIM_LONG_WMMA(name, Operand, element)                                                                        \
+  SIM_UNCHECKED Float8 __builtin_amdgcn_wmma_##name(bool a_negated, Operand a, bool b_negated, Operand b, short d_modifier, \
+                                                    Float8 d, bool, bool) {                                          \
+    expect_plain(!(a_negated | b_negated | d_modifier));                                                             \
+    multiply({WMMA_GFX125, element, element, 16, 16, 32}, &a, &b, &d);                                               \
+    return d;                                                                                                        \
+  }
 #define SIM_BUFFER(bits, Value)                                                                                      \
   SIM_UNCHECKED Value __builtin_amdgcn_raw_buffer_load_b##bits(BufferResource buffer, int voffset, int soffset, int) { \
     Value value;                                                                                                     \
@@ -84,6 +91,12 @@ SIM_WMMA_INT(i32_16x16x16_iu8_w32, WMMA_RDNA3, Int4)
 SIM_WMMA(f32_16x16x16_f16_w32_gfx12, WMMA_RDNA4, Half8, F16)
 SIM_WMMA(f32_16x16x16_bf16_w32_gfx12, WMMA_RDNA4, Short8, BF16)
 SIM_WMMA_INT(i32_16x16x16_iu8_w32_gfx12, WMMA_RDNA4, Int2)
+SIM_LONG_WMMA(f32_16x16x32_f16, Half16, F16)
+SIM_LONG_WMMA(f32_16x16x32_bf16, Short16, BF16)
+SIM_UNCHECKED Int8 __builtin_amdgcn_wmma_i32_16x16x64_iu8(bool a_signed, Int8 a, bool b_signed, Int8 b, Int8 d, bool, bool) {
+  multiply({WMMA_GFX125, a_signed ? I8 : U8, b_signed ? I8 : U8, 16, 16, 64}, &a, &b, &d);
+  return d;
+}
 #endif
 
 typedef BufferResource __amdgpu_buffer_rsrc_t;

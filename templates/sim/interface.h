@@ -14,7 +14,7 @@ struct Xyz {
   u32 x, y, z;
 };
 
-enum Family : u8 { MFMA, WMMA_RDNA3, WMMA_RDNA4, MMA_SYNC };
+enum Family : u8 { MFMA, WMMA_RDNA3, WMMA_RDNA4, WMMA_GFX125, MMA_SYNC };
 enum Element : u8 { F16, BF16, F32, I8, U8 };
 
 // D (m x n) += A (m x k) B (k x n), spread over the lanes of a wave.

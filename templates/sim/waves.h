@@ -16,6 +16,8 @@ Place place_in_a(Matrix matrix, int lane, int element) {
       return {lane % 16, element};
     case WMMA_RDNA4:
       return {lane % 16, matrix.a >= I8 ? lane / 16 * 8 + element : element / 4 * 8 + lane / 16 * 4 + element % 4};
+    case WMMA_GFX125:
+      return {lane % 16, (element / (matrix.k / 4) * 2 + lane / 16) * (matrix.k / 4) + element % (matrix.k / 4)};
     default:
       int packed = matrix.a >= I8 ? 4 : 2, word = element / packed;
       return {lane / 4 + word % 2 * 8, (word / 2 * 4 + lane % 4) * packed + element % packed};
@@ -36,6 +38,7 @@ Place place_in_d(Matrix matrix, int lane, int element) {
     case WMMA_RDNA3:
       return {element * 2 + lane / 16, lane % 16};
     case WMMA_RDNA4:
+    case WMMA_GFX125:
       return {lane / 16 * 8 + element, lane % 16};
     default:
       return {lane / 4 + element / 2 * 8, lane % 4 * 2 + element % 2};

@@ -31,6 +31,11 @@ class LaneMap:
     register: Callable[[Index, Index], Index] = lambda element, column: element
     is_duplicated: bool = False  # every lane reads all the packets
 
+    @property
+    def reads(self) -> int:
+        """The packets with which a lane feeds a matrix instruction's operand."""
+        return len(self.feeds_n(ZERO))
+
 
 def _by_sixteen(lane: Index) -> tuple[Index, Index]:
     return lane // 16, lane % 16
@@ -82,6 +87,14 @@ def _mfma_lanes(size: int) -> LaneMap:
 
 
 _WMMA = LaneMap(8, 1, 2, _by_sixteen, lambda lane: [(lane % 16 // 8, lane % 8, lane // 16)], _one_packet)
+_LONG_WMMA = LaneMap(
+    8,
+    1,
+    4,
+    _by_sixteen,
+    feeds_m=lambda lane: [(lane % 16 // 8, lane % 8, lane // 16 * 2 + packet) for packet in range(2)],
+    feeds_n=lambda lane: [(lane % 16, lane // 16 * 2 + packet) for packet in range(2)],
+)
 # The reads are the row addresses that lanes give to ldmatrix. It fills four neighbouring registers, which are
 # one instruction's larger operand, or the smaller ones of two.
 _MMA = LaneMap(
@@ -169,6 +182,11 @@ _BY_FAMILY = {
         _wmma("f32_16x16x16_f16_w32_gfx12", _F16, "Vec<_Float16, 8>", _WMMA, 1024),
         _wmma("f32_16x16x16_bf16_w32_gfx12", _BF16, "Vec<short, 8>", _WMMA, 1024),
         _wmma("i32_16x16x16_iu8_w32_gfx12", _I8, "Vec<int, 2>", _WMMA, 2048),
+    ),
+    "gfx125": (
+        _wmma("f32_16x16x32_f16", _F16, "Vec<_Float16, 16>", _LONG_WMMA, 4096),
+        _wmma("f32_16x16x32_bf16", _BF16, "Vec<short, 16>", _LONG_WMMA, 4096),
+        _wmma("i32_16x16x64_iu8", _I8, "Vec<int, 8>", _LONG_WMMA, 8192),
     ),
     "sm_75": (_mma("m16n8k8.row.col.f32.f16.f16.f32", _F16, 512),),
     "sm_80": (

@@ -54,7 +54,7 @@ TARGETS = {
         *_amd("rdna3", 32, _GFX11, {"1100": 48, "1101": 30, "1102": 16, "1103": 6}),
         *_amd("rdna3", 32, _GFX11, {"1150": 8, "1151": 20, "1152": 4, "1153": 2}),
         *_amd("rdna4", 32, _GFX11, {"1200": 16, "1201": 32}),
-        *_amd("gfx125", 32, 0, {"1250": 256}),  # Its matrix instructions and buffer descriptors are not RDNA 4's.
+        *_amd("gfx125", 32, 0, {"1250": 256}),  # Its buffer descriptors are not RDNA 4's.
         GpuTarget("sm_75", "nvidia", 32, True, "sm_75", 72),
         *(GpuTarget(f"sm_{n}", "nvidia", 32, True, "sm_80", count) for n, count in _MULTIPROCESSORS.items()),
     )

@@ -132,12 +132,12 @@ class Schedule:
     def registers(self) -> float:
         """An estimate of what a lane holds at once."""
         anchor, lanes = self.anchor, self.instruction.lanes
-        lines, packet = self.row_tile.rows / self.target.wave, 4 * (lanes.packets if lanes.is_duplicated else 1)
+        lines, packet = self.row_tile.rows / self.target.wave, 4 * lanes.reads
         kept = sum(self.slices(at) for at, home in enumerate(self.homes) if home is Home.REGISTERS)
         fetched = sum(count * _bytes_loaded(operand) for count, operand in self._copied) / self.threads / 4
         scores = self.keys * lines * (len(self.homes) + len(anchor.weights) / 2)
         by_key = self.keys * lines * _words_by_key(anchor, self.fragments * lanes.columns)
-        read = 16 * lanes.is_duplicated + 24 * (self.instruction.kind == "fma")
+        read = 24 if self.instruction.kind == "fma" else 16 * (lanes.reads - 1)
         sums = self.cols * lines * len(anchor.values)
         return sums + kept * self.fragments * packet + fetched + scores + by_key + read + _SPARE_REGISTERS
 
