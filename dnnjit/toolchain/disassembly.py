@@ -12,6 +12,8 @@ _YARDSTICK = 8192  # multiply-adds: one 32x32x8 MFMA, or two of 16x16x16
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)")
 _FUSED = re.compile(r"v_(?:dual_)?(?:(pk_fma|dot2)|(dot4)|fmac?_(?:f|mix)|mac_f)")
 _GLOBAL = re.compile(r"(?:buffer|global|flat)_(load|store)_(\w+)")
+_LDS_READ = re.compile(r"ds_(?:read|load)(2|_2addr)?\w*?_([biu]\d+)")
+_WAIT = re.compile(r"vmcnt\((\d+)\)|s_wait_loadcnt (\w+)")
 _BRANCH = re.compile(r"s_c?branch\w* (-?\d+)")
 
 
@@ -33,11 +35,19 @@ class Counts:
     global_stores: dict[int, int]
     lds_reads: int
     lds_writes: int
+    lds_read_bytes: int  # by a whole wave
+    longest_matrix_run: int  # of matrix instructions with no access to memory or LDS between them
+    waits_for_own_loads: int  # for a global load from this same stretch
 
     @property
     def alu_per_8192(self) -> float | None:
         """Other vector ALU instructions for every 8,192 multiply-adds."""
         return self.alu * _YARDSTICK / self.multiply_adds if self.multiply_adds else None
+
+    @property
+    def lds_bytes_per_8192(self) -> float | None:
+        """Bytes read from LDS for every 8,192 multiply-adds."""
+        return self.lds_read_bytes * _YARDSTICK / self.multiply_adds if self.multiply_adds else None
 
     @property
     def bytes_per_load(self) -> float | None:
@@ -59,7 +69,29 @@ def count(code: Sequence[Instruction], wave: int, *, is_matrix_kernel: bool) -> 
         global_stores=dict(Counter(width for kind, width in accesses if kind == "store")),
         lds_reads=sum(text.startswith(("ds_read", "ds_load")) for text in texts),
         lds_writes=sum(text.startswith(("ds_write", "ds_store")) for text in texts),
+        lds_read_bytes=wave * sum(_width(x[2]) * (2 if x[1] else 1) for x in map(_LDS_READ.match, texts) if x),
+        longest_matrix_run=_longest_matrix_run(texts),
+        waits_for_own_loads=_waits_for_own_loads(texts),
     )
+
+
+def _longest_matrix_run(texts: Sequence[str]) -> int:
+    """A loop's last run goes on into its first."""
+    runs = [0]
+    for text in texts:
+        if text.startswith("ds_") or _GLOBAL.match(text):
+            runs.append(0)
+        runs[-1] += is_matrix(text)
+    return max(runs[0] + runs[-1], *runs) if len(runs) > 1 else runs[0]
+
+
+def _waits_for_own_loads(texts: Sequence[str]) -> int:
+    """Loads return in order, and a wait says how many may still be under way."""
+    started = waits = 0
+    for text in texts:
+        started += bool((access := _GLOBAL.match(text)) and access[1] == "load")
+        waits += bool((wait := _WAIT.search(text)) and int(wait[1] or wait[2], 0) < started)
+    return waits
 
 
 def is_matrix(text: str) -> bool:

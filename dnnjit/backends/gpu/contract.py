@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import replace
 
@@ -15,7 +16,9 @@ from dnnjit.backends.gpu.states import States, guarded
 from dnnjit.backends.gpu.sweeps.kernel import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
-from dnnjit.backends.gpu.tilings import Tiling, most_splits_in_rows, tilings
+from dnnjit.backends.gpu.tilings import Tiling
+from dnnjit.backends.gpu.interleaving import Interleaving
+from dnnjit.backends.gpu.ranking import most_splits_in_rows, ranked, waves_per_simd
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
@@ -24,6 +27,7 @@ from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
 
 _SUMS = ("sums", "twin_sums")
+_LONG_EPILOGUE = 1500  # operations of a lane
 _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its loads short
 
 
@@ -34,8 +38,8 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
     if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
         return _emit_direct(kernel, anchor, target, choice) + _separately(separate, target, choice)
 
-    ranked = tilings(kernel, target, choice)
-    tiling = ranked[min(choice.tile, len(ranked) - 1)]
+    tilings = ranked(kernel, target, choice)
+    tiling = tilings[min(choice.tile, len(tilings) - 1)]
     (steps, operands), before, after = _in_steps(tiling), [], []
     split, share = Var("split", tiling.splits), Var("share", tiling.counts[0] * tiling.waves[0])
     if tiling.packs:
@@ -57,7 +61,7 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
         kernel, separate = replace(kernel, statistics=replace(separate, stores=partials)), None
         after = emit_reduce(finish, target, choice, Purpose.FINISH)
     main = _Writer(kernel, tiling, split, target, choice).launch(steps, share)
-    main = replace(main, notes=tiling.instruction.notes, alternatives=len(ranked))
+    main = replace(main, notes=tiling.instruction.notes, alternatives=len(tilings))
     return [*before, main, *after, *_separately(separate, target, choice)]
 
 
@@ -91,7 +95,8 @@ def _in_steps(tiling: Tiling) -> tuple[Steps, list[Expr]]:
     operands = [
         scalar.where(in_range(bindings), x, scalar.zero(x.dtype)) for x in bind(tiling.anchor.operands, bindings)
     ]
-    return Steps(Var("step", k_tile.steps), tuple(digits.values()), phase, tuple(depth.values())), operands
+    axes = Var("step", k_tile.steps), tuple(digits.values()), phase, tuple(depth.values())
+    return Steps(*axes, by_patch=tiling.is_interleaved), operands
 
 
 class _Writer:
@@ -144,7 +149,11 @@ class _Writer:
 
     def _whole_tiles(self) -> tuple[str, Scope] | None:
         """A second epilogue for tiles inside the edges, if masks would make its loads wait for each other."""
-        used = {var for load in scalar.loads(store.expr for store in self.kernel.stores) for var in load.offset.vars}
+        exprs, sides = [store.expr for store in self.kernel.stores], self.tiling.sides
+        loads = [load.offset.vars for load in scalar.loads(exprs)]
+        if self.tiling.sums * len(scalar.walk(exprs)) > _LONG_EPILOGUE:  # a bias's few waits are not worth a copy
+            loads = [each for each in loads if not any(map(each.isdisjoint, sides))]
+        used = frozenset[Var]().union(*loads)
         ragged = {
             operand: below(self.tiles[operand].index * size + size - 1, extent(axes))
             for operand, (axes, size) in enumerate(zip(self.tiling.sides, self.tiling.tile))
@@ -175,24 +184,50 @@ class _Writer:
             states.store(body, guarded(stores, conditions), anchor.results, (kept,))
         return states, scope
 
+    def _walk(self, head: Scope, tile: Index) -> None:
+        """Declare the block's digits. Those that share a cache take a squarish patch of tiles, by going down a band."""
+        source, target = self.source, self.source.target
+
+        def declare(var: Var, text: str) -> None:
+            if var.extent != 1:
+                head.lines.append(f"const {source.type_of(var.index)} {var.name} = {text};")
+
+        *digits, down, across = self.digits
+        if across.extent.value is None:
+            down, across = across, down
+        rows, cols = (self.tiling.tile[self.tiles.index(each)] for each in (down, across))
+        width = max(1, round(math.sqrt(target.compute_units / target.chiplets * rows / cols)))
+        if (count := across.extent.value) is None or count < 2 * width or down.extent == 1:
+            for digit, index in unflat(self.digits, tile):
+                declare(digit, head.uncast(index) if digit.extent != 1 else "")
+            return
+        width = -(-count // round(count / width))
+        place, within = source.variable("place", extent((down, across))), source.variable("within", down.extent * width)
+        band = source.variable("band", -(-count // width))
+        for digit, index in (*unflat((*digits, place), tile), *unflat((band, within), place.index)):
+            declare(digit, head.uncast(index) if digit.extent != 1 else "")
+        for var, start, sign in ((down, "", "/"), (across, f"band * {width} + ", "%")):
+            last = f"(band < {count // width} ? within {sign} {width} : within {sign} {count % width})"
+            declare(var, start + (last if count % width else f"within {sign} {width}"))
+
     def launch(self, steps: Steps, share: Var) -> Launch:
         tiling, source, statistics = self.tiling, self.source, self.kernel.statistics
         tiles, chiplets, instruction = extent(self.digits), source.target.chiplets, tiling.instruction
         head, setup, reads = Scope(source), Scope(source), Scope(source)
-        tile = source.variable("tile", tiles).index
-        for digit, index in unflat(self.digits, tile):
-            if digit.extent != 1:
-                value = head.uncast(index)
-                head.lines.append(f"const {source.type_of(digit.index)} {digit.name} = {value};")
+        self._walk(head, source.variable("tile", tiles).index)
         k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
         copies = []
         for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
             side = min(at, 1)
             rows = self._rows(side, Index.of(0))
+            if lds.rows > tiling.tile[side]:
+                rows = replace(rows, exact=False)
             copies.append(TileCopy(lds, operand, rows, steps, self.thread, setup, may_copy=tiling.stages > 1))
-            lds.read(
-                reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, f"{lds.name}_fragments"
-            )
+            if not tiling.is_interleaved:
+                name = f"{lds.name}_fragments"
+                lds.read(reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, name)
+        interleaving = tiling.is_interleaved and Interleaving(tiling, self.lds, setup, self.waves, self.lane)
+        is_amd = source.target.vendor == "amd"
         steps_a_split = tiling.k_tile.steps.ceil_div(tiling.splits)
         return source.launch(
             "contract",
@@ -200,6 +235,8 @@ class _Writer:
             self.lds[0].threads,
             str(tiling) + ", gathering statistics" * bool(statistics),
             tiling=tiling,
+            bounds=f"{tiling.threads}, {waves_per_simd(tiling, source.target)}" if is_amd else str(tiling.threads),
+            interleaving=interleaving,
             lds_bytes=tiling.stages * tiling.nbytes,
             instruction=instruction,
             sum=tiling.anchor.accumulator.gpu,

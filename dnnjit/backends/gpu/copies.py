@@ -33,6 +33,7 @@ class Steps:
     depth: Axes  # of a tile's K
     keeps_masks: bool = True  # as bits, where the digits that a mask depends on have few values
     may_be_whole: bool = False  # `fetch` can be told that every condition on the step holds
+    by_patch: bool = False  # a call copies just one of the thread's patches
 
 
 class TileCopy:
@@ -46,23 +47,36 @@ class TileCopy:
         self._unless_whole = "(is_whole || (%s))" if steps.may_be_whole else "%s"
         self._masks: dict[Guard, str] = {}
         patch, patch_row = Var("patch", max(1, tile.patches // tile.threads)), Var("patch_row", tile.patch[0])
-        self._writes, self._k = (patch, patch_row), Var("patch_k", tile.patch[1])
+        self._given = (patch,) * steps.by_patch  # to each function, besides the step
+        self.calls = extent(self._given).const
+        self._writes, self._k = access.without((patch, patch_row), self._given), Var("patch_k", tile.patch[1])
         self._axes = (steps.phase, patch, patch_row, self._k)
         self._source.counters.update(self._axes)
         row, k = tile.corner(patch.index * tile.threads + thread.index)
         rows = Binding(rows.axes, rows.position + row + patch_row.index, rows.exact)
         setup.title(rows, f"{tile.name}_row")
-        (operand,) = settled(bind([operand], [rows, Binding(steps.depth, k + self._k.index, True)]), self._axes)
+
+        def at(k: Index) -> tuple[Expr, list[Gather], Chunk | None]:
+            (bound,) = settled(bind([operand], [rows, Binding(steps.depth, k + self._k.index, True)]), self._axes)
+            found = gathers(scalar.loads([bound]), self._axes)
+            return bound, found, self._whole_write(bound, found)
+
         address = tile.address(row + patch_row.index, k)
         self._own, self._distance = (
-            address.substitute(dict.fromkeys(self._writes, ZERO)),
+            address.substitute(dict.fromkeys((patch, patch_row), ZERO)),
             address.substitute({thread: ZERO}),
         )
 
         self.fetch, self.write, self.copy = (self._function() for _ in range(3))
-        found = gathers(scalar.loads([operand]), self._axes)
-        whole = self._whole_write(operand, found)
-        if may_copy and whole and whole.nbytes == PACKET:
+        bound, found, whole = at(k)
+        may_copy = may_copy and whole is not None and whole.nbytes == PACKET
+        if may_copy and whole and tile.target.vendor == "amd":
+            if self._for_buffer(whole, found[0]) and tile.swizzles_patches_alike:
+                _, (gather,), swizzled = at(self._swizzled_k())
+                assert swizzled is not None
+                self._copy_directly(swizzled, gather, patch)
+                return
+        elif may_copy and whole:
             with self.copy.unrolled(*self._writes) as body:
                 inside, offset = self._inside(body, whole.guard), body.index(whole.offset)
                 source = f"{self._source.pointer(whole.value)}, {offset}{', ' + inside if inside else ''}"
@@ -72,11 +86,23 @@ class TileCopy:
         for registers in held:
             registers.stand_for_loads(self.write)
         with self.write.unrolled(*self._writes) as body:
-            data = held[0].of_chunk(body, whole) if whole else self._computed(body, operand)
+            data = held[0].of_chunk(body, whole) if whole else self._computed(body, bound)
             body.lines.append(f"store({self._address(body)}, {data});")
 
+    def _swizzled_k(self) -> Index:
+        """A direct load fills LDS in the order of the lanes, so each loads the packet that belongs in its place."""
+        name, count = self.tile.name, self.tile.row_bytes // PACKET
+        packet = self._setup.shared("int", f"{name}_packet", f"{name}_swizzle(thread * {PACKET}) / {PACKET} % {count}")
+        return self._source.variable(packet, count, is_counter=True).index * self.tile.patch[1]
+
+    def _copy_directly(self, chunk: Chunk, gather: Gather, patch: Var) -> None:
+        own = self._setup.shared("int", "wave_write", f"uniform(wave * {self.tile.target.wave * PACKET})")
+        buffer, offsets = self._buffer_arguments(self.copy, chunk, gather)
+        to = f"{self.tile.name}_address(lds, {own}, {self.copy.index(patch.index * self.tile.threads * PACKET)})"
+        self.copy.lines.append(f"buffer_copy({buffer}, {to}, {offsets});")
+
     def _function(self) -> Scope:
-        scope = Scope(self._source, self.steps.step, self.steps.phase)
+        scope = Scope(self._source, self.steps.step, self.steps.phase, *self._given)
         scope.let_digits(self.steps.digits, self.steps.step.index)
         return scope
 
@@ -118,10 +144,12 @@ class TileCopy:
             {load for point in access.unroll(loads, rest) for load in point}
             for loads in access.unroll(gather.loads, (phase,) * (phase in gather.inner))
         ]
-        with self.fetch.unrolled(*axes) as body:
+        with self.fetch.unrolled(*access.without(axes, self._given)) as body:
             for chunk in gather.chunks:
                 first = next(at for at, loads in enumerate(needs) if any(each in loads for _, each in chunk.members))
                 when = "" if phase.extent == 1 or phase in gather.looped else f"if ({phase.name} == {first}) "
+                if self.calls > 1 and self._given[0] not in axes:  # every patch needs it, so the last replaces it
+                    when = f"if (patch == {self.calls - 1}) "
                 body.lines.append(f"{when}{registers.of_chunk(body, chunk)} = {self._load(body, chunk, gather)};")
         return registers
 
@@ -193,10 +221,16 @@ class TileCopy:
 
     def _load(self, scope: Scope, chunk: Chunk, gather: Gather) -> str:
         """It gives zero where its guard fails."""
-        kind, itemsize, pointer = self._kind(chunk), chunk.value.dtype.itemsize, self._source.pointer(chunk.value)
-        if not (terms := self._for_buffer(chunk, gather)):
-            inside = self._inside(scope, chunk.guard, self._unless_whole)
-            return f"load<{kind}>({scope.address(chunk)}{', ' + inside if inside else ''})"
+        if self._for_buffer(chunk, gather):
+            return f"buffer_load<{self._kind(chunk)}>({', '.join(self._buffer_arguments(scope, chunk, gather))})"
+        inside = self._inside(scope, chunk.guard, self._unless_whole)
+        return f"load<{self._kind(chunk)}>({scope.address(chunk)}{', ' + inside if inside else ''})"
+
+    def _buffer_arguments(self, scope: Scope, chunk: Chunk, gather: Gather) -> tuple[str, str]:
+        """The descriptor, and the two terms of the offset."""
+        itemsize, pointer = chunk.value.dtype.itemsize, self._source.pointer(chunk.value)
+        terms = self._for_buffer(chunk, gather)
+        assert terms is not None
         start, uniform = terms
         buffer = self._setup.shared(
             "Buffer", f"{pointer}_buffer", f"make_buffer({pointer}{f' - {-start}' * bool(start)})"
@@ -211,4 +245,4 @@ class TileCopy:
         if rest:
             offset = home.declare("u32", "masked", f"{self._unless_whole % scope.inside(rest)} ? {offset} : nowhere")
         step_offset = scope.offset((uniform - start) * itemsize, "step_offset")
-        return f"buffer_load<{kind}>({buffer}, {offset}, {step_offset})"
+        return buffer, f"{offset}, {step_offset}"

@@ -6,6 +6,7 @@ the lane plus a term that belongs to the step, so the main loop holds no divisio
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,15 +46,15 @@ class KTile:
     unrolled: Var | None
     directions: tuple[Direction, ...]
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         return math.prod(side for _, side in self.sides)
 
-    @property
+    @functools.cached_property
     def steps(self) -> Index:
         return product(axis.extent.ceil_div(side) for axis, side in self.sides)
 
-    @property
+    @functools.cached_property
     def phases(self) -> int:
         return (self.unrolled.extent if self.unrolled else ONE).const
 

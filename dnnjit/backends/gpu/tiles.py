@@ -129,21 +129,31 @@ class LdsTile:
         lane = Var("lane", self.target.wave)
         write, read = self.address(*self.corner(lane.index)), self.reads(lane.index, ZERO)[0]
 
-        def access(address: Index, lanes: Sequence[int], nbytes: int) -> Access:
-            return Access(tuple(address.substitute({lane: Index.of(each)}).const for each in lanes), nbytes)
+        def access(address: Index, lanes: Sequence[int], nbytes: int, banks: int = BANKS) -> Access:
+            return Access(tuple(address.substitute({lane: Index.of(each)}).const for each in lanes), nbytes, banks)
 
         nbytes = self.patch[1] * self.itemsize
         together = [1 << bit for bit in range(5) if nbytes << bit < BANKS]
-        found = [access(write, together, nbytes), access(read, (1, 2, 4), PACKET)]
+        found, banks = [access(write, together, nbytes)], self.target.bank_bytes
+        if banks > BANKS:  # gfx950 serves lanes 0 to 3, 12 to 15 and 20 to 27 together
+            span = banks if self.row_bytes % banks == 0 else BANKS
+            return best_swizzle((*found, access(read, (1, 2, 12, 20), PACKET, banks)), span)
+        found.append(access(read, (1, 2, 4), PACKET))
         if self.target.vendor == "amd":  # its 16-byte reads pair lanes 0 to 3 with lanes 20 to 23
             found.append(access(read, (1, 2, 20), PACKET))
         return best_swizzle(tuple(found))
 
+    @property
+    def swizzles_patches_alike(self) -> bool:
+        """Whether all of a thread's patches move within their rows as its first does."""
+        starts = range(0, self.rows * self.row_bytes, self.threads * PACKET)
+        return self.swizzle.span <= self.row_bytes and all(self.swizzle(start) == start for start in starts)
+
     def packets(
-        self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, fragment: Index
+        self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, fragment: Index, first_k: Index = ZERO
     ) -> list[str]:
-        """A lane's reads of one fragment, from the wave's `first_row` and from `k` on. They need the address `lds`."""
-        own = first_row * self.row_bytes + self.reads(lane, ZERO)[0]
+        """A lane's reads of one fragment, at `k` from the wave's first row and k. They need the address `lds`."""
+        own = self.address(first_row, first_k) + self.reads(lane, ZERO)[0]
         start = setup.shared("int", f"{self.name}_read", f"{self.name}_swizzle({setup.index(own)})")
         step = k * self.itemsize
         if self.reader.instruction.kind == "fma":  # its loop over k is not unrolled, so k is no constant

@@ -1,9 +1,11 @@
-"""Ranked tilings of a matrix product."""
+"""The ways to tile a matrix product."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dnnjit.backends.choice import Choice
@@ -13,17 +15,14 @@ from dnnjit.backends.gpu.k_tiles import Direction, KTile
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Axes, Contract, Kernel, Rows, extent
+from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.binding import Binding, bind, runs
 from dnnjit.ir.index import Index, Var
 
-_SHAPES = ((128, 128), (256, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 32), (32, 32), (128, 16))
-_ALTERNATIVES = 8
-_MOST_SPLITS = 1024
+_LONGEST_SIDE = 256
 _ROWS_THAT_REPAY_PACKING = 1024
 _RING = 3  # tiles in LDS when copies are asynchronous
-# Rough figures in clocks, which only rank tilings.
-_LOAD_BYTES, _MEMORY_BYTES, _LATENCY, _LAUNCH = 32, 4, 500, 4000
+_ADDRESSES = 40  # registers for everything but data
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,15 @@ class Tiling:
     anchor: Contract  # with its axes in the order in which tiles take them
     instruction: Instruction
     k_tile: KTile
-    tile: tuple[int, int]
     m_operand: int  # it feeds the instruction's M, along which a lane's results are neighbours
     run: int  # so many of them make the widest store
     packs: bool  # the second operand is rearranged first
-    stages: int  # tiles in LDS
+    wave: int  # its lanes
+    stages: int = 1  # tiles in LDS
+    is_interleaved: bool = False  # the main loop is the one of interleaving.py
+    tile: tuple[int, int] = (0, 0)
+    waves: tuple[int, int] = (1, 1)
+    paired: int | None = None  # two waves that are neighbours along this operand share their rows, and halve K
     splits: int = 1
 
     @property
@@ -45,30 +48,53 @@ class Tiling:
         return self.anchor.rows, self.anchor.cols
 
     @property
+    def threads(self) -> int:
+        return self.waves[0] * self.waves[1] * self.wave
+
+    @property
     def row_bytes(self) -> int:
         return self.k_tile.depth * self.instruction.operand.itemsize
 
     @property
-    def whole_tile(self) -> tuple[int, int]:
-        """With a twin's columns."""
-        return self.tile[0], self.tile[1] * len(self.anchor.results)
+    def slices(self) -> int:
+        """Reads of LDS by which a wave takes its share of a row."""
+        return self.k_tile.depth // self.instruction.depth // (1 if self.paired is None else 2)
+
+    @functools.cached_property
+    def copied_rows(self) -> tuple[int, ...]:
+        """Of each tile in LDS, a twin's too. Every thread copies as many, so some may be the next tile's."""
+        at_once = self.threads * PACKET // self.row_bytes
+        sizes = (*self.tile, *self.tile[1:] * (len(self.anchor.results) - 1))
+        is_exact = (size.bit_count() == 1 and not self.is_interleaved for size in sizes)
+        return tuple(size if exact else -(-size // at_once) * at_once for size, exact in zip(sizes, is_exact))
 
     @property
     def nbytes(self) -> int:
         """In LDS, for one stage."""
-        return sum(self.whole_tile) * self.row_bytes
-
-    @property
-    def _least_share(self) -> int:
-        return max(self.instruction.m, self.instruction.n)
+        return sum(self.copied_rows) * self.row_bytes
 
     @functools.cached_property
-    def waves(self) -> tuple[int, int]:
-        """A wave's share is kept square, since it reads its rows and columns from LDS."""
-        share = list(self.tile)
-        while math.prod(self.tile) // math.prod(share) < self.instruction.waves and max(share) > self._least_share:
-            share[max((1 - self.m_operand, self.m_operand), key=share.__getitem__)] //= 2
-        return self.tile[0] // share[0], self.tile[1] // share[1]
+    def share(self) -> tuple[int, int]:
+        """The rows and columns that a wave multiplies, a twin's and a partner's too."""
+        rows, cols = (self.tile[at] // self.waves[at] * (2 if at == self.paired else 1) for at in range(2))
+        return rows, cols * len(self.anchor.results)
+
+    @property
+    def sums(self) -> int:
+        """A lane's registers for results."""
+        return self.share[0] * self.share[1] * self.anchor.accumulator.itemsize // 4 // self.wave
+
+    @property
+    def read_bytes(self) -> int:
+        """From LDS, by a wave for one slice."""
+        lanes = self.instruction.lanes
+        return sum(self.share) * lanes.packets * PACKET * (2 if lanes.is_duplicated else 1)
+
+    @property
+    def operand_registers(self) -> int:
+        """A lane's, roughly, for all but results."""
+        fragments = self.read_bytes * (self.slices if self.is_interleaved else 1) // self.wave
+        return (fragments + self.nbytes // self.threads * (self.stages == 1)) // 4 + _ADDRESSES
 
     @property
     def counts(self) -> list[Index]:
@@ -76,12 +102,11 @@ class Tiling:
         return [extent(axes).ceil_div(size) for axes, size in zip(self.sides, self.tile)]
 
     def lds_tile(self, operand: int, target: GpuTarget) -> LdsTile:
-        name, operand = "abc"[operand], min(operand, 1)
-        instruction, rows, direction = self.instruction, self.tile[operand], self.k_tile.directions[operand]
-        threads, itemsize = math.prod(self.waves) * target.wave, instruction.operand.itemsize
-        is_m = operand == self.m_operand
-        count = rows // self.waves[operand] // (instruction.m if is_m else instruction.n)
-        interleaved = max(1, min(count, self.run // instruction.lanes.elements)) if is_m else 1
+        name, rows, operand = "abc"[operand], self.copied_rows[operand], min(operand, 1)
+        instruction, direction = self.instruction, self.k_tile.directions[operand]
+        threads, itemsize, is_m = self.threads, instruction.operand.itemsize, operand == self.m_operand
+        count = self.tile[operand] // self.waves[operand] // (instruction.m if is_m else instruction.n)
+        interleaved = math.gcd(count, max(1, self.run // instruction.lanes.elements)) if is_m else 1
         has_few_channels = self.k_tile.phases > 1 and self.k_tile.sides[-1][0].extent.hi <= 4 and itemsize <= 2
         patch = patch_for(direction, rows * self.k_tile.depth // threads, itemsize, 2 if has_few_channels else 1)
         reader = RegisterTile(instruction, is_m, count, interleaved)
@@ -89,9 +114,10 @@ class Tiling:
 
     def __str__(self) -> str:
         phases = f" in {self.k_tile.phases} phases" if self.k_tile.phases > 1 else ""
-        split = f", split K {self.splits}" if self.splits > 1 else ""
         phases += " with a twin" * (len(self.anchor.results) > 1)
-        return f"tile {self.tile[0]}x{self.tile[1]}x{self.k_tile.depth}{phases}, {self.instruction.name}{split}"
+        loop = ", interleaved" * self.is_interleaved + ", waves in pairs" * (self.paired is not None)
+        split = f", split K {self.splits}" if self.splits > 1 else ""
+        return f"tile {self.tile[0]}x{self.tile[1]}x{self.k_tile.depth}{phases}, {self.instruction.name}{loop}{split}"
 
 
 def _ordered(kernel: Kernel) -> Contract:
@@ -123,61 +149,63 @@ def _m_operand(kernel: Kernel, sides: tuple[Axes, Axes]) -> tuple[int, int]:
     return paces.index(max(paces)), 1
 
 
-def _clocks(tiling: Tiling, target: GpuTarget, splits: int) -> float:
-    (rows, cols), units = tiling.whole_tile, target.compute_units
-    blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
-    rounds = math.ceil(blocks * splits / units)
-    loads = sum(size * max(1, each.loads * 8) for size, each in zip((rows, cols), tiling.k_tile.directions))
-    step = rows * cols * tiling.k_tile.depth / tiling.instruction.rate + loads * tiling.row_bytes / _LOAD_BYTES
-    steps = math.ceil(tiling.k_tile.steps.hint / splits) * tiling.k_tile.phases
-    overlapping = 2 if rows * cols >= 128 * 128 else 3
-    main = rounds * (steps * step + rows * cols / 16) + math.ceil(rounds / overlapping) * (steps + 2) * _LATENCY
-    partials = (
-        2 * splits * len(tiling.anchor.results) * extent(tiling.anchor.axes).hint * tiling.anchor.accumulator.itemsize
-    )
-    return main + (_LAUNCH + partials / units / _MEMORY_BYTES) * (splits > 1)
-
-
-def most_splits_in_rows(follower: Kernel) -> int:
-    """That a row kernel can add up as fast as a finish kernel would, though it gives a row only one block."""
-    assert isinstance(follower.anchor, Rows)
-    return max(1, min(32, 2**15 // follower.anchor.column.extent.hint))
-
-
-def _most_splits(kernel: Kernel, anchor: Contract) -> int:
-    """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
-    is_linear = anchor.b_is_weights and len(anchor.over) == 1
-    if kernel.follower and is_linear:
-        return most_splits_in_rows(kernel.follower)
-    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
-    return 1 if kernel.share < 1 or (is_linear and widens) else _MOST_SPLITS
-
-
-def _with_splits(tiling: Tiling, target: GpuTarget, asked: int, most: int) -> tuple[float, Tiling]:
-    steps = tiling.k_tile.steps
-    counts = [asked]
-    if not asked:
-        blocks = extent(tiling.anchor.batch).hint * math.prod(count.hint for count in tiling.counts)
-        filling = (rounds * target.compute_units // blocks for rounds in (1, 2, 3))
-        counts = [1, *(max(1, min(count, steps.hint // share, most)) for count in filling for share in (2, 4, 8))]
-    splits = min(_MOST_SPLITS, min(counts, key=lambda count: _clocks(tiling, target, count)))
-    if steps.value is not None:  # leave none empty
-        splits = math.ceil(steps.value / math.ceil(steps.value / splits))
-    return _clocks(tiling, target, splits), replace(tiling, splits=splits)
-
-
 def is_plain_copy(operand: scalar.Expr, direction: Direction) -> bool:
     """Whether an operand goes to LDS as it is, a packet at a time."""
     is_whole_packets = direction.contiguous is not None and direction.width * operand.dtype.itemsize == PACKET
     return isinstance(operand, scalar.Load) and is_whole_packets
 
 
-def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
-    """The best first."""
-    assert isinstance(kernel.anchor, Contract)
-    anchor, most_splits = _ordered(kernel), _most_splits(kernel, kernel.anchor)
-    # Siblings fill the device together.
-    target = replace(target, compute_units=max(1, round(target.compute_units * kernel.share)))
+def _lengths(axes: Axes, direction: Direction) -> list[int]:
+    """That a tile's side may have. Only powers of two suit a transposing copy, or a length that is not known."""
+    size = extent(axes)
+    longest = min(_LONGEST_SIDE, access.round_up_to_power(max(32, int(min(size.hi, _LONGEST_SIDE)))))
+    is_free = direction.contiguous is not None and size.value is not None
+    return [x for x in range(16, longest + 1, 16) if x.bit_count() == 1 or (is_free and x < size.hi + 16)]
+
+
+@functools.cache
+def _waves(tile: tuple[int, int], twins: int, most: int, m_operand: int) -> tuple[int, int]:
+    """As many as the tile has room for. A wave's share is kept square, since it reads its rows and columns from LDS."""
+
+    def rank(waves: tuple[int, int]) -> tuple[int, int, bool, int]:
+        rows, cols = tile[0] // waves[0], tile[1] // waves[1]
+        has_narrow_stores = (rows, cols)[m_operand] % 32 > 0
+        return -waves[0] * waves[1], rows + cols * twins, has_narrow_stores, waves[m_operand]
+
+    counts = [[count for count in access.powers_of_two(most) if size % (16 * count) == 0] for size in tile]
+    return min(((a, b) for a in counts[0] for b in counts[1] if a * b <= most), key=rank)
+
+
+def _fits(tiling: Tiling, target: GpuTarget) -> bool:
+    if tiling.nbytes * tiling.stages > target.lds_bytes:
+        return False
+    if tiling.is_interleaved:  # One wave a SIMD has 256 registers for its sums, and 256 more.
+        can_halve = max(tiling.share) >= 32
+        is_transposed = (each.contiguous is None for each in tiling.k_tile.directions)
+        is_padded = any(a > b and c for a, b, c in zip(tiling.copied_rows, tiling.tile, is_transposed))
+        return tiling.sums <= 256 and tiling.operand_registers <= 240 and can_halve and not is_padded
+    most = 128 if tiling.instruction.kind == "wmma" else tiling.instruction.sums
+    return tiling.sums <= most and tiling.sums + tiling.operand_registers <= 256
+
+
+def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling]:
+    instruction, twins = bare.instruction, len(bare.anchor.results)
+    # Siblings need one size of block. Otherwise fewer waves than usual, or more, may have a better share.
+    counts = (4, 8) if instruction.kind in ("wmma", "mma") and not is_sibling else (instruction.waves,)
+    for tile in itertools.product(*map(_lengths, bare.sides, bare.k_tile.directions)):
+        for waves in dict.fromkeys(_waves(tile, twins, count, bare.m_operand) for count in counts):
+            is_full = waves[0] * waves[1] in counts
+            if is_full or (not is_sibling and 16 < max(tile) <= 64 * waves[0] * waves[1] and math.prod(tile) <= 3072):
+                yield replace(bare, tile=tile, waves=waves)
+            if is_full and bare.is_interleaved and twins == 1 and bare.slices == 2 and math.prod(tile) > 128 * 128:
+                shares = [size // count for size, count in zip(tile, waves)]
+                shorter = min((at for at in range(2) if waves[at] > 1), key=shares.__getitem__)
+                yield replace(bare, tile=tile, waves=waves, paired=shorter)
+
+
+def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Tiling]:
+    """With no split of K."""
+    anchor = _ordered(kernel)
     instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, choice.avoid)
     anchor = replace(anchor, operands=tuple(scalar.cast(x, instruction.operand) for x in anchor.operands))
     sides, itemsize = (anchor.rows, anchor.cols), instruction.operand.itemsize
@@ -199,19 +227,18 @@ def tilings(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
     walk = min(walks, key=lambda walk: k_tiles.cost_of(with_k_tile(walk, 64)[0]))
     # Deeper tiles need fewer barriers, but they are held in registers on their way.
     is_light = len(scalar.loads(anchor.operands[:2])) <= 2 and instruction.kind != "fma" and walk[0] is None
-    most_sums = instruction.sums * 4 // anchor.accumulator.itemsize * instruction.waves * target.wave
-    # On AMD two blocks should fit, so that one's loads overlap the other's work.
-    room, ranked = target.lds_bytes // (2 if target.vendor == "amd" else 1), []
-    for k_tile, packs in (with_k_tile(walk, row_bytes) for row_bytes in ((64, 128) if is_light else (64,))):
-        is_wide = all(each.is_wide for each in k_tile.directions)
-        has_copies = packs or any(map(is_plain_copy, anchor.operands, k_tile.directions))
-        stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and has_copies else 1
-        for tile in dict.fromkeys([*_SHAPES, *((cols, rows) for rows, cols in _SHAPES)]):
-            tiling = Tiling(anchor, instruction, k_tile, tile, m_operand, run, packs, stages)
-            nbytes, sums = tiling.nbytes, math.prod(tiling.whole_tile)
-            fits = nbytes * stages <= room and sums <= most_sums
-            fits &= kernel.share == 1 or math.prod(tiling.waves) == instruction.waves  # one size of block for all
-            fits &= min(tile) >= max(instruction.m, instruction.n)
-            if fits and ((is_light and is_wide) or (nbytes <= 20 << 10 and sums <= 128 * 128)):
-                ranked.append(_with_splits(tiling, target, choice.split_k, most_splits))
-    return [tiling for _, tiling in sorted(ranked, key=lambda pair: pair[0])[:_ALTERNATIVES]]
+    for row_bytes in (64, 128, 256) if is_light else (64,):
+        k_tile, packs = with_k_tile(walk, row_bytes)
+        is_wide = is_light and all(each.is_wide for each in k_tile.directions)
+        copies = [is_plain_copy(*each) for each in zip(anchor.operands[: 2 - packs], k_tile.directions)] + [True] * packs
+        stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and any(copies) else 1
+        is_interleaved = is_wide and instruction.kind == "mfma" and row_bytes > 64 and k_tile.steps.hint > 2
+        if row_bytes > 128 and not is_interleaved:
+            continue
+        if is_interleaved and target.family == "cdna4" and all(copies):
+            stages = 2  # one is read while loads fill the other
+        bare = Tiling(anchor, instruction, k_tile, m_operand, run, packs, target.wave, stages, is_interleaved)
+        for tiling in _sized(bare, target, kernel.share < 1):
+            is_small = tiling.nbytes <= 20 << 10 and math.prod(tiling.tile) * len(anchor.results) <= 128 * 128
+            if (is_wide or (is_small and tiling.sums <= instruction.sums)) and _fits(tiling, target):
+                yield tiling

@@ -14,7 +14,7 @@ from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.access import coalesce
 from dnnjit.backends.gpu.swizzle import BANKS, Swizzle
 from dnnjit.backends.gpu.targets import gpu_target
-from dnnjit.backends.gpu.tilings import tilings
+from dnnjit.backends.gpu.ranking import ranked
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.ir import scalar
@@ -79,7 +79,7 @@ def test_lds_has_no_bank_conflicts(form, architecture):
     for layer in (
         square(256, *sizes) for sizes in ((64, 56, 64, 1), (64, 56, 64, 3), (64, 56, 256, 1), (512, 7, 512, 3))
     ):
-        tiling = tilings(kernel_of(Case(architecture, layout, direction, layer)), target, Choice())[0]
+        tiling = ranked(kernel_of(Case(architecture, layout, direction, layer)), target, Choice())[0]
         for operand in (tiling.lds_tile(0, target), tiling.lds_tile(1, target)):
             assert worst_conflict(operand, operand.swizzle) == 1, (layer, str(tiling))
             unswizzled = max(unswizzled, worst_conflict(operand, Swizzle(())))
@@ -91,7 +91,7 @@ def test_lds_has_no_bank_conflicts(form, architecture):
 def test_long_products_fill_the_device(batch, direction):
     target = gpu_target("gfx942")
     for layer in (replace(each, x=(batch, *each.x[1:])) for each in LAYERS if each.w[2] > 1 and each.x[1] >= 64):
-        tiling = tilings(kernel_of(Case("gfx942", "last", direction, layer)), target, Choice())[0]
+        tiling = ranked(kernel_of(Case("gfx942", "last", direction, layer)), target, Choice())[0]
         assert math.prod(count.const for count in tiling.counts) * tiling.splits >= target.compute_units / 3, layer
 
 

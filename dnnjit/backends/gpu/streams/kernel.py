@@ -12,7 +12,7 @@ from dnnjit.backends.gpu.streams.schedule import Stream, streams
 from dnnjit.backends.gpu.streams.writer import Writer
 from dnnjit.backends.gpu.sweeps.kernel import emit_finish
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.gpu.tilings import most_splits_in_rows
+from dnnjit.backends.gpu.ranking import most_splits_in_rows
 from dnnjit.backends.launch import Argument, Launch, Pointer, Purpose
 from dnnjit.ir import rewrites
 from dnnjit.ir.anchors import Contract, Kernel, extent

@@ -1,0 +1,134 @@
+"""A rough model of a product's time, which ranks its tilings and decides whether to split K."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import replace
+from typing import NamedTuple
+
+from dnnjit.backends.choice import Choice
+from dnnjit.backends.gpu.targets import GpuTarget
+from dnnjit.backends.gpu.tilings import Tiling, candidates
+from dnnjit.ir.anchors import Contract, Kernel, Rows, extent
+
+_ALTERNATIVES = 8
+_MOST_SPLITS = 1024
+# A SIMD's registers for each lane, and a compute unit's LDS over what one block may have.
+_ROOM = {"mfma": (512, 1), "wmma": (1536, 2), "mma": (512, 1), "fma": (512, 1)}
+
+
+class Costs(NamedTuple):
+    """What the busiest compute unit does."""
+
+    matrix_clocks: float
+    read_bytes: float  # from LDS
+    loaded_bytes: float
+    results: float
+    lone_results: float  # stored while no other block can work
+    starts: float  # of blocks that run together
+    plain_steps: float  # each of which waits for its loads
+    interleaved_steps: float
+    exchanged: float  # results that paired waves give each other
+    launches: float  # of a finish kernel
+    partial_bytes: float
+
+
+# The clocks that each of those takes. benchmarks/winners.py says how they were chosen.
+CLOCKS = Costs(1, 0.011, 0.014, 0.049, 0.13, 1000, 330, 100, 0.028, 3600, 0.46)
+
+
+class Sizes(NamedTuple):
+    """Of a product, at typical run-time sizes."""
+
+    batch: int
+    rows: int
+    cols: int
+    compute_units: int  # that it has to itself
+
+
+def waves_per_simd(tiling: Tiling, target: GpuTarget) -> int:
+    """That the compiler must leave room for."""
+    is_roomy = tiling.sums + tiling.operand_registers <= 256 and 2 * tiling.nbytes * tiling.stages <= target.lds_bytes
+    return 2 if is_roomy or not tiling.is_interleaved else 1
+
+
+def _resident(tiling: Tiling, target: GpuTarget) -> int:
+    """The blocks that a compute unit holds. More than three gain nothing."""
+    registers, lds = _ROOM[tiling.instruction.kind]
+    waves = registers // (tiling.sums + tiling.operand_registers) * 4
+    by_lds = target.lds_bytes * lds // (tiling.nbytes * tiling.stages)
+    return max(1, min(3, waves // (tiling.waves[0] * tiling.waves[1]), by_lds))
+
+
+def options(tiling: Tiling, target: GpuTarget, sizes: Sizes, asked: int, most: int) -> dict[int, Costs]:
+    """For each split of K that is worth a thought."""
+    blocks = sizes.batch * -(-sizes.rows // tiling.tile[0]) * -(-sizes.cols // tiling.tile[1])
+    units, whole, resident = sizes.compute_units, tiling.k_tile.steps.hint, _resident(tiling, target)
+    filling = (rounds * units // blocks for rounds in (1, 2, 3))
+    counts = {asked} if asked else {1, *(min(x, whole // share, most) or 1 for x in filling for share in (2, 4, 8))}
+    waves, twins = tiling.waves[0] * tiling.waves[1], len(tiling.anchor.results)
+    area, directions = tiling.tile[0] * tiling.tile[1] * twins, tiling.k_tile.directions
+    loaded = sum(rows * max(1, directions[min(at, 1)].loads * 8) for at, rows in enumerate(tiling.copied_rows))
+    found = {}
+    for splits in sorted(min(count, _MOST_SPLITS) for count in counts):
+        rounds, steps = -(-blocks * splits // units), -(-whole // splits) * tiling.k_tile.phases
+        together, starts = min(rounds, resident), -(-rounds // resident)
+        idle_simds = max(1, 4 / (waves * together))
+        partials = 2 * splits * twins * sizes.batch * sizes.rows * sizes.cols * tiling.anchor.accumulator.itemsize
+        found[splits] = Costs(
+            rounds * steps * area * tiling.k_tile.depth / tiling.instruction.rate * idle_simds,
+            rounds * steps * waves * tiling.slices * tiling.read_bytes * 128 / target.bank_bytes,
+            rounds * steps * loaded * tiling.row_bytes,
+            rounds * area,
+            rounds * area * (resident == 1),
+            starts,
+            starts * steps * (not tiling.is_interleaved),
+            starts * steps * tiling.is_interleaved,
+            rounds * area * (tiling.paired is not None),
+            splits > 1,
+            partials / units * (splits > 1),
+        )
+    return found
+
+
+def most_splits_in_rows(follower: Kernel) -> int:
+    """That a row kernel can add up as fast as a finish kernel would, though it gives a row only one block."""
+    assert isinstance(follower.anchor, Rows)
+    return max(1, min(32, 2**15 // follower.anchor.column.extent.hint))
+
+
+def most_splits(kernel: Kernel, anchor: Contract) -> int:
+    """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
+    is_linear = anchor.b_is_weights and len(anchor.over) == 1
+    if kernel.follower and is_linear:
+        return most_splits_in_rows(kernel.follower)
+    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
+    return 1 if kernel.share < 1 or (is_linear and widens) else _MOST_SPLITS
+
+
+def sizes_of(kernel: Kernel, target: GpuTarget) -> Sizes:
+    anchor = kernel.anchor
+    assert isinstance(anchor, Contract)
+    batch, rows, cols = (extent(axes).hint for axes in (anchor.batch, anchor.rows, anchor.cols))
+    return Sizes(batch, rows, cols, max(1, round(target.compute_units * kernel.share)))  # siblings share the device
+
+
+def ranked(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Tiling]:
+    """The best first, each with another size of tile."""
+    assert isinstance(kernel.anchor, Contract)
+    sizes, most = sizes_of(kernel, target), most_splits(kernel, kernel.anchor)
+    best: dict[tuple[int, int], tuple[float, int, Tiling]] = {}
+    for tiling in candidates(kernel, target, choice):
+        for splits, costs in options(tiling, target, sizes, choice.split_k, most).items():
+            clocks = sum(map(operator.mul, costs, CLOCKS))
+            if tiling.tile not in best or clocks < best[tiling.tile][0]:
+                best[tiling.tile] = clocks, splits, tiling
+    found = sorted(best.values(), key=operator.itemgetter(0))[:_ALTERNATIVES]
+    return [_with_splits(tiling, splits) for _, splits, tiling in found]
+
+
+def _with_splits(tiling: Tiling, splits: int) -> Tiling:
+    if (steps := tiling.k_tile.steps.value) is not None:  # leave none empty
+        splits = math.ceil(steps / math.ceil(steps / splits))
+    return replace(tiling, splits=splits)
