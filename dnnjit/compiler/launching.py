@@ -32,29 +32,48 @@ class Batch(NamedTuple):
     launches: list[Launch]
 
 
-def batches(fused: Sequence[Fused], emit: Emit, target: backends.Target, choice: Choice) -> list[Batch]:
-    groups: list[list[Fused]] = []
+class Linked(NamedTuple):
+    """Kernels whose launches follow from one choice: siblings, or a product and the row kernel that may finish it."""
+
+    siblings: list[Fused]
+    follower: Fused | None = None
+
+    @property
+    def groups(self) -> list[list[Fused]]:
+        return [self.siblings, [self.follower]] if self.follower else [self.siblings]
+
+
+def linked(fused: Sequence[Fused], target: backends.Target) -> list[Linked]:
+    found: list[Linked] = []
     for work in fused:
-        groups += [[]] if not work.is_sibling else []
-        groups[-1].append(work)
-    made: list[Batch] = []
-    merged: list[Launch] = []  # in each case, the launch of a row kernel that may also finish the product before it
-    for group, later in itertools.zip_longest(groups, groups[1:]):
-        kernels = [work.kernel for work in group]
-        if merged:
-            launches, merged = merged, []
-        elif len(group) > 1:
-            launches = list(_shared(_each_emitted(kernels, emit), target, choice))
-        elif later and not isinstance(target, CpuTarget) and _may_finish(later[0].kernel, kernels[0]):
-            launches = emit(replace(kernels[0], follower=later[0].kernel))
-            lasts = {launch.case: launch for launch in launches}
-            if sum(launch.purpose is Purpose.MAIN for launch in launches) > len(lasts):
-                merged = list(lasts.values())
-                launches = [launch for launch in launches if launch is not lasts[launch.case]]
+        is_after_one = found and len(found[-1].siblings) == 1 and not found[-1].follower
+        if work.is_sibling:
+            found[-1].siblings.append(work)
+        elif (
+            is_after_one
+            and not isinstance(target, CpuTarget)
+            and _may_finish(work.kernel, found[-1].siblings[0].kernel)
+        ):
+            found[-1] = found[-1]._replace(follower=work)
         else:
-            launches = emit(kernels[0])
-        made.append(Batch(group, launches))
-    return made
+            found.append(Linked([work]))
+    return found
+
+
+def batches(work: Linked, emit: Emit, target: backends.Target, choice: Choice) -> list[Batch]:
+    """One for each of its groups."""
+    kernels, follower = [each.kernel for each in work.siblings], work.follower
+    if len(kernels) > 1:
+        return [Batch(work.siblings, list(_shared(_each_emitted(kernels, emit), target, choice)))]
+    if not follower:
+        return [Batch(work.siblings, emit(kernels[0]))]
+    launches = emit(replace(kernels[0], follower=follower.kernel))
+    lasts = {launch.case: launch for launch in launches}
+    if sum(launch.purpose is Purpose.MAIN for launch in launches) == len(lasts):
+        return [Batch(work.siblings, launches), Batch([follower], emit(follower.kernel))]
+    # The last launch of each case is the follower's, and may finish the product too.
+    own = [launch for launch in launches if launch is not lasts[launch.case]]
+    return [Batch(work.siblings, own), Batch([follower], list(lasts.values()))]
 
 
 def _may_finish(kernel: Kernel, product: Kernel) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dnnjit import backends
 from dnnjit._spec import Role
@@ -11,21 +14,85 @@ from dnnjit.backends import launch
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.compiler.families import Family, Variant
-from dnnjit.compiler.launching import batches
+from dnnjit.compiler.fusion import Fused
+from dnnjit.compiler.launching import Batch, Linked, batches, linked
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.compiler.naming import named
 from dnnjit.compiler.recipe import Argument, FusedNodes, Recipe, Step, formula
-from dnnjit.compiler.repeats import Emitter
+from dnnjit.compiler.repeats import Emitter, likeness
 from dnnjit.compiler.work import work_of
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Kernel, Map, Reduce, Reduction, Rows
+from dnnjit.ir.anchors import Attend, Contract, Kernel, Map, Reduce, Reduction, Rows
 from dnnjit.ir.index import lookups
 from dnnjit.ir.value import Supplied, Value
 
 
+class Unit(NamedTuple):
+    """What tuning times and chooses for as one."""
+
+    key: str  # the same for the same kernels in any graph
+    groups: frozenset[int]  # its steps are those of these groups, in every recipe of the graph
+    has_choices: bool
+
+
 def make_recipe(family: Family, variant: Variant, target: backends.Target, choice: Choice) -> Recipe:
-    fused = fused_kernels(family.spec, family.values(variant), is_gpu=not isinstance(target, CpuTarget))
-    emit = Emitter(target, replace(choice, is_wide=variant.is_wide))
+    return Planner(family, variant, target, choice.weights_vary).recipe(choice)
+
+
+def _group(siblings: Sequence[Fused]) -> tuple[tuple[int, ...], str]:
+    return tuple(sorted({node for each in siblings for node in each.nodes})), siblings[0].reason
+
+
+class Planner:
+    """Fuses once, for any number of recipes."""
+
+    def __init__(self, family: Family, variant: Variant, target: backends.Target, weights_vary: bool) -> None:
+        self._family, self._target, self._given = family, target, (variant.is_wide, weights_vary)
+        self._fused = fused_kernels(family.spec, family.values(variant), is_gpu=not isinstance(target, CpuTarget))
+        self._linked = linked(self._fused, target)
+        self._emitters: dict[Choice, Emitter] = {}
+
+    @functools.cached_property
+    def _units(self) -> list[Unit]:
+        """Of each linked set. Those that compute the same nodes, as the phases of a data gradient do, share theirs."""
+        groups = dict.fromkeys(_group(siblings) for work in self._linked for siblings in work.groups)
+        numbers, owners, firsts = {group: at for at, group in enumerate(groups)}, dict[int, int](), []
+        kernels: defaultdict[int, list[Kernel]] = defaultdict(list)
+        for at, work in enumerate(self._linked):
+            own = [numbers[_group(siblings)] for siblings in work.groups]
+            firsts.append(owners.get(own[0], at))
+            owners |= {number: firsts[-1] for number in own if number not in owners}
+            kernels[firsts[-1]] += [each.kernel for siblings in work.groups for each in siblings]
+        owned: defaultdict[int, set[int]] = defaultdict(set)
+        for number, first in owners.items():
+            owned[first].add(number)
+        units = {
+            first: Unit(
+                likeness(own, self._given),
+                frozenset(owned[first]),
+                any(isinstance(kernel.anchor, Contract | Attend) for kernel in own),
+            )
+            for first, own in kernels.items()
+        }
+        return [units[first] for first in firsts]
+
+    @property
+    def units(self) -> list[Unit]:
+        return list(dict.fromkeys(self._units))
+
+    def _batches(self, work: Linked, choice: Choice) -> list[Batch]:
+        choice = replace(choice, is_wide=self._given[0], weights_vary=self._given[1])
+        emit = self._emitters.setdefault(choice, Emitter(self._target, choice))
+        return batches(work, emit, self._target, choice)
+
+    def recipe(self, choice: Choice, by_key: Mapping[str, Choice] | None = None) -> Recipe:
+        """`choice` serves the units that `by_key` leaves out."""
+        choices = [by_key.get(unit.key, choice) for unit in self._units] if by_key else [choice] * len(self._linked)
+        made = [batch for work, own in zip(self._linked, choices) for batch in self._batches(work, own)]
+        return _written(self._family, self._fused, made)
+
+
+def _written(family: Family, fused: Sequence[Fused], emitted_batches: Sequence[Batch]) -> Recipe:
     sources: dict[str, int] = {}
     temporaries: dict[Value, int] = {}
     groups: dict[tuple[tuple[int, ...], str], int] = {}
@@ -46,10 +113,10 @@ def make_recipe(family: Family, variant: Variant, target: backends.Target, choic
 
     steps, alternatives = [], 1
     last_work = {node: work for work in fused for node in work.nodes}
-    for siblings, launches in batches(fused, emit, target, choice):
-        work, nodes = siblings[0], tuple(sorted({node for each in siblings for node in each.nodes}))
+    for siblings, launches in emitted_batches:
+        work = siblings[0]
         is_first_pass = isinstance(work.kernel.anchor, Reduce) and last_work[work.nodes[-1]] is not work
-        group = groups.setdefault((nodes, work.reason), len(groups))
+        group = groups.setdefault(_group(siblings), len(groups))
         for emitted, amount in zip(launches, work_of([each.kernel for each in siblings], launches)):
             made = named(emitted, family.spec, [each.nodes for each in siblings], is_first_pass)
             alternatives = max(alternatives, made.alternatives)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from dnnjit import backends
+from dnnjit._spec import Role
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.launch import Argument, Launch, Number
 from dnnjit.ir import rows, scalar
 from dnnjit.ir.anchors import Kernel
 from dnnjit.ir.combiners import Combiner
-from dnnjit.ir.index import Division, Index, Lookup, Var
+from dnnjit.ir.index import Division, Index, Lookup, Size, Var
 from dnnjit.ir.value import Supplied, Value
 
 _DERIVED = ("key", "vars", "lo", "hi")  # a lookup's attributes that follow from its others
@@ -21,7 +23,7 @@ _DERIVED = ("key", "vars", "lo", "hi")  # a lookup's attributes that follow from
 class _Structure:
     """Equal for kernels that differ only in which values and variables they have."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel | tuple[Kernel, ...]) -> None:
         self.values: list[Value] = []
         self._parts: list[Hashable] = []
         self._places: dict[object, int] = {}
@@ -63,6 +65,32 @@ class _Structure:
             described = self._fields(given)
         self._places[given] = len(self._parts)
         self._parts.append(described)
+
+
+class _Likeness(_Structure):
+    """Also blind to names, to tensors' roles and to their shapes, which tell only of the graph around a kernel."""
+
+    def _of(self, given: Any) -> Hashable:
+        if isinstance(given, Index):
+            return given.const, *[(self._of(atoms), factor) for atoms, factor in given.terms.items()]
+        if isinstance(given, Var):
+            return self._numbered(given, given.extent)
+        if isinstance(given, Size):
+            return self._numbered(given, given.hint)
+        if isinstance(given, Value):
+            return self._numbered(given, given.dtype, given.span, given.alignment, given.role is Role.BY_VALUE)
+        return super()._of(given)
+
+    def _numbered(self, given: object, *facts: object) -> Hashable:
+        if given not in self._places:
+            self._parts.append(self._of((type(given).__name__, *facts)))
+            self._places[given] = len(self._parts) - 1
+        return "part", self._places[given]
+
+
+def likeness(kernels: Sequence[Kernel], *circumstances: object) -> str:
+    """A digest that is the same for the same work in every graph and process."""
+    return hashlib.sha256(repr((_Likeness(tuple(kernels)).key, circumstances)).encode()).hexdigest()[:24]
 
 
 class Emitter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from dnnjit.runtime.plan import Plan
 
 # The fastest, and the plainest arithmetic.
 ENGINES = (Choice(), Choice(avoid=frozenset(NumericalNote.__members__), has_exact_functions=True))
+TUNED, PARTLY_TUNED = "tuned", "partly_tuned"
 MAX_SPLIT = 256
 _LISTED_TILES = 6
 _LISTED_SPLITS = (1, 4, 16)
@@ -34,15 +36,16 @@ class Candidate:
     engine: int
     tile: int = 0
     split_k: int = 0
-    is_tuned: bool = False
+    title: str = ""  # of a plan from tuning, whose kernels each have their own knobs
     plan: Plan | None = None
+    choice: Choice | None = None  # that the plan was made by, if it has no title
     executor: Executor | None = None
 
     @property
     def name(self) -> str:
         knobs = {"tile": self.tile, "split_k": self.split_k}
         named = "".join(f"_{name}={value}" for name, value in knobs.items() if value)
-        return "tuned" if self.is_tuned else f"eng{self.engine}{named}"
+        return self.title or f"eng{self.engine}{named}"
 
 
 def within(given: Any, least: int, most: int, what: str) -> int:
@@ -68,18 +71,33 @@ class Candidates:
         self._provider, self._filters = provider, filters
         self._listed: list[Candidate] = []
         self._unlisted: Iterator[Candidate] = iter(())
+        self._added: list[Candidate] = []
+        self._is_suggested = False  # by the usual heuristic
 
     def __bool__(self) -> bool:
         return bool(self._listed)
 
     def suggest(self, is_fallback: bool) -> None:
+        self._added, self._is_suggested = [], not is_fallback
         if is_fallback:
             self._listed, self._unlisted = [Candidate(1)], iter([Candidate(1, split_k=1)])
             return
-        tuned = self._provider.tuned_plan()
-        is_usable = tuned is not None and not tuned.recipe.notes & self._filters.notes
-        self._listed = [Candidate(0, is_tuned=True, plan=tuned) if is_usable else Candidate(0)]
-        self._unlisted = self._alternatives()
+        self._listed, self._unlisted = [Candidate(0)], self._alternatives()
+        if (tuned := self._provider.tuned_plan()) and not tuned[0].recipe.notes & self._filters.notes:
+            self._listed = [Candidate(0, title=TUNED if tuned[1] else PARTLY_TUNED, plan=tuned[0])]
+
+    @property
+    def are_usual(self) -> bool:
+        """Whether what wins among them would win for any other caller."""
+        return self._is_suggested and not self._added and self._filters == Filters()
+
+    def untuned(self) -> Candidates:
+        """As they would be if nothing had been tuned."""
+        if not any(candidate.title for candidate in self._listed):
+            return self
+        others = Candidates(self._provider, self._filters)
+        others._listed, others._unlisted = [Candidate(0)], itertools.chain(others._alternatives(), self._added)
+        return others
 
     def _alternatives(self) -> Iterator[Candidate]:
         yield from (Candidate(0, tile) for tile in range(min(self.knobs(0)[0].max_value + 1, _LISTED_TILES)))
@@ -110,13 +128,14 @@ class Candidates:
         for key, value in settings.items():
             knob = knobs[choice(KnobType, key)]
             values[knob.type] = within(value, knob.min_value, knob.max_value, f"the knob {knob.type.name}")
-        self._listed = [*self, Candidate(engine, values[KnobType.TILE], values[KnobType.SPLIT_K])]
+        self._added.append(Candidate(engine, values[KnobType.TILE], values[KnobType.SPLIT_K]))
+        self._listed = [*self, self._added[-1]]
 
     def refilter(self, filters: Filters) -> None:
         self._filters = filters
         for candidate in self._listed:
             if candidate.plan and candidate.plan.recipe.notes & filters.notes:
-                candidate.plan, candidate.executor, candidate.is_tuned = None, None, False
+                candidate.plan, candidate.executor, candidate.title = None, None, ""
 
     def forget_names(self) -> None:
         for candidate in self._listed:
@@ -127,8 +146,8 @@ class Candidates:
             wanted = replace(ENGINES[candidate.engine], tile=candidate.tile, split_k=candidate.split_k)
             plan = self._provider.plan(wanted)
             if plan.recipe.notes & self._filters.notes:  # otherwise the usual plan, which may be cached, will do
-                plan = self._provider.plan(replace(wanted, avoid=wanted.avoid | self._filters.notes))
-            candidate.plan = plan
+                plan = self._provider.plan(wanted := replace(wanted, avoid=wanted.avoid | self._filters.notes))
+            candidate.plan, candidate.choice = plan, wanted
         return candidate.plan
 
     def objection(self, candidate: Candidate) -> str:

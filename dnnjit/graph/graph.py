@@ -57,9 +57,9 @@ class Graph(Lifecycle):
         return kernels_of(plan, names, uids, [node.name for node in self._nodes])
 
     def autotune(self) -> list[Timing]:
-        """Verify and time the listed plans on data of their own, select the fastest, and remember it for this device.
+        """Verify and time the listed plans on data of their own, and remember each kernel's fastest schedule.
 
-        Gives the timings, the fastest first.
+        Gives the timings, the selected plan first. A kernel that any graph has tuned here keeps its winner.
         """
         from dnnjit.graph.tuning import autotune
 

@@ -234,7 +234,7 @@ def test_reduce_overhead_needs_no_gpu():
 
 def test_max_autotune_times_plans_once_and_updates_buffers_once(monkeypatch, tmp_path):
     timed, time = [], tuning._time
-    monkeypatch.setattr(tuning, "_time", lambda handle, runs, pack: timed.append(len(runs)) or time(handle, runs, pack))
+    monkeypatch.setattr(tuning, "_time", lambda runs, *rest: timed.append(len(runs)) or time(runs, *rest))
     monkeypatch.setattr(tuning, "MAX_CANDIDATES", 2)
     monkeypatch.setenv("DNNJIT_CACHE_DIR", str(tmp_path))
     model, x = nn.Sequential(nn.Linear(64, 64, bias=False), nn.BatchNorm1d(64)), torch.randn(48, 64)
