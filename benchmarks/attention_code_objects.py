@@ -1,6 +1,8 @@
 """What hiprtc makes of attention, read from the code objects. Needs no GPU, and times nothing.
 
 python -m benchmarks.attention_code_objects [--arch gfx942] [--each]
+
+gfx950 needs ROCm 7's compiler, and so is left out unless it is asked for.
 """
 
 import argparse
@@ -15,7 +17,7 @@ ARCHITECTURES = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 HEAD_SIZES = (64, 128)
 PASSES = ("forward", "dQ", "dK and dV")
 # In the forward loop at head size 128: other vector ALU instructions for every 8,192 multiply-adds.
-ALU_LIMITS = {"gfx942": 3.5, "gfx1100": 13.6, "gfx1201": 12.2}
+ALU_LIMITS = {"gfx942": 3.5, "gfx950": 3.2, "gfx1100": 13.6, "gfx1201": 12.2}
 COLUMNS = ("Registers", "Spills", "Waves a SIMD", "ALU")
 
 
@@ -63,6 +65,12 @@ def passes(g):
 def faults(architecture, size, name, code):
     """The ways in which a kernel misses its targets."""
     checks = {"no matrix instruction": not code.hot.matrix_instructions, "spills": code.spills or code.scratch_bytes}
+    if architecture == "gfx950":
+        checks |= {
+            "a matrix instruction at half the rate": "16x16x16" in code.disassembly,
+            "keys or values pass through registers": code.hot.lds_writes
+            or "ds_read_b64_tr_b16" not in code.disassembly,
+        }
     if (name, size) == ("forward", 128) and (limit := ALU_LIMITS.get(architecture)):
         checks |= {f"ALU above {limit}": code.hot.alu_per_8192 > limit, "room for one wave": code.waves_per_simd < 2}
     return [fault for fault, is_found in checks.items() if is_found]
@@ -74,13 +82,13 @@ def _row(labels, codes):
     return f"| {' | '.join(map(str, [*labels, *spans]))} |"
 
 
-def report(architectures=ARCHITECTURES, dtype="bfloat16", each=False):
+def report(architectures=ARCHITECTURES, dtype="bfloat16", each=False, sizes=HEAD_SIZES, shapes=SHAPES):
     """Prints a table, with a line for all the shapes of each pass, and gives what misses its targets."""
     labels = ["Target", "Head size", "Pass", *["Shape", "Schedule"] * each, *COLUMNS]
     print(f"| {' | '.join(labels)} |\n{'|---' * len(labels)}|")
     missed = []
-    for architecture, size in itertools.product(architectures, HEAD_SIZES):
-        found = {shape: passes(built(architecture, size, shape, dtype)) for shape in SHAPES}
+    for architecture, size in itertools.product(architectures, sizes):
+        found = {shape: passes(built(architecture, size, shape, dtype)) for shape in shapes}
         for name in PASSES:
             for shape, kernels in found.items():
                 schedule, code = kernels[name]
@@ -99,8 +107,10 @@ def main():
     parser.add_argument("--arch", action="append")
     parser.add_argument("--dtype", default="bfloat16", choices=("float16", "bfloat16"))
     parser.add_argument("--each", action="store_true", help="a row for each kernel, not for each set of shapes")
+    parser.add_argument("--quick", action="store_true", help="one shape, at head size 128")
     options = parser.parse_args()
-    sys.exit("\n".join(report(options.arch or ARCHITECTURES, options.dtype, options.each)) or 0)
+    problems = ((128,), SHAPES[4:5]) if options.quick else (HEAD_SIZES, SHAPES)
+    sys.exit("\n".join(report(options.arch or ARCHITECTURES, options.dtype, options.each, *problems)) or 0)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from dnnjit.ir.masks import Mask, without_scale
 _SLACK = 8
 _TEMPLATE_NAMES = """begins count ends factor greatest has_risen highest is_whole kept key_begin key_end lds next
     probe rescale row_fragments scores share shared shares shift step_of stretch taken totals weight_fragments weights
-    packets splits whole whole_end whole_first"""
+    packets splits held ring vacant whole whole_end whole_first"""
 
 
 def emit_attend(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
@@ -95,13 +95,16 @@ class _Writer:
         # A short loop is not worth a second copy.
         kinds = [False, True] if has_edges and places.step.extent.hi > 3 else [has_edges]
         may_hide_values = bool(mask.bounds or mask.rest)
-        lanes = schedule.instruction.lanes
+        lanes, target = schedule.instruction.lanes, source.target
+        has_two_waves = target.vendor == "amd" and target.family not in ("gcn", "cdna1") and not schedule.is_alone
         return source.launch(
             "attend",
             tiles.ceil_div(source.target.chiplets) * source.target.chiplets,
             schedule.threads,
             str(schedule),
             plan=schedule,
+            lds_bytes=schedule.lds_bytes,
+            bounds=f"{schedule.threads}, 2" if has_two_waves else str(schedule.threads),
             anchor=anchor,
             instruction=schedule.instruction,
             index=source.type_of(tiles * 2),

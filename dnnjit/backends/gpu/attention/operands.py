@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dnnjit.backends.gpu import access
+from dnnjit.backends.gpu.attention.direct import ELEMENT, DirectCopy, KeyTile
 from dnnjit.backends.gpu.attention.schedules import Home, Schedule, directions
 from dnnjit.backends.gpu.copies import Steps, TileCopy
 from dnnjit.backends.gpu.instructions import PACKET
@@ -78,6 +80,7 @@ class Operands:
         self._schedule, self._instruction, self._names = places.schedule, places.schedule.instruction, list[str]()
         self.resident: list[TileCopy] = []  # filled once
         self.held: list[str] = []  # the arrays of packets that `start` fills
+        self.direct: list[DirectCopy] = []  # those that fill a stage, the products' first
         self._directions = directions(places.anchor)
         self.products = [self._product(at) for at in range(len(places.anchor.depths))]
         self.sums = [self._sum(at) for at in range(len(places.anchor.values))]
@@ -110,6 +113,27 @@ class Operands:
             body.lines.append(f"const Packet packets[] = {{{', '.join(packets)}}};")
             body.lines.append(f"multiply_row({sums}[{body.index(fragment.index)}], packets, {other});")
 
+    def _key_tile(self, stem: str, operand: Expr, width: int, along: Callable[[Index], Binding]) -> KeyTile:
+        places, start = self._places, sum(copy.tile.nbytes for copy in self.direct)
+        tile = KeyTile(self._name(stem, operand), self._schedule.keys, width, self._schedule.threads, start)
+        copy = DirectCopy(tile, self._setup, places.thread, places.step, self._may_be_whole(operand))
+        operand = _padded(operand, [*places.outer, along(copy.position)], places.key(places.step, copy.key))
+        chunk = access.as_one_chunk(operand, (ELEMENT,))
+        assert chunk
+        copy.load(chunk)
+        self.direct.append(copy)
+        return tile
+
+    def _multiply_directly(self, scope: Scope, tile: KeyTile, k: Index, sums: str, other: str, is_sum: bool) -> None:
+        reader, lane = self._schedule.col_tile if is_sum else self._schedule.key_tile, self._places.lane
+        fragment = Var("fragment", reader.count)
+        read = tile.transposing_read if is_sum else functools.partial(tile.plain_read, reader)
+        with scope.unrolled(fragment) as body:
+            address = tile.address(body, self._setup, read(lane, ZERO, ZERO), read(ZERO, fragment.index, k))
+            packet = f"read_columns({address}, {tile.panel_bytes})" if is_sum else f"read_packet({address})"
+            body.lines.append(f"const Packet packets[] = {{{packet}}};")
+            body.lines.append(f"multiply_row({sums}[{body.index(fragment.index)}], packets, {other});")
+
     def _product(self, at: int) -> Multiplication:
         places, schedule, product = self._places, self._schedule, self._places.anchor.products[at]
         home, depth, body = schedule.homes[at], schedule.depth(at), Scope(self._source)
@@ -130,6 +154,12 @@ class Operands:
                 self._copy(tile, operand, row, (stretch,), (within,))
             )
             tile.read(body, self._setup, places.first_row, places.lane, k, other)
+        sums = self._source.global_name("products")
+        if schedule.is_direct:
+            width = slice_.extent.const * self._instruction.depth
+            keys = self._key_tile("keys", product.b, width, lambda position: tiled([product.depth], position, width))
+            self._multiply_directly(body, keys, k, sums, other, is_sum=False)
+            return Multiplication(sums, body, slice_.extent.const, copies)
         key = Var("tile_key", schedule.keys)
         tile = schedule.lds_tile(
             self._name("keys", product.b), schedule.keys, depth, schedule.key_tile, self._directions[1][at]
@@ -145,7 +175,7 @@ class Operands:
                 home is not Home.MEMORY and self._may_be_whole(product.b),
             )
         )
-        self._multiply(body, tile, k, sums := self._source.global_name("products"), other)
+        self._multiply(body, tile, k, sums, other)
         return Multiplication(sums, body, slice_.extent.const, copies, stretch.extent.const * (home is Home.MEMORY))
 
     def _in_registers(self, at: int, stem: str) -> str:
@@ -176,6 +206,17 @@ class Operands:
     def _sum(self, at: int) -> Multiplication:
         places, schedule, instruction = self._places, self._schedule, self._instruction
         value, step = places.anchor.values[at], Var("key_step", places.step.extent)
+        slice_ = self._source.variable("slice", schedule.keys // instruction.depth)
+        k, name, body = slice_.index * instruction.depth, self._source.global_name("sums"), Scope(self._source)
+        if schedule.is_direct:
+            shared = schedule.product_with(value)
+            values = (
+                self._key_tile("values", value, schedule.width, places.col)
+                if shared is None
+                else self.direct[shared].tile
+            )
+            self._multiply_directly(body, values, k, name, "weight_fragments", is_sum=True)
+            return Multiplication(name, body, slice_.extent.const, [])
         depth: Axes = (Var("within", schedule.keys),)
         key = depth[0].index
         if instruction.kind == "mma":  # in the order of a lane's scores
@@ -186,14 +227,11 @@ class Operands:
                 Var("pair", 2),
             )
             key = flat([whole, group, half, pair])
-        col = Var("tile_col", access.round_up_to_power(schedule.cols))
+        col = Var("tile_col", schedule.width)
         tile = schedule.lds_tile(
             self._name("values", value), col.extent.const, schedule.keys, schedule.col_tile, self._directions[2][at]
         )
         operand = _padded(value, [*places.outer, places.col(col.index)], places.key(step, key))
-        copy, body = self._copy(tile, operand, col, (step,), depth, self._may_be_whole(value)), Scope(self._source)
-        slice_ = self._source.variable("slice", schedule.keys // instruction.depth)
-        self._multiply(
-            body, tile, slice_.index * instruction.depth, name := self._source.global_name("sums"), "weight_fragments"
-        )
+        copy = self._copy(tile, operand, col, (step,), depth, self._may_be_whole(value))
+        self._multiply(body, tile, k, name, "weight_fragments")
         return Multiplication(name, body, slice_.extent.const, [copy])

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access, k_tiles
+from dnnjit.backends.gpu.attention.direct import can_copy
 from dnnjit.backends.gpu.instructions import PACKET, Instruction, instruction_for
 from dnnjit.backends.gpu.k_tiles import Direction
 from dnnjit.backends.gpu.targets import GpuTarget
@@ -33,7 +34,7 @@ _STREAMED_BYTES = 128  # of a row, at a time
 _MOST_REGISTERS = 246  # of 256, since the estimate may be short by a few
 _SPARE_REGISTERS = 44  # for addresses, and for operands on their way from LDS
 # Rough figures in clocks, which only rank schedules.
-_LDS_BYTES, _LOAD_BYTES, _BARRIERS, _LATENCY, _LAUNCH, _SIMDS = 128, 48, 150, 600, 4000, 4
+_LOAD_BYTES, _BARRIERS, _LATENCY, _LAUNCH, _SIMDS = 48, 150, 600, 4000, 4
 
 
 class Home(enum.Enum):
@@ -54,6 +55,7 @@ class Schedule:
     keys: int  # in a step
     cols: int  # in a block. If that is not all, other blocks compute the same weights again
     homes: tuple[Home, ...]
+    is_direct: bool = False  # keys and values take the way of direct.py, through two stages of LDS
     splits: Index = ONE  # of the keys, among blocks
 
     @property
@@ -77,9 +79,9 @@ class Schedule:
     @property
     def col_tile(self) -> RegisterTile:
         count, widest = self.cols // self.instruction.m, PACKET // self.instruction.operand.itemsize
-        return RegisterTile(
-            self.instruction, True, count, math.gcd(count, max(1, widest // self.instruction.lanes.elements))
-        )
+        # Interleaved, a transposing read would use half of each bank.
+        interleaved = 1 if self.is_direct else math.gcd(count, max(1, widest // self.instruction.lanes.elements))
+        return RegisterTile(self.instruction, True, count, interleaved)
 
     @property
     def row_blocks(self) -> Index:
@@ -114,19 +116,32 @@ class Schedule:
         return LdsTile(name, rows, depth, self.threads, patch, bool(direction.contiguous), reader, self.target)
 
     @property
-    def _copied(self) -> list[tuple[int, Expr]]:
+    def width(self) -> int:
+        """Of the values' tiles in LDS."""
+        depth = self.instruction.depth
+        return -(-self.cols // depth) * depth if self.is_direct else access.round_up_to_power(self.cols)
+
+    def product_with(self, value: Expr) -> int | None:
+        """The product whose tile of keys serves these values too, as it can in the backward pass."""
+        return _product_with(self.anchor, value) if self.is_direct and self.col_blocks == 1 else None
+
+    @property
+    def copied(self) -> list[tuple[int, Expr]]:
         """The elements of each tile that a step copies, with its operand."""
-        anchor, cols = self.anchor, access.round_up_to_power(self.cols)
-        tiles = [(cols * self.keys, value) for value in anchor.values]
+        anchor = self.anchor
+        tiles = [(self.width * self.keys, value) for value in anchor.values if self.product_with(value) is None]
         for at, product in enumerate(anchor.products):
-            tiles.append((self.keys * self.depth(at), product.b))
+            depth = self.slices(at) * self.instruction.depth if self.is_direct else self.depth(at)
+            tiles.append((self.keys * depth, product.b))
             tiles += [(self.rows * self.depth(at), product.a)] * (self.homes[at] is Home.MEMORY)
         return tiles
 
     @functools.cached_property
     def lds_bytes(self) -> int:
         kept = sum(self.rows * self.depth(at) for at, home in enumerate(self.homes) if home is Home.LDS)
-        return (kept + sum(count for count, _ in self._copied)) * self.instruction.operand.itemsize
+        return (
+            kept + sum(count for count, _ in self.copied) * (1 + self.is_direct)
+        ) * self.instruction.operand.itemsize
 
     @functools.cached_property
     def registers(self) -> float:
@@ -134,7 +149,8 @@ class Schedule:
         anchor, lanes = self.anchor, self.instruction.lanes
         lines, packet = self.row_tile.rows / self.target.wave, 4 * lanes.reads
         kept = sum(self.slices(at) for at, home in enumerate(self.homes) if home is Home.REGISTERS)
-        fetched = sum(count * _bytes_loaded(operand) for count, operand in self._copied) / self.threads / 4
+        fetched = sum(count * _bytes_loaded(operand) for count, operand in self.copied) / self.threads / 4
+        fetched *= not self.is_direct
         scores = self.keys * lines * (len(self.homes) + len(anchor.weights) / 2)
         by_key = self.keys * lines * _words_by_key(anchor, self.fragments * lanes.columns)
         read = 24 if self.instruction.kind == "fma" else 16 * (lanes.reads - 1)
@@ -148,9 +164,10 @@ class Schedule:
         streamed = sum(own for own, home in zip(depths, self.homes) if home is Home.MEMORY)
         reread = sum(own for own, home in zip(depths, self.homes) if home is not Home.REGISTERS)
         read = self.waves * (self.keys * depth + self.row_tile.rows * reread) * (1 + instruction.lanes.is_duplicated)
-        copied = self.keys * depth + self.rows * streamed
+        copied = sum(count for count, _ in self.copied) if self.is_direct else self.keys * depth + self.rows * streamed
         work = self.rows * self.keys * (depth / instruction.rate + 1 / 8)
-        step = work + _BARRIERS + (read / _LDS_BYTES + copied / _LOAD_BYTES) * itemsize
+        step = work + (read / self.target.bank_bytes + copied / _LOAD_BYTES) * itemsize
+        step += _BARRIERS / (1 + self.is_direct)
         step *= 1.5 if self.is_alone else 1  # no other wave multiplies while this one works out its weights
         waiting = _LATENCY * (1 + streamed * itemsize / _STREAMED_BYTES)
         alone = step + work * (max(1, _SIMDS / self.waves) - 1) + waiting
@@ -177,8 +194,18 @@ class Schedule:
         homes = "".join(
             f", rows in {home.name.lower()}" for home in dict.fromkeys(self.homes) if home is not Home.REGISTERS
         )
+        direct = ", direct loads" * self.is_direct
         split = f", split keys {self.splits.value or 'to fill the device'}" if self.splits != 1 else ""
-        return f"attention {self.rows} rows by {self.keys} keys{cols}, {self.instruction.name}{homes}{split}"
+        return f"attention {self.rows} rows by {self.keys} keys{cols}, {self.instruction.name}{homes}{direct}{split}"
+
+
+@functools.lru_cache(64)
+def _product_with(anchor: Attend, value: Expr) -> int | None:
+    for at, product in enumerate(anchor.products):
+        (renamed,) = scalar.substitute([value], {anchor.col: product.depth.index})
+        if product.depth.extent == anchor.col.extent and renamed is product.b:
+            return at
+    return None
 
 
 @functools.lru_cache(64)
@@ -212,7 +239,10 @@ def directions(anchor: Attend) -> tuple[list[Direction], list[Direction], list[D
     )
 
 
-def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> Iterator[Schedule]:
+def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction, is_wide: bool) -> Iterator[Schedule]:
+    by_key = [*((each.b, each.depth) for each in anchor.products), *((value, anchor.col) for value in anchor.values)]
+    may_be_direct = target.family == "cdna4" and target.has_buffer_builtins and instruction.kind == "mfma"
+    may_be_direct = may_be_direct and all(can_copy(x, anchor.over[-1], along, is_wide) for x, along in by_key)
     rows, keys, size = extent(anchor.rows).hi, anchor.over[-1].extent.hi, anchor.col.extent.const
     whole = -(-size // instruction.m) * instruction.m
     widths = [whole, *(width for width in (256, 128, 64, 32, 16) if width < whole)]
@@ -226,7 +256,14 @@ def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction) -> 
         for cols, homes in itertools.product(
             widths, itertools.combinations_with_replacement(allowed, len(anchor.depths))
         ):
-            yield Schedule(anchor, target, instruction, waves, fragments, step, cols, homes)
+            plain = Schedule(anchor, target, instruction, waves, fragments, step, cols, homes)
+            if may_be_direct and Home.MEMORY not in homes:
+                direct = replace(plain, is_direct=True)
+                if all(
+                    count * instruction.operand.itemsize % (PACKET * plain.threads) == 0 for count, _ in direct.copied
+                ):
+                    yield direct
+            yield plain
 
 
 def fitting_schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list[Schedule]:
@@ -235,7 +272,9 @@ def fitting_schedules(anchor: Attend, target: GpuTarget, choice: Choice) -> list
     count = 1 + anchor.is_softmax + len(anchor.weights)
     sides = (scalar.cast(side, instruction.operand) for side in anchor.operands[count:])
     anchor = replace(anchor, operands=(*anchor.operands[:count], *sides))
-    return [each for each in _candidates(anchor, target, instruction) if each.lds_bytes <= target.lds_bytes]
+    return [
+        each for each in _candidates(anchor, target, instruction, choice.is_wide) if each.lds_bytes <= target.lds_bytes
+    ]
 
 
 def _splits(schedule: Schedule, asked: int) -> Index:
