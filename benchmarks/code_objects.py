@@ -76,13 +76,23 @@ def products(g):
     return [(k.schedule, code_objects.read(k.binary, k.name)) for k in g.kernels if k.schedule.startswith("tile")]
 
 
+def stalls(loop):
+    """The ways in which a main loop leaves a lone wave's matrix cores idle."""
+    checks = {
+        "a long run of matrix instructions": loop.longest_matrix_run > loop.matrix_instructions / 4,
+        "a wait for a load of the same step": loop.waits_for_own_loads,
+    }
+    return [name for name, is_found in checks.items() if is_found]
+
+
 def faults(case, code):
     """The ways in which a kernel misses its targets."""
     checks = {
         "no matrix instruction": not code.hot.matrix_instructions,
         "a main loop without loads": code.hot_is_loop and not code.hot.global_loads,
         "spills or scratch": code.spills or code.scratch_bytes,
-        "room for one wave only": code.waves_per_simd < 2,
+        # One wave can keep a SIMD busy only if its loop hides its own accesses.
+        "room for one wave only": code.waves_per_simd < 2 and bool(code.hot_is_loop and stalls(code.hot)),
     }
     limit = ALU_LIMITS.get((case.direction, case.layout))
     if limit and case.architecture == "gfx942" and case.layer.x[1] >= 64:

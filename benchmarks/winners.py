@@ -16,7 +16,7 @@ import numpy as np
 
 import dnnjit
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.gpu import ranking, tilings
+from dnnjit.backends.gpu.products import ranking, tilings
 from dnnjit.backends.gpu.targets import gpu_target
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
@@ -62,7 +62,7 @@ def shares(problems):
 def _options(problem):
     """The costs of every way to do it, sorted by tile; where each tile's start; and the winner's number among them."""
     kernel = kernel_of(problem)
-    sizes, most = ranking.sizes_of(kernel, TARGET), ranking.most_splits(kernel, kernel.anchor)
+    sizes, most = ranking.sizes_of(kernel), ranking.most_splits(kernel, kernel.anchor)
     ways = sorted(
         (tiling.tile, costs)
         for tiling in tilings.candidates(kernel, TARGET, Choice())
@@ -71,10 +71,14 @@ def _options(problem):
     tiles = [tile for tile, _ in ways]
     distinct = list(dict.fromkeys(tiles))
     if winner(problem)[:2] in distinct:
-        yield np.array([costs for _, costs in ways]), list(map(tiles.index, distinct)), distinct.index(winner(problem)[:2])
+        yield (
+            np.array([costs for _, costs in ways]),
+            list(map(tiles.index, distinct)),
+            distinct.index(winner(problem)[:2]),
+        )
 
 
-def fit(problems, tries=3000):
+def fit(problems, tries=1200):
     found, random = [each for problem in problems for each in _options(problem)], np.random.default_rng(0)
 
     def loss(change):

@@ -13,11 +13,14 @@ from dnnjit._errors import Error
 from dnnjit._files import check_replaceable, write_whole
 from dnnjit._spec import Role
 from dnnjit._text import printable
+from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.cli.console import Status, complain, counted, say, say_fields, say_json, size
 from dnnjit.cli.inputs import Inputs, Job
 from dnnjit.graph.explanation import explain
 from dnnjit.graph.kernels import Kernel
+from dnnjit.profiling.estimates import Estimate, estimate
 from dnnjit.runtime.devices.base import Device
+from dnnjit.runtime.plan import Plan
 from dnnjit.toolchain import code_objects
 from dnnjit.toolchain.code_objects import CodeObject
 from dnnjit.toolchain.disassembly import Counts
@@ -31,13 +34,19 @@ def _code_object(kernel: Kernel, device: Device) -> CodeObject | None:
     return None if is_host_code else code_objects.read(kernel.binary, kernel.name)
 
 
+def _estimates(plan: Plan, device: Device, codes: list[CodeObject | None]) -> list[Estimate | None]:
+    if not isinstance(device.target, GpuTarget):
+        return [None] * len(codes)
+    return [estimate(plan, step, device.target, code.hot if code else None) for step, code in zip(plan.steps, codes)]
+
+
 def _counts(counts: Counts | None) -> dict[str, Any] | None:
     if counts is None:
         return None
     return asdict(counts) | {"alu_per_8192": counts.alu_per_8192, "bytes_per_load": counts.bytes_per_load}
 
 
-def _kernel_facts(kernel: Kernel, code: CodeObject | None) -> dict[str, Any]:
+def _kernel_facts(kernel: Kernel, code: CodeObject | None, guess: Estimate | None) -> dict[str, Any]:
     resources = None
     if code:
         resources = {
@@ -45,7 +54,8 @@ def _kernel_facts(kernel: Kernel, code: CodeObject | None) -> dict[str, Any]:
         }
         resources |= {"whole": _counts(code.whole), "hot": _counts(code.hot)}
     facts = {key: getattr(kernel, key) for key in ("name", "nodes", "reason", "schedule", "grid", "block")}
-    return facts | {"purpose": kernel.purpose, "notes": sorted(kernel.notes), "code_object": resources}
+    facts |= {"purpose": kernel.purpose, "notes": sorted(kernel.notes), "code_object": resources}
+    return facts | {"estimate": guess and guess._asdict()}
 
 
 def _describe_counts(counts: Counts) -> str:
@@ -66,8 +76,11 @@ def _describe_counts(counts: Counts) -> str:
     )
 
 
-def _kernel_fields(kernel: Kernel, code: CodeObject | None) -> Iterator[tuple[str, object]]:
+def _kernel_fields(kernel: Kernel, code: CodeObject | None, guess: Estimate | None) -> Iterator[tuple[str, object]]:
     yield "launch", f"grid {'x'.join(map(str, kernel.grid))}, block {'x'.join(map(str, kernel.block))}"
+    if guess:
+        clocks = ", ".join(f"{name} {count:,}" for name, count in guess.clocks.items())
+        yield "bound by", f"{guess.bound} (an estimate: clocks for {clocks}; rounds {guess.fill:.0%} full)"
     if code is None:
         return
     registers = {"vector": code.vector_registers, "scalar": code.scalar_registers, "spilled": code.spills}
@@ -136,7 +149,8 @@ def inspect(inputs: Inputs, device: Device, as_json: bool, folder: Path | None) 
             complain(error, job.origin)
             continue
         about = {"name": job.name, "origin": job.origin, "key": graph.key(), "explanation": graph.explain()}
-        facts = list(map(_kernel_facts, kernels, codes))
+        guesses = _estimates(graph._plan(), device, codes)
+        facts = list(map(_kernel_facts, kernels, codes, guesses))
         reports.append(about | {"workspace_bytes": graph.get_workspace_size(), "kernels": facts})
         if folder:
             dumps.append(_dump(job, device, codes, folder))
@@ -147,9 +161,9 @@ def inspect(inputs: Inputs, device: Device, as_json: bool, folder: Path | None) 
                 *explain(printable(graph.get_name() or "graph"), graph._plan(), names).split("\n"),
             ):
                 say(line)
-            for kernel, code in zip(kernels, codes):
+            for kernel, code, guess in zip(kernels, codes, guesses):
                 say(f"  {kernel.name} ({kernel.purpose})")
-                say_fields(_kernel_fields(kernel, code), "    ")
+                say_fields(_kernel_fields(kernel, code, guess), "    ")
             say()
     header = {"version": VERSION, "device": device.name, "architecture": device.architecture}
     if as_json:

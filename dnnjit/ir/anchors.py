@@ -331,6 +331,7 @@ class Kernel:
     # In attention, sums of the first weight the other way: along the rows, for each point of `over`.
     statistics: Kernel | None = None
     share: float = 1  # of the work of a launch that it has in common with its siblings
+    widths: tuple[int, ...] = ()  # the typical columns of each of those, its own too, if they are products
     follower: Kernel | None = None  # a row kernel that a split product may emit in place of its finish kernel
 
     @property

@@ -34,7 +34,7 @@ class _Launch(NamedTuple):
     bytes: int
 
 
-def _amounts(plan: Plan, step: Step) -> tuple[int, int]:
+def amounts_of(plan: Plan, step: Step) -> tuple[int, int]:
     """A step's flops and bytes at the plan's sizes."""
     _, flops, touched = step.work or (None, 0, [])
     sizes = {}
@@ -89,7 +89,7 @@ class Report:
                         dtype = step.work[0] if step.work else "float32"
                         self._rows[key] = KernelRow(step.name, device.name, dtype, step.schedule)
                     if (plan, id(step)) not in amounts:
-                        amounts[plan, id(step)] = _amounts(plan, step)
+                        amounts[plan, id(step)] = amounts_of(plan, step)
                     row, (flops, nbytes) = self._rows[key], amounts[plan, id(step)]
                     row.calls += 1
                     row.seconds += end - start

@@ -131,6 +131,12 @@ def _pooling_gradient(g: Graph, given: _Given) -> _Results:
     return [g.resample_backward(dy, x, "maxpool", window=3, stride=2, padding=1)]
 
 
+def _long_product(g: Graph, given: _Given) -> _Results:
+    """With enough steps for the loops that load ahead."""
+    y = g.matmul(x := given([100, 1040]), given([1040, 72]).set_stride([1, 1040]))
+    return [y.set_data_type(DataType.INT32) if x.get_data_type() is _I8 else y]
+
+
 def _integer(g: Graph, given: _Given) -> _Results:
     return [g.conv_fprop(given([2, 64, 7, 7]), given([48, 64, 3, 3]), padding=1).set_data_type(DataType.INT32)]
 
@@ -267,6 +273,7 @@ _FAMILIES: dict[str, list[Sample]] = {
     "matrix-instructions": [
         *(Sample("matmul", _matmul([2, 70, 72], [1, 72, 88]), dtype) for dtype in (_F16, _BF16, _F32)),
         Sample("3x3", _integer, _I8),
+        *(Sample("long matmul", _long_product, dtype) for dtype in (_BF16, _I8)),
     ],
     "plain-products": [
         Sample("3x3", _CONVOLUTION, engine=1),

@@ -185,6 +185,8 @@ inline int __builtin_amdgcn_sbfe(int x, u32 offset, u32 width) {
   return width & 31 ? x >> (offset & 31) << (-width & 31) >> (-width & 31) : 0;
 }
 inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
+inline float quieted(float x) { volatile float one = 1; return x * one; }
+#define __builtin_canonicalizef quieted  // g++ lacks it, and clang++ lets no function have its name
 inline float __builtin_amdgcn_rsqf(float x) { return rsqrtf(x); }
 inline float __builtin_amdgcn_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float __builtin_amdgcn_logf(float x) { return log2f(x); }

@@ -1,8 +1,11 @@
 import ctypes
 import json
+import math
 
 import numpy as np
+import pytest
 
+import dnnjit
 from dnnjit.graph.verification import Trial
 from dnnjit.interop.miopen import problems
 from dnnjit.toolchain import code_objects
@@ -53,3 +56,21 @@ def test_a_dump_is_enough_to_launch_the_kernels_without_dnnjit(cli, tmp_path):
         for task in range(np.prod(launch["grid"])):
             function(slots.ctypes.data, task, aligned(scratch))
     assert trial.check().ok
+
+
+@needs_hiprtc
+@pytest.mark.parametrize(
+    ("sizes", "bound"),
+    [((4096, 4096, 4096), "matrix rate"), ((2, 4096, 8192), "memory"), ((64, 128, 64), "idle compute units")],
+)
+def test_what_bounds_a_kernel_is_shown_as_an_estimate(sizes, bound, cli, tmp_path):
+    rows, depth, width = sizes
+    g = dnnjit.Graph(io_data_type="bfloat16")
+    g.matmul(g.tensor([rows, depth]), g.tensor([depth, width], [1, depth])).set_output(True)
+    (path := tmp_path / "g.json").write_text(g.to_json())
+    (graph,) = cli("inspect --arch gfx942 --json", path).json()["graphs"]
+    estimate = graph["kernels"][0]["estimate"]
+    assert estimate["bound"] == bound
+    if bound == "matrix rate":
+        assert estimate["clocks"][bound] == math.ceil(rows * depth * width / 304 / 1024)
+    assert f"{bound} (an estimate" in cli("inspect --arch gfx942", path).out

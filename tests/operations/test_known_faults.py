@@ -111,7 +111,8 @@ def check_first_and_last_images(device, dtype, batch, make):
     large.build()
     assert_launches_fit(large)
     whole = max([16, *(math.prod(kernel.grid) for kernel in large.kernels if kernel.purpose == "prepare")])
-    with simulation(blocks=range(-4, 4), above=whole):
+    last_chiplets = range(-57, -4, 8)  # its last few blocks may have no tile
+    with simulation(blocks=[*last_chiplets, *range(-4, 4)], above=whole):
         large.execute(dict(zip(tensors, arrays)))
     ends, expected = arrays[2][[0, -1]], trial.expected[y]
     ran = ~np.isnan(ends) if device.startswith("sim") else np.ones(ends.shape, bool)

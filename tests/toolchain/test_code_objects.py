@@ -54,6 +54,8 @@ def test_a_main_loop_is_found_and_counted(architecture):
     assert code.hot_is_loop
     assert (hot.matrix_instructions, hot.multiply_adds, hot.barriers, hot.lds_writes) == (2, 8192, 2, 1)
     assert (hot.global_loads, hot.bytes_per_load, hot.global_stores) == ({16: 1}, 16, {})
+    assert (hot.longest_matrix_run, hot.waits_for_own_loads) in ((1, 1), (2, 1))
+    assert hot.lds_bytes_per_8192 == 4 * 2 * INSTRUCTIONS[architecture][1] * (64 if architecture == "gfx942" else 32)
     assert hot.alu_per_8192 == hot.alu < code.whole.alu
     assert code.whole.alu == code.disassembly.count("  v_") - 2
     assert code.disassembly.endswith("s_endpgm\n")

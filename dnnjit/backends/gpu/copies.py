@@ -54,6 +54,9 @@ class TileCopy:
         self._source.counters.update(self._axes)
         row, k = tile.corner(patch.index * tile.threads + thread.index)
         rows = Binding(rows.axes, rows.position + row + patch_row.index, rows.exact)
+        if steps.by_patch and tile.is_along_k and self._source.choice.is_wide and extent(rows.axes).value is None:
+            # With no descriptor, a mask is a branch. Rows past the end reach no result, so they start again from 0.
+            rows = Binding(rows.axes, rows.position % extent(rows.axes), exact=True)
         setup.title(rows, f"{tile.name}_row")
 
         def at(k: Index) -> tuple[Expr, list[Gather], Chunk | None]:

@@ -16,6 +16,7 @@ from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir.index import ZERO, Index
 
 PACKET = 16  # bytes
+_FMA_RATE = 96
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,11 @@ _BY_FAMILY = {
 }
 
 
+def rate_of(target: GpuTarget, schedule: str) -> int:
+    """The multiply-adds a clock in a compute unit, by the instruction that a launch's schedule names."""
+    return max((each.rate for each in _BY_FAMILY.get(target.family, ()) if each.name in schedule), default=_FMA_RATE)
+
+
 def instruction_for(target: GpuTarget, operand: DataType, accumulator: DataType, avoid: frozenset[str]) -> Instruction:
     """A matrix instruction if there is one that may be used, else plain multiply-adds in the accumulator's type."""
     if accumulator is (_F32 if operand.is_float else DataType.INT32):
@@ -205,4 +211,6 @@ def instruction_for(target: GpuTarget, operand: DataType, accumulator: DataType,
                 return instruction
     lanes, waves = _plain(target.wave), 256 // target.wave
     sums = 32 if target.family == "gcn" else 64  # There, each of two waves gets only 128 registers.
-    return Instruction("fma", "fma", accumulator, 16, 16, 1, lanes, 96, waves=waves, sums=sums, notes=frozenset())
+    return Instruction(
+        "fma", "fma", accumulator, 16, 16, 1, lanes, _FMA_RATE, waves=waves, sums=sums, notes=frozenset()
+    )

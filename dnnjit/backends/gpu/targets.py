@@ -40,6 +40,7 @@ def _amd(family: str, wave: int, flags: int, units: dict[str, int], **others: An
 
 _GFX9, _GFX10, _GFX11 = 0x00020000, 0x31014000, 0x31004000
 _MULTIPROCESSORS = {80: 108, 86: 84, 87: 16, 89: 142, 90: 132, 100: 148, 103: 148, 110: 20, 120: 170, 121: 48}
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # a block's. The others have 99 or more
 
 TARGETS = {
     target.name: target
@@ -55,8 +56,11 @@ TARGETS = {
         *_amd("rdna3", 32, _GFX11, {"1150": 8, "1151": 20, "1152": 4, "1153": 2}),
         *_amd("rdna4", 32, _GFX11, {"1200": 16, "1201": 32}),
         *_amd("gfx125", 32, 0, {"1250": 256}),  # Its buffer descriptors are not RDNA 4's.
-        GpuTarget("sm_75", "nvidia", 32, True, "sm_75", 72),
-        *(GpuTarget(f"sm_{n}", "nvidia", 32, True, "sm_80", count) for n, count in _MULTIPROCESSORS.items()),
+        GpuTarget("sm_75", "nvidia", 32, True, "sm_75", 72, lds_bytes=64 << 10),
+        *(
+            GpuTarget(f"sm_{n}", "nvidia", 32, True, "sm_80", count, lds_bytes=_SHARED_KIB.get(n, 99) << 10)
+            for n, count in _MULTIPROCESSORS.items()
+        ),
     )
 }
 
@@ -81,7 +85,8 @@ def _later_target(name: str) -> GpuTarget | None:
         if re.fullmatch(pattern, name):
             message = f"dnnjit does not know {name}, and treats it as it does {known}. `dnnjit selftest` checks a card"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return replace(TARGETS[known], name=name)
+            like = TARGETS[known]
+            return replace(like, name=name, lds_bytes=min(like.lds_bytes, 99 << 10))
     return None
 
 

@@ -150,7 +150,14 @@ class LdsTile:
         return self.swizzle.span <= self.row_bytes and all(self.swizzle(start) == start for start in starts)
 
     def packets(
-        self, scope: Scope, setup: Scope, first_row: Index, lane: Index, k: Index, fragment: Index, first_k: Index = ZERO
+        self,
+        scope: Scope,
+        setup: Scope,
+        first_row: Index,
+        lane: Index,
+        k: Index,
+        fragment: Index,
+        first_k: Index = ZERO,
     ) -> list[str]:
         """A lane's reads of one fragment, at `k` from the wave's first row and k. They need the address `lds`."""
         own = self.address(first_row, first_k) + self.reads(lane, ZERO)[0]

@@ -70,8 +70,9 @@ def _kind(kernel: Kernel, positions: dict[Hashable, Var]) -> Hashable:
 
 
 def _marked(group: list[Fused]) -> list[Fused]:
-    if len(group) > 1 and isinstance(group[0].kernel.anchor, Contract):
+    if len(group) > 1 and isinstance(first := group[0].kernel.anchor, Contract):
         sizes = [extent(work.kernel.anchor.axes).hint * len(work.kernel.anchor.results) for work in group]
         shares = (round(size / sum(sizes), 3) or 0.001 for size in sizes)
-        group = [replace(work, kernel=replace(work.kernel, share=share)) for work, share in zip(group, shares)]
+        widths = tuple(sorted(size // extent(first.batch + first.rows).hint for size in sizes))
+        group = [replace(x, kernel=replace(x.kernel, share=share, widths=widths)) for x, share in zip(group, shares)]
     return [replace(work, is_sibling=at > 0) for at, work in enumerate(group)]

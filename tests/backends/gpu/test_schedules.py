@@ -12,9 +12,9 @@ from benchmarks.layers import square
 from dnnjit.backends import emit
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.access import coalesce
+from dnnjit.backends.gpu.products.ranking import ranked
 from dnnjit.backends.gpu.swizzle import BANKS, Swizzle
 from dnnjit.backends.gpu.targets import gpu_target
-from dnnjit.backends.gpu.ranking import ranked
 from dnnjit.compiler.families import Family, Variant
 from dnnjit.compiler.lowering import fused_kernels
 from dnnjit.ir import scalar
@@ -92,7 +92,9 @@ def test_long_products_fill_the_device(batch, direction):
     target = gpu_target("gfx942")
     for layer in (replace(each, x=(batch, *each.x[1:])) for each in LAYERS if each.w[2] > 1 and each.x[1] >= 64):
         tiling = ranked(kernel_of(Case("gfx942", "last", direction, layer)), target, Choice())[0]
-        assert math.prod(count.const for count in tiling.counts) * tiling.splits >= target.compute_units / 3, layer
+        blocks = math.prod(count.const for count in tiling.counts) * tiling.splits
+        is_short = tiling.k_tile.steps.const <= 16  # it ends before a finish kernel could start
+        assert is_short or blocks >= target.compute_units / 3, layer
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -83,7 +83,7 @@ def test_every_family_has_no_numbered_name_and_no_idle_helper(family, architectu
 def test_the_docs_show_the_main_loop_that_is_generated():
     page = (Path(__file__).parents[3] / "docs" / "gpu.md").read_text()
     (excerpt,) = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
-    assert "take_step(step, false)" in excerpt
+    assert "while (++step < end - 1)" in excerpt
     assert textwrap.indent(excerpt, " " * 8) in convolution("last")
 
 

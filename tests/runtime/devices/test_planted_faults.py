@@ -33,7 +33,7 @@ def convolve(architecture, pattern, replacement):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "fault"),
     [
-        (r"__syncthreads\(\);", ";", "LDS race"),
+        (r"(__syncthreads|lds_barrier)\(\);", ";", "LDS race"),
         (r"(__global__.*?\) \{)", r"\1 a += 8;", "out of bounds: a read"),
         (r"(__global__.*?\) \{)", r"\1 output -= 8;", "(out of bounds|read-only memory): a write"),
     ],

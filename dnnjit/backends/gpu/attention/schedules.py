@@ -180,7 +180,7 @@ class Schedule:
     def resident(self) -> int:
         """The blocks that a compute unit has room for."""
         waves = _SIMDS * int((1536 if self.instruction.kind == "wmma" else 512) // self.registers)
-        lds_bytes = self.target.lds_bytes * (2 if self.target.wave == 32 else 1)
+        lds_bytes = self.target.lds_bytes * (2 if self.target.family.startswith("rdna") else 1)
         return max(1, min(lds_bytes // self.lds_bytes, waves // self.waves))
 
     @property
@@ -258,10 +258,8 @@ def _candidates(anchor: Attend, target: GpuTarget, instruction: Instruction, is_
         ):
             plain = Schedule(anchor, target, instruction, waves, fragments, step, cols, homes)
             if may_be_direct and Home.MEMORY not in homes:
-                direct = replace(plain, is_direct=True)
-                if all(
-                    count * instruction.operand.itemsize % (PACKET * plain.threads) == 0 for count, _ in direct.copied
-                ):
+                direct, at_once = replace(plain, is_direct=True), PACKET * plain.threads // instruction.operand.itemsize
+                if all(count % at_once == 0 for count, _ in direct.copied):
                     yield direct
             yield plain
 

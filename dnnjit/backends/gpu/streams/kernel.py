@@ -1,4 +1,4 @@
-"""A product's launches: by streaming if it has few rows, by tiles if it has many, and both if only run time tells."""
+"""A product's launches: streaming for few rows and tiles for many, or each of them if only run time tells."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import functools
 from dataclasses import replace
 
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.gpu import contract
+from dnnjit.backends.gpu.products.kernel import emit_contract
+from dnnjit.backends.gpu.products.ranking import most_splits_in_rows
 from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.streams.schedule import Stream, streams
 from dnnjit.backends.gpu.streams.writer import Writer
 from dnnjit.backends.gpu.sweeps.kernel import emit_finish
 from dnnjit.backends.gpu.targets import GpuTarget
-from dnnjit.backends.gpu.ranking import most_splits_in_rows
 from dnnjit.backends.launch import Argument, Launch, Pointer, Purpose
 from dnnjit.ir import rewrites
 from dnnjit.ir.anchors import Contract, Kernel, extent
-from dnnjit.ir.index import ONE, Index, Var
+from dnnjit.ir.index import ONE, ZERO, Index, Var
 from dnnjit.ir.value import Value
 
 _MOST_SPLITS = 64
@@ -24,22 +24,33 @@ _MOST_SPLITS = 64
 
 def emit_product(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     assert isinstance(kernel.anchor, Contract)
-    if not (ranked := streams(kernel, target, choice, _most_splits(kernel, kernel.anchor))):
-        return contract.emit_contract(kernel, target, choice)
-    rows, stream = extent(kernel.anchor.rows), ranked[min(choice.tile, len(ranked) - 1)]
-    if rows.hi <= stream.rows:  # the last rank is the best of the tiles, for tuning to try
+    ranked = streams(kernel, target, choice, _most_splits(kernel, kernel.anchor))
+    rows, stream = extent(kernel.anchor.rows), ranked[min(choice.tile, len(ranked) - 1)] if ranked else None
+    if stream and rows.hi <= stream.rows:  # the last rank is the best of the tiles, for tuning to try
         if choice.tile < len(ranked):
             launches = _emit(kernel, stream, target, choice)
         else:
-            launches = contract.emit_contract(kernel, target, replace(choice, tile=0))
+            launches = emit_contract(kernel, target, replace(choice, tile=0))[0]
         return [replace(launch, alternatives=len(ranked) + 1) for launch in launches]
 
-    cases = [contract.emit_contract(kernel, target, choice), _emit(kernel, stream, target, choice)]
-    is_merged = [sum(launch.purpose is Purpose.MAIN for launch in launches) > 1 for launches in cases]
-    if kernel.follower and any(is_merged) and not all(is_merged):
-        cases[is_merged.index(False)] += emit_rows(kernel.follower, target, choice)
-    are_few = ONE // rows.ceil_div(stream.rows)
-    return [*_only_if(are_few, cases[1], 1), *_only_if(1 - are_few, cases[0], 0)]
+    tiled = emit_contract(kernel, target, choice)
+    # By the most rows that the case before serves. Siblings share launches by a case's number, so tiles keep theirs.
+    cases = {above: (number, launches) for number, (above, launches) in enumerate(tiled.items())}
+    if stream:
+        cases |= {0: (-1, _emit(kernel, stream, target, choice)), stream.rows: cases[0]}
+    if len(cases) == 1:
+        return tiled[0]
+    unmerged = [each for _, each in cases.values() if sum(launch.purpose is Purpose.MAIN for launch in each) == 1]
+    if kernel.follower and len(unmerged) < len(cases):
+        for launches in unmerged:
+            launches += emit_rows(kernel.follower, target, choice)
+    starts = sorted(cases)
+    has_at_most = [ZERO, *(ONE // rows.ceil_div(most) for most in starts[1:]), ONE]
+    return [
+        launch
+        for at, start in enumerate(starts)
+        for launch in _only_if(has_at_most[at + 1] - has_at_most[at], *cases[start])
+    ]
 
 
 def _most_splits(kernel: Kernel, anchor: Contract) -> int:
@@ -63,7 +74,7 @@ def _emit(kernel: Kernel, stream: Stream, target: GpuTarget, choice: Choice) -> 
     return [replace(main, notes=stream.instruction.notes if stream.instruction else frozenset()), *after]
 
 
-def _only_if(is_used: Index, launches: list[Launch], case: int) -> list[Launch]:
+def _only_if(is_used: Index, case: int, launches: list[Launch]) -> list[Launch]:
     """Where `is_used` is 0 they have no blocks, and their partial results take no room."""
 
     @functools.cache

@@ -91,6 +91,11 @@ class Tiling:
         return sum(self.share) * lanes.packets * PACKET * (2 if lanes.is_duplicated else 1)
 
     @property
+    def is_lean(self) -> bool:
+        """Whether a wave reads no more of LDS for its work than with a share of 96 by 128."""
+        return sum(self.share) * 96 * 128 <= (96 + 128) * math.prod(self.share)
+
+    @property
     def operand_registers(self) -> int:
         """A lane's, roughly, for all but results."""
         fragments = self.read_bytes * (self.slices if self.is_interleaved else 1) // self.wave
@@ -106,7 +111,8 @@ class Tiling:
         instruction, direction = self.instruction, self.k_tile.directions[operand]
         threads, itemsize, is_m = self.threads, instruction.operand.itemsize, operand == self.m_operand
         count = self.tile[operand] // self.waves[operand] // (instruction.m if is_m else instruction.n)
-        interleaved = math.gcd(count, max(1, self.run // instruction.lanes.elements)) if is_m else 1
+        run = min(self.run, 8) if self.stages == 2 else self.run  # a longer one's swizzle does not suit direct loads
+        interleaved = math.gcd(count, max(1, run // instruction.lanes.elements)) if is_m else 1
         has_few_channels = self.k_tile.phases > 1 and self.k_tile.sides[-1][0].extent.hi <= 4 and itemsize <= 2
         patch = patch_for(direction, rows * self.k_tile.depth // threads, itemsize, 2 if has_few_channels else 1)
         reader = RegisterTile(instruction, is_m, count, interleaved)
@@ -155,16 +161,16 @@ def is_plain_copy(operand: scalar.Expr, direction: Direction) -> bool:
     return isinstance(operand, scalar.Load) and is_whole_packets
 
 
-def _lengths(axes: Axes, direction: Direction) -> list[int]:
+def _lengths(axes: Axes, direction: Direction, unit: int) -> list[int]:
     """That a tile's side may have. Only powers of two suit a transposing copy, or a length that is not known."""
     size = extent(axes)
     longest = min(_LONGEST_SIDE, access.round_up_to_power(max(32, int(min(size.hi, _LONGEST_SIDE)))))
     is_free = direction.contiguous is not None and size.value is not None
-    return [x for x in range(16, longest + 1, 16) if x.bit_count() == 1 or (is_free and x < size.hi + 16)]
+    return [x for x in range(unit, longest + 1, unit) if x.bit_count() == 1 or (is_free and x < size.hi + unit)]
 
 
 @functools.cache
-def _waves(tile: tuple[int, int], twins: int, most: int, m_operand: int) -> tuple[int, int]:
+def _waves(tile: tuple[int, int], twins: int, most: int, m_operand: int, unit: int) -> tuple[int, int]:
     """As many as the tile has room for. A wave's share is kept square, since it reads its rows and columns from LDS."""
 
     def rank(waves: tuple[int, int]) -> tuple[int, int, bool, int]:
@@ -172,7 +178,7 @@ def _waves(tile: tuple[int, int], twins: int, most: int, m_operand: int) -> tupl
         has_narrow_stores = (rows, cols)[m_operand] % 32 > 0
         return -waves[0] * waves[1], rows + cols * twins, has_narrow_stores, waves[m_operand]
 
-    counts = [[count for count in access.powers_of_two(most) if size % (16 * count) == 0] for size in tile]
+    counts = [[count for count in access.powers_of_two(most) if size % (unit * count) == 0] for size in tile]
     return min(((a, b) for a in counts[0] for b in counts[1] if a * b <= most), key=rank)
 
 
@@ -184,7 +190,7 @@ def _fits(tiling: Tiling, target: GpuTarget) -> bool:
         is_transposed = (each.contiguous is None for each in tiling.k_tile.directions)
         is_padded = any(a > b and c for a, b, c in zip(tiling.copied_rows, tiling.tile, is_transposed))
         return tiling.sums <= 256 and tiling.operand_registers <= 240 and can_halve and not is_padded
-    most = 128 if tiling.instruction.kind == "wmma" else tiling.instruction.sums
+    most = tiling.instruction.sums if tiling.instruction.kind == "fma" else 128
     return tiling.sums <= most and tiling.sums + tiling.operand_registers <= 256
 
 
@@ -192,8 +198,10 @@ def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling
     instruction, twins = bare.instruction, len(bare.anchor.results)
     # Siblings need one size of block. Otherwise fewer waves than usual, or more, may have a better share.
     counts = (4, 8) if instruction.kind in ("wmma", "mma") and not is_sibling else (instruction.waves,)
-    for tile in itertools.product(*map(_lengths, bare.sides, bare.k_tile.directions)):
-        for waves in dict.fromkeys(_waves(tile, twins, count, bare.m_operand) for count in counts):
+    unit = max(instruction.m, instruction.n)
+    rows, cols = (_lengths(*side, unit) for side in zip(bare.sides, bare.k_tile.directions))
+    for tile in itertools.product(rows, cols):
+        for waves in dict.fromkeys(_waves(tile, twins, count, bare.m_operand, unit) for count in counts):
             is_full = waves[0] * waves[1] in counts
             if is_full or (not is_sibling and 16 < max(tile) <= 64 * waves[0] * waves[1] and math.prod(tile) <= 3072):
                 yield replace(bare, tile=tile, waves=waves)
@@ -230,7 +238,7 @@ def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Ti
     for row_bytes in (64, 128, 256) if is_light else (64,):
         k_tile, packs = with_k_tile(walk, row_bytes)
         is_wide = is_light and all(each.is_wide for each in k_tile.directions)
-        copies = [is_plain_copy(*each) for each in zip(anchor.operands[: 2 - packs], k_tile.directions)] + [True] * packs
+        copies = [*map(is_plain_copy, anchor.operands[: 2 - packs], k_tile.directions), *[True] * packs]
         stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and any(copies) else 1
         is_interleaved = is_wide and instruction.kind == "mfma" and row_bytes > 64 and k_tile.steps.hint > 2
         if row_bytes > 128 and not is_interleaved:

@@ -11,12 +11,13 @@ lie, in this order and with a barrier after the first two:
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dnnjit.backends.gpu.products.tilings import Tiling
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.tiles import LdsTile
-from dnnjit.backends.gpu.tilings import Tiling
 from dnnjit.ir.index import ZERO, Index, Var
 
 
@@ -26,7 +27,7 @@ class Fragments:
 
     name: str
     count: int
-    read: Scope  # the body of a function of `fragment` and `slice`
+    read: Scope  # the body of a function of `at`, which counts slices and then fragments
     sums: str = ""  # the array that their products go to
     first: int = 0  # and their place in it
 
@@ -39,13 +40,12 @@ class Interleaving:
         first_k = ZERO if tiling.paired is None else waves[outer] % 2 * (self.slices * tiling.instruction.depth)
 
         def fragments(name: str, tile: LdsTile, wave: Index, count: int, sums: str = "", first: int = 0) -> Fragments:
-            fragment, k = Var("fragment", count), Var("slice", self.slices)
-            source.counters.update((fragment, k))
-            read, depth = Scope(source, fragment, k), tiling.instruction.depth
-            (packet,) = tile.packets(
-                read, setup, wave * tile.reader.rows, lane, k.index * depth, fragment.index + first, first_k
-            )
-            read.lines.append(f"{name}[fragment][slice][0] = {packet};")
+            at = Var("at", count * self.slices)
+            source.counters.add(at)
+            fragment, k = at.index // self.slices, at.index % self.slices
+            read, depth = Scope(source, at), tiling.instruction.depth
+            (packet,) = tile.packets(read, setup, wave * tile.reader.rows, lane, k * depth, fragment + first, first_k)
+            read.lines.append(f"{name}{read.subscripts([fragment, k])}[0] = {packet};")
             return Fragments(name, count, read, sums, first)
 
         count, wave = lds[outer].reader.count, waves[outer]
@@ -64,3 +64,7 @@ class Interleaving:
         self.gap = max(1, self.turns // 24) * (self.turns >= 8)
         self.first_write = min(self.early_turns, max(self.turns // 6, 1 + self.gap))
         self.first_read = max(self.early_turns, self.turns - max(1, self.turns // 4))
+        # The copies share the turns between the barriers by their patches.
+        span = self.first_read - self.first_write
+        ends = [0, *itertools.accumulate(max(1, tile.patches // tile.threads) for tile in lds)]
+        self.turns_of_copies = list(itertools.pairwise(self.first_write + span * end // ends[-1] for end in ends))

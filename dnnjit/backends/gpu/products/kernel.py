@@ -9,6 +9,9 @@ from dataclasses import replace
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.copies import Steps, TileCopy
+from dnnjit.backends.gpu.products.interleaving import Interleaving
+from dnnjit.backends.gpu.products.ranking import for_many_rows, most_splits_in_rows, ranked, waves_per_simd
+from dnnjit.backends.gpu.products.tilings import Tiling
 from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.source import Source
@@ -16,9 +19,6 @@ from dnnjit.backends.gpu.states import States, guarded
 from dnnjit.backends.gpu.sweeps.kernel import emit_finish, emit_map, emit_reduce
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
-from dnnjit.backends.gpu.tilings import Tiling
-from dnnjit.backends.gpu.interleaving import Interleaving
-from dnnjit.backends.gpu.ranking import most_splits_in_rows, ranked, waves_per_simd
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
 from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
@@ -31,15 +31,23 @@ _LONG_EPILOGUE = 1500  # operations of a lane
 _SMALL_GROUP = 4  # channels, up to which a tile would be mostly padding and its loads short
 
 
-def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
+def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> dict[int, list[Launch]]:
+    """Each list of launches serves the counts of rows above its key, up to the next."""
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    separate, follower = kernel.statistics, kernel.follower
     if min(extent(anchor.rows).hi, extent(anchor.cols).hi) <= (1 if extent(anchor.batch) == 1 else _SMALL_GROUP):
-        return _emit_direct(kernel, anchor, target, choice) + _separately(separate, target, choice)
-
+        return {0: _emit_direct(kernel, anchor, target, choice) + _separately(kernel.statistics, target, choice)}
     tilings = ranked(kernel, target, choice)
-    tiling = tilings[min(choice.tile, len(tilings) - 1)]
+    cases = {0: tilings[min(choice.tile, len(tilings) - 1)]}
+    cases.update(filter(None, [for_many_rows(kernel, target, choice, cases[0])]))
+    return {
+        rows: [replace(launch, alternatives=len(tilings)) for launch in _emit_tiled(kernel, tiling, target, choice)]
+        for rows, tiling in cases.items()
+    }
+
+
+def _emit_tiled(kernel: Kernel, tiling: Tiling, target: GpuTarget, choice: Choice) -> list[Launch]:
+    anchor, separate, follower = tiling.anchor, kernel.statistics, kernel.follower
     (steps, operands), before, after = _in_steps(tiling), [], []
     split, share = Var("split", tiling.splits), Var("share", tiling.counts[0] * tiling.waves[0])
     if tiling.packs:
@@ -61,8 +69,7 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Lau
         kernel, separate = replace(kernel, statistics=replace(separate, stores=partials)), None
         after = emit_reduce(finish, target, choice, Purpose.FINISH)
     main = _Writer(kernel, tiling, split, target, choice).launch(steps, share)
-    main = replace(main, notes=tiling.instruction.notes, alternatives=len(tilings))
-    return [*before, main, *after, *_separately(separate, target, choice)]
+    return [*before, replace(main, notes=tiling.instruction.notes), *after, *_separately(separate, target, choice)]
 
 
 def _separately(statistics: Kernel | None, target: GpuTarget, choice: Choice) -> list[Launch]:

@@ -1,0 +1,1 @@
+"""Matmul and the three directions of convolution, as tiles."""
