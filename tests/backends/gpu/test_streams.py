@@ -26,7 +26,8 @@ def launched(g):
 
 
 def is_streamed(g):
-    return "stream" in (schedule := launched(g)[0].schedule) and "tile" not in schedule
+    schedules = " ".join(step.schedule for step in launched(g))
+    return "stream" in schedules and "tile" not in schedules
 
 
 def linear(g, rows, depth, is_linear=True, width=43):
