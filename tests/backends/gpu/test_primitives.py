@@ -129,3 +129,18 @@ def test_dynamic_lds_has_the_size_that_the_launch_gives(scratch, message):
     x = np.zeros(256, np.int16)
     with pytest.raises(DeviceError, match=message):
         simulate("gfx950", TRANSPOSE, x, x, scratch=scratch)
+
+
+FOR_ONE_LANE = """
+extern "C" __global__ void k(float* x) {
+    const float own = x[threadIdx.x], sum = own + bit_cast<float>(shuffle_word(bit_cast<u32>(own), %d));
+    if (threadIdx.x == 0) x[64] = sum;
+}"""
+
+
+@needs_hiprtc
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("distance", [4, 16])
+def test_an_exchange_stays_outside_the_branch_that_uses_it(architecture, distance):
+    before, _, after = machine_code(architecture, FOR_ONE_LANE % distance).partition("s_cbranch_execz")
+    assert re.search("permlane|dpp|swizzle", before) and not re.search("permlane|dpp|swizzle", after)
