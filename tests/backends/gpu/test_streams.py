@@ -124,13 +124,13 @@ def test_rows_and_columns_that_are_read_again_reach_no_other_result(rows, device
 @pytest.mark.devices("sim:gfx942")
 @pytest.mark.parametrize("make", [normalised, slow(graphs.projections)])
 def test_run_time_rows_choose_between_streaming_and_tiles(make, device):
-    sources = set()
+    sources, most = set(), 4 if device == "sim:gfx1030" else 16  # it has no matrix instruction
     for rows in (2, 16, 17):
         make(g := new_graph(device, HALF, is_dynamic_shape_enabled=True), rows, 1024)
         g.create_execution_plan(0, {"split_k": 2 * (make is normalised)})
         check(g, integers=make is not normalised)
         sources.add(tuple(g._plan().recipe.sources))
-        assert device == "cpu" or (is_streamed(g) == (rows <= 16) and len(launched(g)) == 1 + (make is normalised))
+        assert device == "cpu" or (is_streamed(g) == (rows <= most) and len(launched(g)) == 1 + (make is normalised))
     assert len(sources) == 1
 
 
