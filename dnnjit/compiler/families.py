@@ -23,6 +23,7 @@ _ROW_MULTIPLE = 8  # elements in the widest access to a 16-bit tensor
 _LARGE = 2**14  # pixels in a batch, from which large tiles fill a GPU
 _TYPICAL_PIXELS = {False: 2**10, True: 2**16}
 _SIDES = (64, 128, 4096)  # the least typical length of a named size, and the greatest if small and if large
+_SIDE_BY_CHANNELS, _SHORTEST_SIDE = 4096, 8  # of a typical image within a network
 _WIDE = 2**29  # elements, from which 32-bit offsets are not sure to be enough
 
 
@@ -188,6 +189,15 @@ class Family:
         """The value of each symbol for this graph."""
         return {name: size // self._unit(name, variant) for name, size in self._sizes.items()}
 
+    def _image_sides(self, longest: int) -> dict[int | str, int]:
+        """A network widens its images as it shrinks them, so the sides of those with many channels are short."""
+        found: dict[int | str, int] = {}
+        for dims in (self._dims[node.inputs[0] or 0] for node in self.spec.nodes if node.op == "conv_fprop"):
+            if len(dims) > 3 and isinstance(channels := dims[1], int):
+                side = min(longest, max(_SHORTEST_SIDE, _SIDE_BY_CHANNELS // channels))
+                found |= {name: max(side, found.get(name, 0)) for name in _names(dims[2:])}
+        return found
+
     def values(self, variant: Variant) -> list[Value]:
         """The tensors, with symbols whose hints depend on the variant alone, so that the source does too."""
         batches = {x for dims in self._dims if len(dims) > 2 for x in _factors(dims[0])}
@@ -199,6 +209,8 @@ class Family:
         side = round(pixels ** (1 / max(1, len(set(most) - batches))))
         side = min(max(side, _SIDES[0]), _SIDES[1 + variant.is_large]) if self.spec.named else side
 
+        sides = self._image_sides(side) if self.spec.named and not variant.is_large else {}
+
         def symbol(size: int | str, hint: int) -> Index:
             if isinstance(size, int):
                 return Index.of(size)
@@ -206,7 +218,8 @@ class Family:
 
         def value(at: int, tensor: TensorSpec) -> Value:
             dims = tuple(
-                product(symbol(x, 4 if x in batches else side) for x in _factors(dim)) for dim in self._dims[at]
+                product(symbol(x, 4 if x in batches else sides.get(x, side)) for x in _factors(dim))
+                for dim in self._dims[at]
             )
             strides = self._strides[at]
             if strides == tensor.strides:
