@@ -1,6 +1,8 @@
 """What a caller may say about how a graph's kernels are scheduled."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,8 @@ class Choice:
     has_exact_functions: bool = False  # the library's, even where a narrow result could not tell
     is_wide: bool = False  # run-time sizes may take a tensor past 2^29 elements
     weights_vary: bool = False  # nothing will be bound, so work on weights is paid for at every call
+    saves_memory: bool = False  # no schedule may keep weights both as they are and as prepared
+
+    def with_hints(self, hints: Choice) -> Choice:
+        """With what another says about the weights."""
+        return replace(self, weights_vary=hints.weights_vary, saves_memory=hints.saves_memory)

@@ -29,7 +29,7 @@ Files = Annotated[
     list[Path],
     Argument(
         metavar="FILE",
-        help="hipDNN JSON graphs, files or logs of MIOpenDriver lines, folders of these, or - for standard input.",
+        help="JSON graphs, .onnx models, files or logs of MIOpenDriver lines, folders of these, or - for stdin.",
         readable=False,
     ),
 ]
@@ -43,6 +43,10 @@ Fuse = Annotated[
 ]
 Forward = Annotated[
     bool, Option("--forward", "--forward-only", help="Leave out the backward passes.", rich_help_panel=_LINES)
+]
+Shape = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=1,3,...", help="The sizes of an input; may be repeated.", rich_help_panel="For ONNX models"),
 ]
 Device = Annotated[str | None, Option(metavar="D", help="hip[:N], cuda[:N], cpu or sim:ARCH. By default, the best.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
@@ -88,6 +92,7 @@ def warm(
     layout: Layout = None,
     fuse: Fuse = None,
     forward: Forward = False,
+    shape: Shape = None,
 ) -> None:
     """Compile ahead of time. No GPU is needed."""
     from dnnjit.cli.warm import check_output, warm
@@ -95,7 +100,7 @@ def warm(
     handles = [open_handle(name) for name in _items(arch)] or [open_handle(None)]
     if bundle:
         check_output(bundle, files)
-    inputs = Inputs(files, _changes(batch, layout, fuse), forward, None)
+    inputs = Inputs(files, _changes(batch, layout, fuse), forward, None, shape or ())
     raise Exit(warm(inputs, handles, jobs or _settings.cores(), bundle, dynamic))
 
 
@@ -115,6 +120,7 @@ def bench(
     layout: Layout = None,
     fuse: Fuse = None,
     forward: Forward = False,
+    shape: Shape = None,
 ) -> None:
     """Verify each problem, then time it."""
     from dnnjit.cli.bench import Settings, bench, check_chart_path
@@ -122,7 +128,7 @@ def bench(
     (handle := open_handle(device)).device.require_execution()
     if chart:
         check_chart_path(chart)
-    inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle)
+    inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle, shape or ())
     settings = Settings(tune, check_all, seconds if seconds > 0 else 0, profile)
     raise Exit(bench(inputs, handle, settings, as_json, chart))
 
@@ -150,12 +156,17 @@ def inspect(
     layout: Layout = None,
     fuse: Fuse = None,
     forward: Forward = False,
+    shape: Shape = None,
 ) -> None:
     """Show the fusion, and each kernel's schedule, registers, LDS, occupancy and hot loop."""
     from dnnjit.cli.inspection import inspect
 
     handle = open_handle(arch)
-    raise Exit(inspect(Inputs(files, _changes(batch, layout, fuse), forward, handle), handle.device, as_json, dump))
+    raise Exit(
+        inspect(
+            Inputs(files, _changes(batch, layout, fuse), forward, handle, shape or ()), handle.device, as_json, dump
+        )
+    )
 
 
 @app.command()

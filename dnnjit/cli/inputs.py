@@ -1,4 +1,4 @@
-"""Reading the FILE arguments: JSON graphs, files and logs of MIOpenDriver lines, and folders of these."""
+"""Reading the FILE arguments: JSON graphs, ONNX models, files and logs of MIOpenDriver lines, and folders of these."""
 
 from __future__ import annotations
 
@@ -34,10 +34,11 @@ class Job:
     origin: str  # FILE, or FILE:LINE
     graph: Graph
     count: int = 1  # how often the input holds it
+    part: str = ""  # of a model that is several graphs
 
     @property
     def name(self) -> str:
-        return self.graph.get_name() or Path(self.origin).stem
+        return self.graph.get_name() or Path(self.origin).stem + self.part
 
 
 def open_handle(device: str | None) -> Handle:
@@ -46,6 +47,13 @@ def open_handle(device: str | None) -> Handle:
         return create_handle(device)
     except DeviceError as error:
         raise Error(str(error)) from error
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"([0-9]{1,18}([,x][0-9]{1,18})*)?", sizes := sizes.replace(" ", "")):
+        raise GraphError(f"--shape takes an input's name and sizes, such as pixels=1,3,224,224, not {text!r}")
+    return name, list(map(int, re.findall("[0-9]+", sizes)))
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -84,7 +92,16 @@ class _Rewound(io.RawIOBase):
 class Inputs:
     """The distinct graphs in some files. What is wrong is reported at once, and reading goes on."""
 
-    def __init__(self, paths: Sequence[Path], changes: Changes, forward_only: bool, handle: Handle | None) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        changes: Changes,
+        forward_only: bool,
+        handle: Handle | None,
+        shapes: Sequence[str] = (),
+    ) -> None:
+        """With no handle the graphs are for any device, and a model's are for all shapes."""
+        self._shapes, self._models, self._shaped = dict(map(_shape, shapes)), 0, set[str]()
         self._changes, self._forward_only, self._handle = changes, forward_only, handle
         self._jobs: dict[tuple[str, bool], Job] = {}
         self._seen: dict[str, list[Job]] = {}  # a training log repeats each command at every step
@@ -94,16 +111,18 @@ class Inputs:
             found = self._found()
             try:
                 for file in _files_in(path) if path.is_dir() else [path]:
-                    self._read(file)
+                    (self._read_model if file.suffix.lower() == ".onnx" else self._read)(file)
             except OSError as error:
                 self._reject(str(path), error)
             if self._found() == found:
                 self._reject(str(path), "it holds no MIOpenDriver line and no JSON graph")
+        if not self.errors and (unknown := self._shapes.keys() - self._shaped):
+            raise GraphError(f"--shape names {', '.join(map(repr, sorted(unknown)))}, which no model has as an input")
         self.jobs = list(self._jobs.values())
         self._report()
 
     def _found(self) -> int:
-        return self._commands + self._graph_files + self.errors
+        return self._commands + self._graph_files + self._models + self.errors
 
     def _reject(self, origin: str, error: object) -> None:
         self.errors += 1
@@ -118,12 +137,28 @@ class Inputs:
         if not self.jobs:
             reason = "--forward leaves nothing to do" if self._forward_only and not self.errors else "nothing to do"
             raise GraphError(reason)
-        sources = [(self._commands, "line"), (self._graph_files, "JSON file")]
+        sources = [(self._commands, "line"), (self._graph_files, "JSON file"), (self._models, "ONNX model")]
         read = " and ".join(counted(count, noun) for count, noun in sources if count)
         note(f"Read {read}: {counted(len(self.jobs), 'distinct graph')}")
 
     def _add(self, origin: str, graph: Graph) -> Job:
         return self._jobs.setdefault((graph.key(), graph._is_dynamic), Job(origin, graph, 0))
+
+    def _read_model(self, path: Path) -> None:
+        try:
+            import dnnjit.onnx  # noqa: F401 (it says what to install)
+            from dnnjit.frontends.onnx.survey import Survey
+
+            survey = Survey(path, self._shapes, self._handle or create_handle("cpu"), lambda x: note(f"{path}: {x}"))
+            graphs = survey.at_one_shape() if self._handle else survey.for_all_shapes()
+        except (Error, ImportError) as error:
+            self._reject(str(path), error)
+            return
+        self._models += 1
+        self._shaped |= survey.shapes.keys()
+        for number, graph in enumerate(graphs, 1):
+            job = self._add(str(path), graph)
+            job.part, job.count = job.part or f" part {number}" * (len(graphs) > 1), job.count + 1
 
     def _read(self, path: Path) -> None:
         origin = "<stdin>" if str(path) == "-" else str(path)

@@ -36,7 +36,7 @@ class Unit(NamedTuple):
 
 
 def make_recipe(family: Family, variant: Variant, target: backends.Target, choice: Choice) -> Recipe:
-    return Planner(family, variant, target, choice.weights_vary).recipe(choice)
+    return Planner(family, variant, target, choice).recipe(choice)
 
 
 def _group(siblings: Sequence[Fused]) -> tuple[tuple[int, ...], str]:
@@ -46,8 +46,9 @@ def _group(siblings: Sequence[Fused]) -> tuple[tuple[int, ...], str]:
 class Planner:
     """Fuses once, for any number of recipes."""
 
-    def __init__(self, family: Family, variant: Variant, target: backends.Target, weights_vary: bool) -> None:
-        self._family, self._target, self._given = family, target, (variant.is_wide, weights_vary)
+    def __init__(self, family: Family, variant: Variant, target: backends.Target, hints: Choice) -> None:
+        """Of the `hints`, only what they say about weights counts. It holds for every recipe."""
+        self._family, self._target, self._given = family, target, replace(hints, is_wide=variant.is_wide)
         self._fused = fused_kernels(family.spec, family.values(variant), is_gpu=not isinstance(target, CpuTarget))
         self._linked = linked(self._fused, target)
         self._emitters: dict[Choice, Emitter] = {}
@@ -81,7 +82,7 @@ class Planner:
         return list(dict.fromkeys(self._units))
 
     def _batches(self, work: Linked, choice: Choice) -> list[Batch]:
-        choice = replace(choice, is_wide=self._given[0], weights_vary=self._given[1])
+        choice = replace(choice.with_hints(self._given), is_wide=self._given.is_wide)
         emit = self._emitters.setdefault(choice, Emitter(self._target, choice))
         return batches(work, emit, self._target, choice)
 

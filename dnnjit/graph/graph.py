@@ -69,7 +69,7 @@ class Graph(Lifecycle):
     def to_json(self) -> str:
         from dnnjit.graph.json.format import Flags, to_json
 
-        return to_json(self, Flags(self._is_dynamic, self._weights_vary))
+        return to_json(self, Flags(self._is_dynamic, self._weights_vary, self._saves_memory))
 
     @classmethod
     def from_json(
@@ -79,7 +79,7 @@ class Graph(Lifecycle):
 
         graph = cls(handle=handle)
         flags = load_json(graph, text)
-        graph.set_weights_vary(flags.weights_vary)
+        graph.set_weights_vary(flags.weights_vary)._saves_memory = flags.saves_memory
         return graph.set_dynamic_shape_enabled(flags.is_dynamic_shape_enabled or is_dynamic_shape_enabled)
 
     def serialize(self) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from dnnjit import cache
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit._forking import Lock
+from dnnjit.backends.choice import Choice
 from dnnjit.graph.builder import Builder
 from dnnjit.graph.engines import ENGINES, Candidate, Candidates, Filters, Knob, within
 from dnnjit.graph.enums import BehaviorNote, BuildPlanPolicy, HeurMode, NumericalNote
@@ -30,7 +31,7 @@ class Lifecycle(Builder):
     def __init__(self, name: str, types: GraphTypes, handle: Handle | None, is_dynamic: bool) -> None:
         super().__init__(name, types)
         self._handle = None if handle is None else checked(handle)
-        self._is_dynamic, self._weights_vary = bool(is_dynamic), False
+        self._is_dynamic, self._weights_vary, self._saves_memory = bool(is_dynamic), False, False
         self._carried: list[cache.Bundle] = []  # what `deserialize` brought
         self._filters = Filters()
         self._lock = Lock()
@@ -70,7 +71,8 @@ class Lifecycle(Builder):
         with self._lock:
             if self._planning is None:
                 spec, device = self._validated().spec, self._handle_in_use().device
-                provider = Provider(spec, self._is_dynamic, device, self._carried, self._weights_vary)
+                hints = Choice(weights_vary=self._weights_vary, saves_memory=self._saves_memory)
+                provider = Provider(spec, self._is_dynamic, device, self._carried, hints)
                 self._planning = provider, Candidates(provider, self._filters)
                 self._record(provider.family.key)
             return self._planning

@@ -68,12 +68,12 @@ class Provider:
     """For one graph on one device."""
 
     def __init__(
-        self, spec: GraphSpec, is_dynamic: bool, device: Device, carried: Sequence[cache.Bundle], weights_vary: bool
+        self, spec: GraphSpec, is_dynamic: bool, device: Device, carried: Sequence[cache.Bundle], hints: Choice
     ) -> None:
         self.family, self.device = Family(spec, is_dynamic), device
         self._is_gpu = not isinstance(device, cpu.CpuDevice)
         # Only a hint to the CPU's schedules. A bundle's plan serves whether or not it was made with it.
-        self._weights_vary = weights_vary and not self._is_gpu
+        self._hints = Choice() if self._is_gpu else hints
         self.variant = self.family.variant(self._is_gpu)
         self._looked_up: dict[str, Recipe | None] = {}  # what the store said of a plan that is about to be asked for
         self._carried, self._bundles = carried, [*carried, *cache.current_bundles()]
@@ -136,10 +136,10 @@ class Provider:
 
         target = self._target()
         with NO_FORK:
-            return Planner(self.family, variant or self.variant, target, self._weights_vary)
+            return Planner(self.family, variant or self.variant, target, self._hints)
 
     def _plan_key(self, choice: Choice, variant: Variant) -> cache.Key:
-        choice = dataclasses.replace(choice, weights_vary=self._weights_vary)
+        choice = choice.with_hints(self._hints)
         return self._key("plan", variant, {"the target": _text(self._target()), "the knobs or notes": _text(choice)})
 
     def _stored_recipe(self, key: cache.Key) -> Recipe | None:

@@ -92,7 +92,8 @@ def _schedules(
         for schedule in winograd_schedules(kernel, anchor, target):
             yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
         typical_rows = product_schedule.typical_counts(anchor)[0][0]
-        if not choice.weights_vary and (fewer := strassen_schedule(kernel, anchor, target, typical_rows)):
+        may_prepare = not (choice.weights_vary or choice.saves_memory)
+        if may_prepare and (fewer := strassen_schedule(kernel, anchor, target, typical_rows)):
             cost, (_, blocks) = min(direct, key=lambda option: option[0])
             yield cost * fewer.cost / blocks.cost, fewer
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dnnjit._dtypes import DataType
 from dnnjit._errors import GraphError
 from dnnjit.graph.tensor import Tensor
 from dnnjit.runtime.arrays import is_torch
+from dnnjit.runtime.buffer import Buffer
 from dnnjit.runtime.handle import Handle, create_handle, open_device, set_stream
 
 
@@ -104,3 +106,13 @@ def allocator(tensor: Tensor, like: Any, has_axes: bool = True) -> Callable[[], 
             return cupy.ndarray(dims, dtype.numpy, cupy.empty(count, dtype.numpy).data, steps)
 
     return allocate
+
+
+def new_array(dims: Sequence[int], dtype: DataType, like: Any, handle: Handle) -> Any:
+    """A packed one, of the library and on the device of `like`: a torch tensor, a CuPy array or a Buffer."""
+    if is_torch(like):
+        return like.new_empty(dims, dtype=getattr(sys.modules["torch"], dtype.value))
+    if not _is_cupy(like):
+        return Buffer(dims, dtype, handle=handle)
+    with like.device:
+        return sys.modules["cupy"].empty(dims, dtype.numpy)

@@ -31,6 +31,7 @@ class Flags(NamedTuple):
 
     is_dynamic_shape_enabled: bool = False
     weights_vary: bool = False
+    saves_memory: bool = False
 
 
 def _tensor(tensor: Tensor, spec: TensorSpec) -> Json:

@@ -1,0 +1,1 @@
+"""ONNX models: read in `files/`, written in `algebra/` by the table in `operators/`, and run in stages."""

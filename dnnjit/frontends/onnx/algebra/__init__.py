@@ -1,0 +1,1 @@
+"""The sizes and values that operators are written in."""
