@@ -1,6 +1,6 @@
 """Sentence embeddings from an ONNX file, with no torch. With a bundle it needs no compiler either.
 
-pip install 'dnnjit[onnx]' tokenizers huggingface_hub
+pip install 'dnnjit[onnx]' 'tokenizers<1' huggingface_hub
 hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
 dnnjit warm minilm/onnx/model.onnx --bundle minilm.bundle
 DNNJIT_BUNDLE=minilm.bundle python examples/embed_sentences.py minilm
