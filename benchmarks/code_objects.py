@@ -13,6 +13,7 @@ from typing import NamedTuple
 import dnnjit
 from benchmarks import attention_code_objects, row_code_objects
 from benchmarks.layers import Layer, resnet50, square
+from benchmarks.row_code_objects import span
 from dnnjit._settings import cores
 from dnnjit.toolchain import code_objects
 
@@ -118,12 +119,8 @@ COLUMNS = {
 }
 
 
-def _span(numbers):
-    return f"{min(numbers):g}" + f" to {max(numbers):g}" * (max(numbers) > min(numbers))
-
-
 def _row(labels, codes):
-    return f"| {' | '.join([*labels, *(_span([column(code) for code in codes]) for column in COLUMNS.values())])} |"
+    return f"| {' | '.join([*labels, *(span([column(code) for code in codes]) for column in COLUMNS.values())])} |"
 
 
 def main():

@@ -10,6 +10,7 @@ import sys
 
 import dnnjit
 from benchmarks.code_objects import stalls
+from benchmarks.row_code_objects import span
 from benchmarks.stream_code_objects import LAYERS, LAYOUTS, MODELS, fill
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.products import ranking, tilings
@@ -76,10 +77,6 @@ def _figures(code, full):
     return code.vector_registers, code.spills, round(loop.alu_per_8192, 2), *map(round, counts)
 
 
-def _span(numbers):
-    return f"{min(numbers):g}" + f" to {max(numbers):g}" * (max(numbers) > min(numbers))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--arch", action="append")
@@ -101,7 +98,7 @@ def main():
             missed += [f"{architecture}, {name}, {layer}, {tokens} tokens: {x}" for x in faults(g, architecture)]
             if given.each:
                 print(name, layer, schedule, *figures[-1], sep="; ", flush=True)
-        print(f"| {architecture} | {tokens} | {' | '.join(map(_span, zip(*figures)))} |", flush=True)
+        print(f"| {architecture} | {tokens} | {' | '.join(map(span, zip(*figures)))} |", flush=True)
     sys.exit("\n".join(missed) or 0)
 
 

@@ -38,7 +38,7 @@ def faults(name, g, code):
     return [fault for fault, is_found in checks.items() if is_found]
 
 
-def _span(numbers):
+def span(numbers):
     return f"{min(numbers):g}" + f" to {max(numbers):g}" * (max(numbers) > min(numbers))
 
 
@@ -54,7 +54,7 @@ def report(architectures=ARCHITECTURES, dtype="bfloat16"):
             missed += [f"{name}, {list(shape)}, {architecture}: {fault}" for fault in faults(name, g, code)]
             widest = (max(code.whole.global_loads), max(code.whole.global_stores))
             figures.append((len(g.kernels), code.vector_registers, code.spills, code.waves_per_simd, *widest))
-        print(f"| {shape[0]} x {shape[1]} | {architecture} | {' | '.join(map(_span, zip(*figures)))} |", flush=True)
+        print(f"| {shape[0]} x {shape[1]} | {architecture} | {' | '.join(map(span, zip(*figures)))} |", flush=True)
     return missed
 
 

@@ -162,11 +162,8 @@ def inspect(
     from dnnjit.cli.inspection import inspect
 
     handle = open_handle(arch)
-    raise Exit(
-        inspect(
-            Inputs(files, _changes(batch, layout, fuse), forward, handle, shape or ()), handle.device, as_json, dump
-        )
-    )
+    inputs = Inputs(files, _changes(batch, layout, fuse), forward, handle, shape or ())
+    raise Exit(inspect(inputs, handle.device, as_json, dump))
 
 
 @app.command()

@@ -20,7 +20,7 @@ from dnnjit.ir.binding import Binding, bind, flat
 from dnnjit.ir.index import ZERO, Guard, Index, Var
 from dnnjit.ir.scalar import Expr
 
-_REACH = 2**31 - 2**12  # of a buffer descriptor, in bytes; the top bit of an offset marks it as invalid
+BUFFER_REACH = 2**31 - 2**12  # of a buffer descriptor, in bytes; the top bit of an offset marks it as invalid
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ class TileCopy:
         Neither that term nor the lane's own may be negative, or wrap.
         """
         target, itemsize, nbytes = self._source.target, chunk.value.dtype.itemsize, chunk.value.nbytes
-        is_in_reach = nbytes.hi < _REACH if nbytes.value else itemsize <= 4 and not self._source.choice.is_wide
+        is_in_reach = nbytes.hi < BUFFER_REACH if nbytes.value else itemsize <= 4 and not self._source.choice.is_wide
         if not (target.buffer_flags and target.has_buffer_builtins and is_in_reach):
             return None
         shared = (*self.steps.digits, *gather.looped)  # by all lanes
@@ -210,7 +210,7 @@ class TileCopy:
         uniform, start = uniform_of(chunk), min(0, *(uniform_of(other).lo for other in gather.chunks))
         own = chunk.offset - uniform
         # Two terms that are not negative are each in reach if their sum is.
-        if own.lo >= 0 and (start == 0 or (own.hi + uniform.hi - start) * itemsize < _REACH):
+        if own.lo >= 0 and (start == 0 or (own.hi + uniform.hi - start) * itemsize < BUFFER_REACH):
             return int(start), uniform
         # Otherwise a lane takes the whole offset of a load that has the same guard, and so is in range with this one.
         at_start = dict.fromkeys(access.without(shared, access.moving(chunk.guard, shared)), ZERO)

@@ -17,7 +17,7 @@ from dnnjit.frontends.onnx.algebra.types import held_as
 from dnnjit.frontends.onnx.algebra.values import Value
 from dnnjit.frontends.onnx.entry import Entry, Input, laid_out
 from dnnjit.frontends.onnx.pieces import Held, Piece
-from dnnjit.frontends.onnx.stages import Point, Program, Stage, Symbols
+from dnnjit.frontends.onnx.stages import Point, Program, Stage, Symbols, recall
 from dnnjit.frontends.onnx.translation import SEED
 from dnnjit.frontends.shared.callers import leader, new_array, shared_handle
 from dnnjit.runtime import arrays, staging
@@ -39,13 +39,6 @@ class _Sized(NamedTuple):
     stored: list[tuple[str, list[int], Value]]
 
 
-def _recall(recent: dict[Any, Any], key: object, limit: int, make: Any) -> Any:
-    found = recent[key] = recent.pop(key) if key in recent else make()
-    if len(recent) > limit:
-        del recent[next(iter(recent))]
-    return found
-
-
 class Runner:
     def __init__(self, program: Program) -> None:
         self.program, self.handle, self._lock = program, program.weights.handle, Lock()
@@ -58,10 +51,10 @@ class Runner:
             for given, dims in shapes:
                 given.check_shape(dims)
             layout, symbols = laid_out(shapes)
-            return _recall(self._entries, layout, _KEPT_ENTRIES, lambda: Entry(self.program, layout)), symbols
+            return recall(self._entries, layout, _KEPT_ENTRIES, lambda: Entry(self.program, layout)), symbols
 
         with self._lock:
-            entry, symbols = _recall(self._starts, tuple(shapes), _KEPT_SHAPES, found)
+            entry, symbols = recall(self._starts, tuple(shapes), _KEPT_SHAPES, found)
         return entry, symbols.copy()
 
     def sized(self, point: Point, symbols: Symbols) -> _Sized:
@@ -79,7 +72,7 @@ class Runner:
             raise failures[0]
 
         with self._lock:
-            sized: _Sized = _recall(self._sized, (point, repr(symbols)), _KEPT_SHAPES, found)
+            sized: _Sized = recall(self._sized, (point, repr(symbols)), _KEPT_SHAPES, found)
         return sized
 
     def run(self, feeds: Sequence[tuple[Input, Any]]) -> list[Any]:

@@ -32,6 +32,14 @@ _MOST_RESTARTS = 256
 _LONGER = 512  # times the usual stand-ins, for a model such as one of sound, which shortens its input by much
 
 
+def recall(recent: dict[Any, Any], key: object, limit: int, make: Any) -> Any:
+    """From a map that keeps only what was used last."""
+    found = recent[key] = recent.pop(key) if key in recent else make()
+    if len(recent) > limit:
+        del recent[next(iter(recent))]
+    return found
+
+
 class State(NamedTuple):
     position: int
     values: dict[str, Value]
@@ -193,10 +201,7 @@ class Point:
         return None
 
     def general(self, constant: Symbols) -> Stage | None:
-        key = repr(constant)
-        stage = self._general[key] = self._general.pop(key) if key in self._general else self._at_stand_ins(constant)
-        if len(self._general) > _KEPT_STAGES:
-            del self._general[next(iter(self._general))]
+        stage: Stage | None = recall(self._general, repr(constant), _KEPT_STAGES, lambda: self._at_stand_ins(constant))
         return stage
 
     def exact(self, symbols: Symbols) -> Stage:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.access import Chunk
+from dnnjit.backends.gpu.copies import BUFFER_REACH
 from dnnjit.backends.gpu.instructions import PACKET
 from dnnjit.backends.gpu.scope import Scope
 from dnnjit.backends.gpu.tiles import RegisterTile
@@ -16,7 +17,6 @@ from dnnjit.ir.scalar import Expr
 
 _ITEMSIZE = 2
 ELEMENT = Var("element", PACKET // _ITEMSIZE)  # of a packet
-_REACH = 2**31 - 2**12  # of a buffer descriptor, in bytes
 
 
 def can_copy(operand: Expr, key: Var, along: Var, is_wide: bool) -> bool:
@@ -24,7 +24,7 @@ def can_copy(operand: Expr, key: Var, along: Var, is_wide: bool) -> bool:
     if not isinstance(operand, scalar.Load) or operand.dtype.itemsize != _ITEMSIZE:
         return False
     offset, nbytes, count = operand.offset, operand.value.nbytes, ELEMENT.extent.const
-    is_in_reach = nbytes.hi < _REACH if nbytes.value else not is_wide
+    is_in_reach = nbytes.hi < BUFFER_REACH if nbytes.value else not is_wide
     is_rising = offset.const >= 0 and all(coefficient > 0 for coefficient in offset.terms.values())
     is_linear = not (offset.substitute({key: key.index + 1}) - offset).vars
     if not (is_in_reach and is_rising and is_linear and along.extent.const % count == 0):

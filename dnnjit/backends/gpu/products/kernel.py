@@ -21,7 +21,7 @@ from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import Accumulators
 from dnnjit.backends.launch import Launch, Purpose
 from dnnjit.ir import rewrites, scalar
-from dnnjit.ir.anchors import Contract, Kernel, Reduce, extent
+from dnnjit.ir.anchors import Axes, Contract, Kernel, Reduce, extent
 from dnnjit.ir.binding import Binding, bind, bind_stores, in_range, tiled, unflat
 from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.scalar import Expr
@@ -47,8 +47,8 @@ def emit_contract(kernel: Kernel, target: GpuTarget, choice: Choice) -> dict[int
 
 
 def _emit_tiled(kernel: Kernel, tiling: Tiling, target: GpuTarget, choice: Choice) -> list[Launch]:
-    anchor, separate, follower = tiling.anchor, kernel.statistics, kernel.follower
-    (steps, operands), before, after = _in_steps(tiling), [], []
+    anchor, separate = tiling.anchor, kernel.statistics
+    (steps, operands), before, after = _in_steps(tiling), [], list[Launch]()
     split, share = Var("split", tiling.splits), Var("share", tiling.counts[0] * tiling.waves[0])
     if tiling.packs:
         axes = (*tiling.anchor.batch, *steps.digits, steps.phase, *tiling.anchor.cols, *steps.depth)
@@ -58,18 +58,24 @@ def _emit_tiled(kernel: Kernel, tiling: Tiling, target: GpuTarget, choice: Choic
     kernel = replace(kernel, anchor=replace(tiling.anchor, operands=tuple(operands)), statistics=None)
     if tiling.splits > 1:
         axes = anchor.batch + tiling.sides[1 - tiling.m_operand] + tiling.sides[tiling.m_operand]
-        partials, finish = rewrites.split_reduction(kernel, axes, split)
-        merged = (
-            follower and tiling.splits <= most_splits_in_rows(follower) and rewrites.ahead_of_rows(finish, follower)
-        )
-        after = emit_rows(merged, target, choice) if merged else emit_finish(finish, target, choice)
-        kernel = replace(kernel, stores=partials)
+        kernel, after = split_in_k(kernel, axes, split, target, choice)
     elif separate and tiling.m_operand == 1:  # each wave stores the statistics of its share of the rows
         partials, finish = rewrites.split_reduction(separate, separate.anchor.axes, share)
         kernel, separate = replace(kernel, statistics=replace(separate, stores=partials)), None
         after = emit_reduce(finish, target, choice, Purpose.FINISH)
     main = _Writer(kernel, tiling, split, target, choice).launch(steps, share)
     return [*before, replace(main, notes=tiling.instruction.notes), *after, *_separately(separate, target, choice)]
+
+
+def split_in_k(
+    kernel: Kernel, axes: Axes, split: Var, target: GpuTarget, choice: Choice
+) -> tuple[Kernel, list[Launch]]:
+    """The kernel that stores partial results, and the launches that add them up: its follower's, if that can."""
+    (partials, finish), follower = rewrites.split_reduction(kernel, axes, split), kernel.follower
+    is_few = follower and split.extent.const <= most_splits_in_rows(follower)
+    merged = follower and is_few and rewrites.ahead_of_rows(finish, follower)
+    after = emit_rows(merged, target, choice) if merged else emit_finish(finish, target, choice)
+    return replace(kernel, stores=partials), after
 
 
 def _separately(statistics: Kernel | None, target: GpuTarget, choice: Choice) -> list[Launch]:

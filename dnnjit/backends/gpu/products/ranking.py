@@ -110,13 +110,17 @@ def most_splits_in_rows(follower: Kernel) -> int:
     return max(1, min(32, 2**15 // follower.anchor.column.extent.hint))
 
 
-def most_splits(kernel: Kernel, anchor: Contract) -> int:
+def may_split(kernel: Kernel, anchor: Contract, is_linear: bool) -> bool:
     """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
+    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
+    return kernel.share >= 1 and not (is_linear and widens)
+
+
+def most_splits(kernel: Kernel, anchor: Contract) -> int:
     is_linear = anchor.b_is_weights and len(anchor.over) == 1
     if kernel.follower and is_linear:
         return most_splits_in_rows(kernel.follower)
-    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
-    return 1 if kernel.share < 1 or (is_linear and widens) else _MOST_SPLITS
+    return _MOST_SPLITS if may_split(kernel, anchor, is_linear) else 1
 
 
 def sizes_of(kernel: Kernel) -> Sizes:

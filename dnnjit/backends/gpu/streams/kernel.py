@@ -6,12 +6,11 @@ import functools
 from dataclasses import replace
 
 from dnnjit.backends.choice import Choice
-from dnnjit.backends.gpu.products.kernel import emit_contract
-from dnnjit.backends.gpu.products.ranking import most_splits_in_rows
+from dnnjit.backends.gpu.products.kernel import emit_contract, split_in_k
+from dnnjit.backends.gpu.products.ranking import may_split, most_splits_in_rows
 from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.streams.schedule import Stream, streams
 from dnnjit.backends.gpu.streams.writer import Writer
-from dnnjit.backends.gpu.sweeps.kernel import emit_finish
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import Argument, Launch, Pointer, Purpose
 from dnnjit.ir import rewrites
@@ -54,22 +53,15 @@ def emit_product(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Laun
 
 
 def _most_splits(kernel: Kernel, anchor: Contract) -> int:
-    """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
     if kernel.follower:
         return most_splits_in_rows(kernel.follower)
-    widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
-    return 1 if kernel.share < 1 or (anchor.b_is_weights and widens) else _MOST_SPLITS
+    return _MOST_SPLITS if may_split(kernel, anchor, anchor.b_is_weights) else 1
 
 
 def _emit(kernel: Kernel, stream: Stream, target: GpuTarget, choice: Choice) -> list[Launch]:
-    split, follower, after = Var("split", stream.splits), kernel.follower, []
+    split, after = Var("split", stream.splits), list[Launch]()
     if stream.splits > 1:
-        partials, finish = rewrites.split_reduction(kernel, stream.anchor.axes, split)
-        merged = (
-            follower and stream.splits <= most_splits_in_rows(follower) and rewrites.ahead_of_rows(finish, follower)
-        )
-        after = emit_rows(merged, target, choice) if merged else emit_finish(finish, target, choice)
-        kernel = replace(kernel, stores=partials)
+        kernel, after = split_in_k(kernel, stream.anchor.axes, split, target, choice)
     main = Writer(kernel, stream, split, target, choice).launch()
     return [replace(main, notes=stream.instruction.notes if stream.instruction else frozenset()), *after]
 

@@ -116,6 +116,10 @@ def part(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
     return _cropped(_cropped(x, axis, start + count, False), axis, count, True)
 
 
+def flipped(x: Value, axis: int) -> Value:
+    return part(x, axis, x.dims[axis] - 1, x.dims[axis], -1)
+
+
 def element(x: Value, axis: int, at: Dim) -> Value:
     """Without that axis."""
     return reshaped(part(x, axis, at, 1), with_size(x.dims, axis % x.rank))

@@ -38,9 +38,7 @@ from dnnjit.frontends.onnx.algebra.values import (
     where,
     widened,
 )
-from dnnjit.frontends.onnx.operators.table import inputs, numbers, rule
-
-_MS = "com.microsoft."
+from dnnjit.frontends.onnx.operators.table import MICROSOFT, inputs, numbers, rule
 
 
 def _heads(x: Value, count: Dim) -> Value:
@@ -80,7 +78,7 @@ def _standard_rotary(
     return y if x.rank == 4 else _features(y)
 
 
-@rule(_MS + "RotaryEmbedding", is_packed_batching=(0,), scale=(1,))
+@rule(MICROSOFT + "RotaryEmbedding", is_packed_batching=(0,), scale=(1,))
 def _rotary(
     x: Value,
     at: Value,
@@ -180,7 +178,7 @@ def _refuse(names: str, given: Any) -> None:
 _ATTENTION = ("scale", "mask_filter_value", "unidirectional")
 
 
-@rule(_MS + "Attention", takes=_ATTENTION, do_rotary=(0,), past_present_share_buffer=(0,))
+@rule(MICROSOFT + "Attention", takes=_ATTENTION, do_rotary=(0,), past_present_share_buffer=(0,))
 def _projected_attention(
     x: Value, w: Value, *given: Any, num_heads: int, qkv_hidden_sizes: Any = (), **attrs: Any
 ) -> list[Value]:
@@ -192,7 +190,7 @@ def _projected_attention(
     return [_attended(q, k, v, mask, score_bias, attrs), *([stacked([k, v])] if is_same(k.dims[3], v.dims[3]) else [])]
 
 
-@rule(_MS + "MultiHeadAttention", takes=_ATTENTION)
+@rule(MICROSOFT + "MultiHeadAttention", takes=_ATTENTION)
 def _multi_head_attention(q: Value, *given: Any, num_heads: int, **attrs: Any) -> list[Value]:
     k, v, bias, mask, score_bias, past_k, past_v = inputs(given, 7)
     _refuse("past_sequence_length cache_indirection", given[7:])
@@ -207,7 +205,7 @@ def _multi_head_attention(q: Value, *given: Any, num_heads: int, **attrs: Any) -
 
 
 @rule(
-    _MS + "GroupQueryAttention",
+    MICROSOFT + "GroupQueryAttention",
     takes=("scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved"),
     smooth_softmax=(0, -1),
     qk_output=(0,),

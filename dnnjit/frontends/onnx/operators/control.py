@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnjit._errors import NotSupportedError
-from dnnjit.frontends.onnx.algebra.arrays import axis_in, moved, part
+from dnnjit.frontends.onnx.algebra.arrays import axis_in, flipped, moved
 from dnnjit.frontends.onnx.algebra.sizes import most
 from dnnjit.frontends.onnx.algebra.types import BOOL
 from dnnjit.frontends.onnx.algebra.values import Value, known, positions
@@ -20,7 +20,7 @@ def _branch(condition: Value, *, then_branch: Any, else_branch: Any) -> Any:
 
 
 def backwards(x: Value, is_wanted: object = True) -> Value:
-    return part(x, 0, x.dims[0] - 1, x.dims[0], -1) if is_wanted else x
+    return flipped(x, 0) if is_wanted else x
 
 
 @rule("Scan", takes=("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions"))

@@ -15,10 +15,9 @@ from dnnjit.frontends.onnx.algebra.arrays import (
 from dnnjit.frontends.onnx.algebra.types import INT32
 from dnnjit.frontends.onnx.algebra.values import Value, cast, equal, expanded, known, pointwise, positions
 from dnnjit.frontends.onnx.operators.layers import gemm, layer_norm, rms_norm
-from dnnjit.frontends.onnx.operators.table import RULES, inputs, rule
+from dnnjit.frontends.onnx.operators.table import MICROSOFT, RULES, inputs, rule
 from dnnjit.frontends.onnx.operators.windows import AUTO_PADS, GEOMETRY, convolution
 
-_MS = "com.microsoft."
 _PARAMETERS = {"Relu": (), "Tanh": (), "Sigmoid": (), "HardSwish": (), "Softplus": (), "Softsign": ()}
 _ACTIVATIONS = _PARAMETERS | {
     "LeakyRelu": ("alpha",),
@@ -27,10 +26,10 @@ _ACTIVATIONS = _PARAMETERS | {
     "Clip": ("min", "max"),
 }
 
-rule(_MS + "Gelu")(lambda x: pointwise("gelu", x))
-rule(_MS + "BiasGelu")(lambda x, bias: pointwise("gelu", x + bias))
-rule(_MS + "FastGelu")(lambda x, bias=None: pointwise("gelu_approx_tanh", total([x, bias])))
-rule(_MS + "QuickGelu")(lambda x, *, alpha=1.702: pointwise("swish", x, swish_beta=alpha))
+rule(MICROSOFT + "Gelu")(lambda x: pointwise("gelu", x))
+rule(MICROSOFT + "BiasGelu")(lambda x, bias: pointwise("gelu", x + bias))
+rule(MICROSOFT + "FastGelu")(lambda x, bias=None: pointwise("gelu_approx_tanh", total([x, bias])))
+rule(MICROSOFT + "QuickGelu")(lambda x, *, alpha=1.702: pointwise("swish", x, swish_beta=alpha))
 
 
 def _activated(x: Value, name: str, parameters: Any) -> Any:
@@ -38,7 +37,7 @@ def _activated(x: Value, name: str, parameters: Any) -> Any:
     return translate(x, **{key: given for key, given in zip(_ACTIVATIONS[name], parameters) if given is not None})
 
 
-@rule(_MS + "FusedConv", takes=(*GEOMETRY, "group"), auto_pad=AUTO_PADS, activation=tuple(_ACTIVATIONS))
+@rule(MICROSOFT + "FusedConv", takes=(*GEOMETRY, "group"), auto_pad=AUTO_PADS, activation=tuple(_ACTIVATIONS))
 def _fused_convolution(
     x: Value,
     w: Value,
@@ -53,14 +52,16 @@ def _fused_convolution(
     return _activated(y, activation, activation_params) if activation else y
 
 
-@rule(_MS + "FusedGemm", takes=("alpha", "beta", "transA", "transB"), activation=tuple(_ACTIVATIONS))
+@rule(MICROSOFT + "FusedGemm", takes=("alpha", "beta", "transA", "transB"), activation=tuple(_ACTIVATIONS))
 def _fused_gemm(
     *given: Value, activation: str, activation_alpha: Any = None, activation_beta: Any = None, **attrs: Any
 ) -> Any:
     return _activated(gemm(*given, **attrs), activation, (activation_alpha, activation_beta))
 
 
-@rule(_MS + "FusedMatMul", _MS + "TransposeMatMul", takes=("transA", "transB", "transBatchA", "transBatchB"))
+@rule(
+    MICROSOFT + "FusedMatMul", MICROSOFT + "TransposeMatMul", takes=("transA", "transB", "transBatchA", "transBatchB")
+)
 def _fused_product(a: Value, b: Value, *, alpha: float = 1, **attrs: Any) -> Value:
     def turned(x: Value, side: str) -> Value:
         x = moved(x, 0, -2) if attrs.get(f"transBatch{side}") else x
@@ -69,19 +70,19 @@ def _fused_product(a: Value, b: Value, *, alpha: float = 1, **attrs: Any) -> Val
     return matmul(turned(a, "A"), turned(b, "B")) * alpha
 
 
-@rule(_MS + "SkipLayerNormalization")
+@rule(MICROSOFT + "SkipLayerNormalization")
 def _skip_layer_norm(
     x: Value, skip: Value, scale: Value, shift: Any = None, bias: Any = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
     return [*layer_norm(summed := total([x, bias, skip]), scale, shift, epsilon=epsilon), summed]
 
 
-@rule(_MS + "SkipSimplifiedLayerNormalization")
+@rule(MICROSOFT + "SkipSimplifiedLayerNormalization")
 def _skip_rms_norm(x: Value, skip: Value, scale: Value, bias: Any = None, *, epsilon: float = 1e-12) -> list[Any]:
     return [rms_norm(summed := total([x, bias, skip]), scale, epsilon=epsilon), None, None, summed]
 
 
-@rule(_MS + "EmbedLayerNormalization", takes=("mask_index_type",))
+@rule(MICROSOFT + "EmbedLayerNormalization", takes=("mask_index_type",))
 def _embeddings(
     ids: Value, segments: Any, words: Value, places: Value, *given: Any, epsilon: float = 1e-12, **_: Any
 ) -> list[Any]:

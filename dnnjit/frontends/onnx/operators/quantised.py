@@ -32,10 +32,8 @@ from dnnjit.frontends.onnx.algebra.values import (
     where,
     widened,
 )
-from dnnjit.frontends.onnx.operators.table import inputs, rule
+from dnnjit.frontends.onnx.operators.table import MICROSOFT, inputs, rule
 from dnnjit.frontends.onnx.operators.windows import AUTO_PADS, GEOMETRY, convolution
-
-_MS = "com.microsoft."
 
 
 def _parameter(given: Value, x: Value, axis: int = 1, block_size: int = 0) -> Value:
@@ -60,14 +58,14 @@ def _quantised(x: Value, scale: Value, zero: Value | None, *place: int, dtype: T
     return saturated(clamped(steps, *limits(dtype)), dtype)
 
 
-@rule("DequantizeLinear", _MS + "DequantizeLinear")
+@rule("DequantizeLinear", MICROSOFT + "DequantizeLinear")
 def _dequantize(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     return cast(_real(x, scale, zero, axis, block_size), from_code(output_dtype) if output_dtype else scale.dtype)
 
 
-@rule("QuantizeLinear", _MS + "QuantizeLinear", takes=("saturate",))
+@rule("QuantizeLinear", MICROSOFT + "QuantizeLinear", takes=("saturate",))
 def _quantize(
     x: Value,
     scale: Value,
@@ -121,14 +119,14 @@ def _integer_product(a: Value, b: Value, a_zero: Value | None = None, b_zero: Va
     return reshaped(y, matmul(a, b).dims)
 
 
-@rule(_MS + "MatMulIntegerToFloat")
+@rule(MICROSOFT + "MatMulIntegerToFloat")
 def _scaled_product(a: Value, b: Value, a_scale: Value, b_scale: Value, *given: Value | None) -> Value:
     a_zero, b_zero, bias = inputs(given, 3)
     y = cast(_integer_product(a, b, a_zero, b_zero), FLOAT) * (widened(unknown(a_scale)) * widened(unknown(b_scale)))
     return cast(total([y, bias and widened(bias)]), a_scale.dtype)
 
 
-@rule(_MS + "DynamicQuantizeMatMul")
+@rule(MICROSOFT + "DynamicQuantizeMatMul")
 def _dynamic_product(
     x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
@@ -175,15 +173,15 @@ def _between_quantised(function: Callable[..., Value], count: int) -> Callable[.
     return translate
 
 
-rule(_MS + "QLinearAdd")(_between_quantised(Value.__add__, 2))
-rule(_MS + "QLinearMul")(_between_quantised(Value.__mul__, 2))
-rule(_MS + "QLinearSigmoid")(_between_quantised(lambda x: pointwise("sigmoid", x), 1))
-rule(_MS + "QLinearGlobalAveragePool", channels_last=(0,))(
+rule(MICROSOFT + "QLinearAdd")(_between_quantised(Value.__add__, 2))
+rule(MICROSOFT + "QLinearMul")(_between_quantised(Value.__mul__, 2))
+rule(MICROSOFT + "QLinearSigmoid")(_between_quantised(lambda x: pointwise("sigmoid", x), 1))
+rule(MICROSOFT + "QLinearGlobalAveragePool", channels_last=(0,))(
     lambda *given, channels_last=0: _between_quantised(lambda x: reduced(x, range(2, x.rank), "AVG"), 1)(*given)
 )
 
 
-@rule(_MS + "QGemm")
+@rule(MICROSOFT + "QGemm")
 def _quantised_gemm(
     a: Value,
     a_scale: Value,
@@ -213,7 +211,7 @@ def _unpacked(packed: Value, bits: int) -> Value:
     return reshaped(fields, [*packed.dims[:-1], packed.dims[-1] * (8 // bits)])
 
 
-@rule(_MS + "MatMulNBits", bits=(2, 4, 8))
+@rule(MICROSOFT + "MatMulNBits", bits=(2, 4, 8))
 def _narrow_product(
     x: Value,
     packed: Value,

@@ -10,8 +10,8 @@ from dnnjit.frontends.onnx.algebra.arrays import (
     along,
     axes_in,
     axis_in,
+    flipped,
     padded,
-    part,
     reduced,
     reshaped,
     running_sums,
@@ -63,10 +63,6 @@ def _reduce(
     return _without(_REDUCERS[node.op.removeprefix("Reduce")](x, axes), axes, keepdims)
 
 
-def _flipped(x: Value, axis: int) -> Value:
-    return part(x, axis, x.dims[axis] - 1, x.dims[axis], -1)
-
-
 def _extreme(op: str, x: Value, axis: int) -> Value:
     return made(op, [x], with_size(x.dims, axis, 1), INT64, axis=axis)
 
@@ -74,7 +70,7 @@ def _extreme(op: str, x: Value, axis: int) -> Value:
 @rule("ArgMax", "ArgMin")
 def _place(x: Value, *, node: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     op, axis = node.op.lower(), axis_in(axis, x.rank)
-    at = x.dims[axis] - 1 - _extreme(op, _flipped(x, axis), axis) if select_last_index else _extreme(op, x, axis)
+    at = x.dims[axis] - 1 - _extreme(op, flipped(x, axis), axis) if select_last_index else _extreme(op, x, axis)
     return _without(at, [axis], keepdims)
 
 

@@ -13,6 +13,7 @@ from dnnjit.frontends.onnx.algebra.values import Value
 from dnnjit.frontends.onnx.files.model import Node
 
 NEWEST_OPSET = 29  # whose definitions the rules follow
+MICROSOFT = "com.microsoft."  # before the names of ONNX Runtime's own operators
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
