@@ -12,6 +12,7 @@ if sys.platform != "linux":
 
 from dnnjit._dtypes import DataType as data_type
 from dnnjit._errors import CompileError, DeviceError, Error, GraphError, NotSupportedError
+from dnnjit._nibbles import pack_nibbles, unpack_nibbles
 from dnnjit.cache import cache_info
 from dnnjit.graph.enums import BehaviorNote as behavior_note
 from dnnjit.graph.enums import BuildPlanPolicy as build_plan_policy
@@ -23,6 +24,7 @@ from dnnjit.graph.tensor import Tensor
 from dnnjit.operations.attention.arguments import AttentionImplementation as attention_implementation
 from dnnjit.operations.attention.arguments import DiagonalAlignment as diagonal_alignment
 from dnnjit.operations.attention.entries import Attention as _Attention
+from dnnjit.operations.experts import MoeMode as moe_grouped_matmul_mode
 from dnnjit.operations.normalization import NormForwardPhase as norm_forward_phase
 from dnnjit.operations.pointwise import PointwiseMode as pointwise_mode
 from dnnjit.operations.reduction import ReductionMode as reduction_mode
@@ -66,9 +68,11 @@ __all__ = [
     "heur_mode",
     "jit",
     "knob_type",
+    "moe_grouped_matmul_mode",
     "norm_forward_phase",
     "numerical_note",
     "ops",
+    "pack_nibbles",
     "padding_mode",
     "pointwise_mode",
     "profile",
@@ -76,6 +80,7 @@ __all__ = [
     "resample_mode",
     "set_stream",
     "synchronize",
+    "unpack_nibbles",
     "value_and_grad",
 ]
 

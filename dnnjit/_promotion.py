@@ -12,9 +12,10 @@ def _kind(dtype: DataType) -> int:
 
 @functools.cache
 def _joined(a: DataType, b: DataType) -> DataType:
-    if _kind(a) != _kind(b):
+    if a is b or _kind(a) != _kind(b):
         return max(a, b, key=_kind)
-    return min((x for x in DataType if _kind(x) == _kind(a) and x.holds(a) and x.holds(b)), key=lambda x: x.bits)
+    usual = (x for x in DataType if _kind(x) == _kind(a) and not x.is_tiny)
+    return min((x for x in usual if x.holds(a) and x.holds(b)), key=lambda x: x.bits)
 
 
 def promoted(*groups: Iterable[DataType]) -> DataType:

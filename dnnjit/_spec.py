@@ -15,6 +15,9 @@ A node's attributes are its method's arguments by the same names, except for the
                     max_seq_len_kv (None unless keys or values are paged). The scale is always an input
     view            orders, the axes of x and those of y, each from the outermost in memory
     slice           start and step, for each axis
+    *_dequantize    block_size, for each axis, and is_shift
+    reinterpret     source and target, the names of the two types
+    moe_*           mode (a moe_grouped_matmul_mode's name) and top_k
 
 Operands broadcast as in NumPy, aligned at their last axis, but PReLU's weight runs along axis 1.
 """
@@ -25,7 +28,7 @@ import enum
 import functools
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dnnjit._dtypes import DataType
@@ -50,9 +53,18 @@ class TensorSpec:
     ragged_offset: int | None = None  # the position of the tensor that says where each sample starts
 
     @functools.cached_property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((dim - 1) * stride for dim, stride in zip(self.dims, self.strides))
+
+    @functools.cached_property
     def nbytes(self) -> int:
-        """From the first element to the end of the last."""
-        return (1 + sum((dim - 1) * stride for dim, stride in zip(self.dims, self.strides))) * self.dtype.itemsize
+        return self.dtype.nbytes(self.span)
+
+    @property
+    def as_bound(self) -> TensorSpec:
+        """What its array must be: for 4-bit elements, their bytes."""
+        return replace(self, dtype=DataType.UINT8, dims=(self.nbytes,), strides=(1,)) if self.dtype.is_packed else self
 
 
 @dataclass(frozen=True)

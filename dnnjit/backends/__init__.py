@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.ir.anchors import Attend, Contract, Kernel, Reduce, Rows, Scan, Scatter, Sort
+from dnnjit.ir.quantised import with_scales_outside
+from dnnjit.ir.ranges import with_plain_codes
 from dnnjit.ir.sorting import in_sorted_order
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ Target: TypeAlias = "CpuTarget | GpuTarget"
 
 def emit(kernel: Kernel, target: Target, choice: Choice) -> list[Launch]:
     """The launches that do a kernel's work, in order."""
+    kernel = with_plain_codes(kernel)
+    if isinstance(kernel.anchor, Contract):
+        kernel = with_scales_outside(kernel)
     # Imported here so that a process loads only the emitters that it uses.
     if isinstance(kernel.anchor, Scatter):
         if isinstance(target, CpuTarget):

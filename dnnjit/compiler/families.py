@@ -167,7 +167,7 @@ class Family:
         sizes = sizes or self._sizes
         pixels = max(math.prod(sizes[name] for name in names) for names in self._shapes.values())
         tensors = (self.tensor(at, sizes) for at in self._shapes)
-        elements = max(max(tensor.nbytes // tensor.dtype.itemsize, math.prod(tensor.dims)) for tensor in tensors)
+        elements = max(max(tensor.span, math.prod(tensor.dims)) for tensor in tensors)
         whole = bool(self._rows) and all(sizes[name] % _ROW_MULTIPLE == 0 for name in self._rows)
         is_large = pixels >= _LARGE or not is_gpu or bool(self.spec.named and elements >= _WIDE)
         return Variant(is_large, whole and is_gpu, elements >= _WIDE)

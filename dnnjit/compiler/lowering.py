@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 
 from dnnjit._dtypes import DataType
 from dnnjit._spec import GraphSpec, Role
+from dnnjit.compiler import packing
 from dnnjit.compiler.fusion import Fused, fuse
 from dnnjit.ir.anchors import Define, Stage
 from dnnjit.ir.index import Index
@@ -16,10 +17,14 @@ from dnnjit.operations.lowering import Lowering
 
 
 def fused_kernels(spec: GraphSpec, values: Sequence[Value], *, is_gpu: bool) -> list[Fused]:
-    values = _ragged(spec, _narrowed(spec, values))
+    given = _ragged(spec, _narrowed(spec, values))
+    packed = {at: x for at, x in enumerate(given) if x.dtype.is_packed and x.role in (Role.INPUT, Role.OUTPUT)}
+    values = [packing.as_virtual(x) if at in packed else x for at, x in enumerate(given)]
     program: list[Define | Stage] = []
     for at, node in enumerate(spec.nodes):
+        program += [packing.unpacking(at, packed.pop(x), values[x]) for x in node.inputs if x in packed]
         OPERATIONS[node.op].lower(Lowering(spec, at, values, program))
+        program += [packing.packing(at, values[x], packed.pop(x)) for x in node.outputs if x in packed]
     return fuse(program, launches_are_cheap=not is_gpu)
 
 

@@ -184,6 +184,8 @@ def _is_read_in_step(kernel: Kernel, value: Value, output: Value) -> bool:
         return False
     if any(lookup.source is value for lookup in lookups(kernel.indices)):
         return False
+    if scalar.Table(value.dtype, (), value) in scalar.walk(kernel.exprs):
+        return False
     stores = [store for store in kernel.stores if store.value is output]
     elsewhere = [*kernel.anchor.operands, *(store.expr for store in kernel.input_stores)]
 

@@ -176,6 +176,12 @@ class Builder(Operations[Tensor]):
             raise GraphError(f"node {label!r}: {given} is already in use, so it cannot be its result {port}")
         return given
 
+    def _type_of(self, operand: object) -> DataType:
+        return self._tensor(operand, "the input").get_data_type()
+
+    def _typed(self, result: Tensor, data_type: object) -> Tensor:
+        return result if data_type is None else result.set_data_type(data_type)
+
     def _gradients(self, losses: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
         return backpropagate(self, losses, wanted)
 

@@ -40,7 +40,7 @@ def backpropagate(
 def _as_operand(g: Any, loss: Tensor, operands: Sequence[Tensor]) -> Tensor:
     """The gradients of a product of 16-bit floats are such products too, as matrix instructions need."""
     dtype, *others = {x.get_data_type() for x in operands}
-    if others or not dtype.is_narrow_float or loss.get_data_type() is dtype:
+    if others or not dtype.is_half or loss.get_data_type() is dtype:
         return loss
     rounded: Tensor = g.identity(loss).set_data_type(dtype)
     return rounded

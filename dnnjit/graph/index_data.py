@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dnnjit._dtypes import DataType
-from dnnjit._spec import GraphSpec, Role
+from dnnjit._spec import GraphSpec, NodeSpec, Role
 from dnnjit.operations import OPERATIONS
 from dnnjit.operations.indexing.selections import indexed_axes
 
@@ -41,4 +41,21 @@ def drawn(spec: GraphSpec, rng: np.random.Generator) -> dict[int, ArrayLike]:
         if at in distinct:
             ranks = rng.random(tensor.dims).argsort(distinct[at]).reshape(tensor.dims)
             found[at] = rng.permutation(limit)[ranks % limit]
+    for node in spec.nodes:
+        if node.op == "moe_grouped_matmul":
+            found |= _routes(spec, node, rng)
     return found
+
+
+def _routes(spec: GraphSpec, node: NodeSpec, rng: np.random.Generator) -> dict[int, ArrayLike]:
+    """Groups of any size, and for each row a token to read or a place of its own to write."""
+    token, _, starts, *_, y = (spec.tensors[at or 0].dims for at in node.inputs + node.outputs)
+    firsts = np.sort([0, *rng.integers(0, y[1] + 1, starts[0] - 1)])
+    places: tuple[ArrayLike, ...] = divmod(rng.permutation(y[1]), max(node.attrs["top_k"], 1))
+    made = (firsts, rng.integers(0, token[1], y[1])) if node.attrs["mode"] == "GATHER" else (firsts, *places)
+    used = zip(node.inputs[2:], made[: 1 if node.attrs["mode"] == "NONE" else None])
+    return {
+        at: np.reshape(x, spec.tensors[at].dims)
+        for at, x in used
+        if at is not None and spec.tensors[at].role is Role.INPUT
+    }

@@ -104,7 +104,7 @@ class Inference:
         if OPERATIONS[node.op].is_matrix_product:
             for tensor in set(operands_of(node)) - self._multiplied:
                 self._multiplied.add(tensor)
-                if tensor._declared.is_virtual and self._types.io.is_narrow_float:
+                if tensor._declared.is_virtual and self._types.io.is_half:
                     self.forget(tensor)
 
     def is_used(self, tensor: Tensor) -> bool:
@@ -135,7 +135,8 @@ class Inference:
             node = self._nodes[self._searched]
             for declared in (x._declared for x in node.inputs if x and x not in own_types(node)):
                 is_array = declared.value is None and not declared.is_by_value
-                if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN):
+                is_coded = declared.dtype.is_tiny or OPERATIONS[node.op].reads_codes
+                if is_array and declared.dtype not in (NOT_SET, DataType.BOOLEAN) and not is_coded:
                     return declared.dtype
             if any(port.name == "raw_score" for port in OPERATIONS[node.op].inputs):
                 break  # attention takes floats, whatever integers its score function has
@@ -211,7 +212,7 @@ class Inference:
             return tensor._declared.dtype
         if own := _at_least(own_types(node).get(tensor), compute):
             return own
-        if not tensor._declared.is_virtual or (io.is_narrow_float and tensor in self._multiplied):
+        if not tensor._declared.is_virtual or (io.is_half and tensor in self._multiplied):
             return io
         if intermediate is not NOT_SET:
             return intermediate
@@ -238,7 +239,7 @@ def operands_of(node: Node) -> list[Tensor]:
 
 
 def _at_least(own: DataType | None, data: DataType) -> DataType | None:
-    return promoted([own, data]) if own and own.is_float else own
+    return promoted([own, data]) if own and own.is_float and not own.is_tiny else own
 
 
 def _order(node: Node, inputs: Sequence[TensorSpec], layout_from: int | None, dims: Dims) -> Sequence[int]:
@@ -246,6 +247,8 @@ def _order(node: Node, inputs: Sequence[TensorSpec], layout_from: int | None, di
     if len(data.dims) != len(dims):
         return range(len(dims))
     order = layouts.order_of(data.dims, data.strides)
+    if node.op == "block_scale_quantize" and node.attrs["transpose"]:
+        return sorted(order, key=lambda axis: axis == node.attrs["axis"] % len(dims))
     if node.op == "transpose" and node.outputs[0] and node.outputs[0].get_is_virtual():
         return [node.attrs["permutation"].index(axis) for axis in order]  # nothing need move
     return order
@@ -263,6 +266,10 @@ def _described(tensor: Tensor, role: Role, dtype: DataType, dims: Dims, usual_st
             *strides[1:],
         )
     spec = TensorSpec(role, dtype, dims, strides, max(declared.alignment, dtype.itemsize), declared.value)
+    if dtype.is_packed and role is Role.BY_VALUE:
+        raise GraphError(f"{tensor} is passed by value, so it cannot be {dtype.name}")
+    if dtype.is_packed and role is Role.OUTPUT and not layouts.is_packed(dims, strides):
+        raise GraphError(f"the output {tensor} has two elements in a byte, so its strides may leave no gaps: {strides}")
     if max(spec.nbytes, math.prod(dims)) > MAX_BYTES:
         raise GraphError(f"{tensor} {list(dims)} with the strides {list(strides)} is past the limit of 2^48 bytes")
     return spec

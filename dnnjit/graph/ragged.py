@@ -40,6 +40,8 @@ def check_ragged(nodes: Sequence[Node], ragged: Mapping[Tensor, Tensor], specs: 
         if spec.role not in (Role.INPUT, Role.OUTPUT):
             raise GraphError(f"{x} is ragged, so it must be an input or an output")
         wanted = [spec.dims[0] + 1, *[1] * (len(starts.dims) - 1)]
+        if specs[x].dtype.is_packed:
+            raise GraphError(f"{x} is ragged, so it cannot be {specs[x].dtype.name}")
         is_integer = starts.dtype in (DataType.INT32, DataType.INT64)
         if starts.role is not Role.INPUT or not is_integer or list(starts.dims) != wanted:
             raise GraphError(

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dnnjit import reference
 from dnnjit._dtypes import DataType
+from dnnjit._nibbles import pack_nibbles, unpack_nibbles
 from dnnjit._spec import GraphSpec, Role, TensorSpec
 from dnnjit.graph import attention_data, index_data
 from dnnjit.graph.builder import Builder
@@ -47,6 +48,10 @@ _RANGES = {
 }
 
 
+def _poison(dtype: DataType) -> int:
+    return 0x80 if dtype.name.endswith("FNUZ") else 0xFF if dtype.is_float and not dtype.is_packed else 0xA5
+
+
 class _Storage:
     """A tensor's elements among poison, which is NaN for floats, and no better aligned than was declared.
 
@@ -54,7 +59,7 @@ class _Storage:
     """
 
     def __init__(self, spec: TensorSpec, samples: Sequence[tuple[int, int]] = ()) -> None:
-        self._spec, self._poison, self._samples = spec, 0xFF if spec.dtype.is_float else 0xA5, samples
+        self._spec, self._poison, self._samples = spec, _poison(spec.dtype), samples
         self._bytes = np.full(spec.nbytes + 4 * _MARGIN, self._poison, np.uint8)
         self._start = _MARGIN + -self._bytes.ctypes.data % _MARGIN + (spec.alignment if spec.alignment < 16 else 0)
         self.array = self._view(self._bytes, spec.dtype.numpy)
@@ -66,7 +71,8 @@ class _Storage:
         """The elements of an array like this one, each piece with its index in a padded tensor."""
         if not self._samples:
             yield ..., array
-        flat = as_strided(array, [self._spec.nbytes // array.itemsize], [array.itemsize])
+            return
+        flat = as_strided(array.view(f"u{array.itemsize}"), [self._spec.span], [array.itemsize]).view(array.dtype)
         for sample, (start, length) in enumerate(self._samples):
             _, heads, _, features = array.shape
             piece = np.ndarray((heads, length, features), flat.dtype, flat, start * flat.itemsize, array.strides[1:])
@@ -93,6 +99,28 @@ class _Storage:
         for _, piece in self._pieces(self._view(changed, np.dtype(f"u{self._spec.dtype.itemsize}"))):
             piece[...] = 0
         return int(np.count_nonzero(changed))
+
+
+class _PackedStorage(_Storage):
+    """Its array is the bytes."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        super().__init__(spec.as_bound)
+        self._dtype = spec.dtype
+        self._places = sum(at * step for at, step in zip(np.ix_(*map(range, spec.dims)), spec.strides))
+
+    def write(self, padded: ArrayLike) -> None:
+        elements = unpack_nibbles(self.array, self._dtype)
+        elements[self._places] = padded
+        self.array[...] = pack_nibbles(elements)
+
+    def read(self, padding: ArrayLike = 0) -> Array:
+        elements: Array = unpack_nibbles(self.array, self._dtype)[self._places]
+        return elements
+
+
+def _storage(spec: TensorSpec, samples: Sequence[tuple[int, int]]) -> _Storage:
+    return _PackedStorage(spec) if spec.dtype.is_packed else _Storage(spec, samples)
 
 
 @dataclass(frozen=True)
@@ -153,9 +181,9 @@ class Trial:
         for at, tensor in enumerate(self._tensors):
             spec = resolved[tensor]
             if spec.role is Role.OUTPUT:
-                self._storage[tensor] = _Storage(spec, samples.get(at, ()))
+                self._storage[tensor] = _storage(spec, samples.get(at, ()))
             elif spec.role in (Role.INPUT, Role.BY_VALUE):
-                source = self._sources[tensor] = _Storage(spec, samples.get(at, ()))
+                source = self._sources[tensor] = _storage(spec, samples.get(at, ()))
                 rng = np.random.default_rng([seed, at])
                 source.write(values[at] if at in values else _draw(rng, spec, integers, ranges.get(at), scales.get(at)))
         self.inputs = {tensor: source.array for tensor, source in self._sources.items()}
@@ -243,9 +271,12 @@ def _scales(spec: GraphSpec) -> dict[int | None, float]:
     """Weights shrink as sums grow long, so that results stay where activations bend and float16 does not overflow."""
     scales: dict[int | None, float] = {}
     for node in spec.nodes:
-        if node.op in ("conv_fprop", "conv_dgrad", "matmul") and (weights := node.inputs[1]) is not None:
+        if (
+            node.op in ("conv_fprop", "conv_dgrad", "matmul", "moe_grouped_matmul")
+            and (weights := node.inputs[1]) is not None
+        ):
             dims = spec.tensors[weights].dims
-            terms = dims[-2] if node.op == "matmul" else math.prod(dims) // dims[node.op == "conv_dgrad"]
+            terms = dims[-2] if "matmul" in node.op else math.prod(dims) // dims[node.op == "conv_dgrad"]
             scales[weights] = max(_LEAST_SCALE, min(1.0, 3 / math.sqrt(terms)))
     return scales
 
@@ -255,6 +286,11 @@ def _draw(
 ) -> Array:
     if spec.dtype is DataType.BOOLEAN:
         return rng.integers(0, 2, spec.dims, np.int8)
+    if spec.dtype is DataType.FP8_E8M0:
+        return np.asarray(2.0 ** rng.integers(0 if integers else -4, 2, spec.dims))
+    if spec.dtype.is_packed:
+        codes = rng.integers(int(spec.dtype.least), int(spec.dtype.greatest), spec.dims, np.int8, True)
+        return np.asarray(codes / rng.integers(1, 3, spec.dims)) if spec.dtype.is_float and not integers else codes
     if not spec.dtype.is_float:
         reach = 3 if integers else 127
         least = 1 if limits else 0 if spec.dtype is DataType.UINT8 else -reach

@@ -20,6 +20,7 @@ from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
 Axes: TypeAlias = tuple[Var, ...]
+_OF_VALUES = scalar.Load, scalar.Argument, scalar.Table
 
 
 def extent(axes: Sequence[Var]) -> Index:
@@ -52,6 +53,16 @@ class Reduce:
         return tuple(scalar.register(f"state{at}", x.dtype) for at, x in enumerate(self.combiner.identity))
 
 
+class Groups(NamedTuple):
+    """A product's rows are shared out along its one batch axis: each has those from `start` to `end`, counted from 0.
+
+    Guards already keep the other rows out. This tells a schedule which work it can skip.
+    """
+
+    start: Index
+    end: Index
+
+
 @dataclass(frozen=True)
 class Contract:
     """A matrix product: the sum along `over` of a(batch, rows, over) * b(batch, cols, over).
@@ -66,10 +77,23 @@ class Contract:
     operands: tuple[Expr, ...]  # a, b and any twin, of one type
     accumulator: DataType
     b_is_weights: bool = False  # small and much reused, so worth rearranging in a step of its own
+    b_is_coded: bool = False  # weights too, but quantised, and so read as they are
+    groups: Groups | None = None
 
     @property
     def axes(self) -> Axes:
         return self.batch + self.rows + self.cols
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a layer's weights times some tokens."""
+        return (self.b_is_weights or self.b_is_coded or bool(self.groups)) and len(self.over) == 1
+
+    @property
+    def typical(self) -> tuple[int, int]:
+        """How many of the batch have work, and their rows."""
+        batch, rows = extent(self.batch).hint, extent(self.rows).hint
+        return (min(batch, rows), -(-rows // batch)) if self.groups else (batch, rows)
 
     @property
     def combiner(self) -> Combiner:
@@ -362,7 +386,7 @@ class Kernel:
 
     @functools.cached_property
     def reads(self) -> tuple[Value, ...]:
-        found = (expr.value for expr in scalar.walk(self.exprs) if isinstance(expr, scalar.Load | scalar.Argument))
+        found = (expr.value for expr in scalar.walk(self.exprs) if isinstance(expr, _OF_VALUES))
         return tuple(dict.fromkeys([*found, *(lookup.source for lookup in lookups(self.indices))]))
 
     @property

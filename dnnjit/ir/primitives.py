@@ -89,9 +89,17 @@ PRIMITIVES = {
     # Of float32, on a GPU: see approximations.py.
     **{f"fast_{name}": Primitive(1, "", f"fast_{name}({{0}})", is_costly=True) for name in ("sigmoid", "tanh", "erf")},
     "pow": _function("pow", arity=2),
+    # (code - zero) * scale + offset. A product may take it apart, and need not round it to 16 bits: see quantised.py.
+    "dequantise": Primitive(4, "({0} - {1}) * {2} + {3}", "({0} - {1}) * {2} + {3}"),
+    # Of a Table, at an int32 that cannot be out of range.
+    "entry": Primitive(2, "by_lane<{T}>([&](i64 lane) {{ return {0}[{1}[lane]]; }})", "{0}[{1}]"),
+    "permute": Primitive(3, "permute({0}, {1}, {2})", ""),  # see backends/cpu/tables.py
     # Made by the functions `select`, `cast` and `bit_cast` of `scalar`, which give the result's type.
     "select": Primitive(3, "select({0}, {1}, {2})", "{0} ? {1} : {2}"),
     "convert": Primitive(1, "convert<{T}, {S}>({0})", "{T}({0})"),
     "round_to_odd": Primitive(1, "round_to_odd({0})", "round_to_odd({0})", cpu_header="halves.h"),
+    "upper_half": Primitive(
+        1, "convert<u16, u32>(Vec<u32>({0}) >> 16)", "u16(bit_cast<u32>({0}) >> 16)"
+    ),  # the bfloat16 that a float32 is known to equal
     "bit_cast": Primitive(1, "Vec<{T}>({0})", "bit_cast<{T}, {S}>({0})"),
 }

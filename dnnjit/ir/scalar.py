@@ -126,6 +126,13 @@ class Argument(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class Table(Expr):
+    """A short input with one axis, for the primitive `entry` to pick from."""
+
+    value: Value
+
+
+@dataclass(eq=False, repr=False)
 class IndexValue(Expr):
     index: Index
 
@@ -167,7 +174,7 @@ def const(number: float, dtype: DataType) -> Expr:
 
 
 def zero(dtype: DataType) -> Expr:
-    """All bits clear, which is zero in every type."""
+    """All bits clear, which is zero in every type that has one."""
     return Const(dtype, (), "0.0" if dtype.is_float else "0")
 
 
@@ -199,7 +206,7 @@ def where(conditions: Iterable[Index], inside: Expr, outside: Expr) -> Expr:
     if outside is zero(outside.dtype):  # a guarded load gives zero at no cost
         if isinstance(inside, Load):
             return load(inside.value, inside.offset, inside.guard + checked)
-        if _is_widening(inside):
+        if _is_widening(inside) and inside.args[0].dtype.least <= 0:
             return Op(inside.dtype, (where(checked, inside.args[0], zero(inside.args[0].dtype)),), "convert")
     return Where(inside.dtype, (inside, outside), checked)
 
@@ -292,7 +299,7 @@ def cast(x: Expr, dtype: DataType) -> Expr:
 
 def bit_cast(x: Expr, dtype: DataType) -> Expr:
     """The same bits, read as another type of the same size."""
-    assert x.dtype.bits == dtype.bits and BOOLEAN not in (x.dtype, dtype)
+    assert x.dtype.itemsize == dtype.itemsize and BOOLEAN not in (x.dtype, dtype)
     return x if x.dtype is dtype else Op(dtype, (x,), "bit_cast")
 
 
@@ -315,14 +322,25 @@ def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]
     done: dict[Expr, Expr] = {}
     for expr in walk(roots):
         args = tuple([done[arg] for arg in expr.args])
-        if args == expr.args:
-            done[expr] = change(expr)
-        elif isinstance(expr, Op):
-            done[expr] = change(Op(expr.dtype, args, expr.name))
-        else:
-            assert isinstance(expr, Where)
-            done[expr] = change(Where(expr.dtype, args, expr.guard))
+        done[expr] = change(_with_args(expr, args))
     return [done[root] for root in roots]
+
+
+def _with_args(expr: Expr, args: tuple[Expr, ...]) -> Expr:
+    if args == expr.args:
+        return expr
+    if isinstance(expr, Op):
+        return Op(expr.dtype, args, expr.name)
+    assert isinstance(expr, Where)
+    return Where(expr.dtype, args, expr.guard)
+
+
+def replaced(root: Expr, new: Mapping[Any, Expr]) -> Expr:
+    """With others for some subexpressions, of which one may hold another."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk([root]):
+        done[expr] = new.get(expr) or _with_args(expr, tuple(done[arg] for arg in expr.args))
+    return done[root]
 
 
 def reindex(roots: Sequence[Expr], change: Callable[[Index], Index]) -> list[Expr]:

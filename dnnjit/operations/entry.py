@@ -76,6 +76,7 @@ class Operation:
     is_matrix_product: bool = False
     is_view: bool = False  # it computes nothing, so a virtual result keeps its inputs' type
     keeps_type: bool = False  # a virtual result has that of the first input, since it holds its elements
+    reads_codes: bool = False  # its inputs' types say nothing of the numbers that the graph works in
     only_picks: Callable[[Attrs], bool] = never  # of its inputs' elements, so rounding may come first
     settle: Callable[[Shapes, Sequence[Any]], None] | None = None  # given each port's TensorSpec, or None
     packed_results: Collection[str] = ()  # by name, those that do not follow the data's layout
@@ -122,3 +123,10 @@ class Entries(Generic[T]):
         """For an operation with one result."""
         result: T = self._add_node(op, inputs, options, **attrs)[0]
         return result
+
+    @abc.abstractmethod
+    def _type_of(self, operand: object) -> DataType: ...
+
+    @abc.abstractmethod
+    def _typed(self, result: T, data_type: object) -> T:
+        """The result, with this type unless that is None."""

@@ -18,7 +18,7 @@ _NARROW = {DataType.FLOAT: (DataType.HALF, DataType.BFLOAT16), DataType.INT32: (
 
 def operand_type(node: Lowering) -> DataType:
     """The type in which a product's operands are held: their own where matrix instructions take it as it is."""
-    a, b = node.inputs
+    a, b = node.inputs[:2]
     return a.dtype if a.dtype is b.dtype and a.dtype in _NARROW.get(node.compute, ()) else node.compute
 
 

@@ -34,6 +34,7 @@ class Call:
     input_types: tuple[DataType, ...]  # of the operands that are present, before their conversion to compute
     output_dims: tuple[tuple[int, ...] | None, ...]
     output_types: tuple[DataType, ...] = ()  # of the results that are present
+    is_multiplied: bool = False  # its result is dequantised numbers on their way to a product
 
     def places(self, dims: tuple[int, ...]) -> tuple[Any, ...]:
         """Each element's index along each axis. In a sample of a larger graph, they are those that it has there."""

@@ -65,8 +65,8 @@ def contract(call: Call, product: Bilinear, count: int, a: Interval, b: Interval
         return _contract_integers(product, count, a, b)
     value = product(a.value, b.value)
     absolute, moved = _propagate(product, a, b)
-    # Matrix instructions for 16-bit operands may truncate their sums, which errs always towards zero.
-    truncates = all(dtype in (DataType.HALF, DataType.BFLOAT16) for dtype in call.input_types)
+    # Matrix instructions for narrow operands may truncate their sums, which errs always towards zero.
+    truncates = all(dtype.is_narrow_float for dtype in call.input_types)
     biased = truncates or (all_alike(a.value) and all_alike(b.value))
     error = summation_error(np.abs(value) + moved, absolute, count, call.compute, roundings=2, biased=biased)
     slack = moved + error + count * smallest(call.compute) * (absolute > 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,14 +25,14 @@ from dnnjit.reference import (  # noqa: F401  (these fill OPERATIONS)
 from dnnjit.reference._call import OPERATIONS, UNCONVERTED, Call
 from dnnjit.reference._compare import Estimate, as_numbers
 from dnnjit.reference._interval import Interval
+from dnnjit.reference._quantised import _blocks, _experts  # noqa: F401
 from dnnjit.reference._rounding import convert, round_to, settle
 from dnnjit.reference._scores import INTEGER_PORTS
 from dnnjit.reference._written_out import with_attention
 
 # Among the inputs and then the outputs, the ports that hold integers which no compute type may round.
-_INDEX_PORTS: dict[str, tuple[int, ...]] = {"resample": (2,), "resample_bwd": (1,)} | dict.fromkeys(
-    ("sdpa_scores", "sdpa", "sdpa_backward"), INTEGER_PORTS
-)
+_INDEX_PORTS: dict[str, tuple[int, ...]] = {"resample": (2,), "resample_bwd": (1,), "moe_grouped_matmul": (2, 3, 4)}
+_INDEX_PORTS |= dict.fromkeys(("sdpa_scores", "sdpa", "sdpa_backward"), INTEGER_PORTS)
 
 
 def _fit(x: Interval, dims: tuple[int, ...]) -> Interval:
@@ -54,7 +55,23 @@ def _cast(x: Interval, source: DataType, target: DataType) -> Interval:
     return x if source is target else convert(x, target)
 
 
-def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Interval]) -> dict[int, Interval]:
+def _run_unrounded(
+    node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Interval]
+) -> dict[int, Interval]:
+    """For a result whose rounding to 16 bits may be left out."""
+    wide = [
+        replace(x, dtype=DataType.FLOAT) if x.dtype.is_half and at in node.outputs else x
+        for at, x in enumerate(tensors)
+    ]
+    ((at, y),) = _run(node, wide, values, True).items()
+    rounded = convert(y, tensors[at].dtype)
+    hull = Interval.between(rounded.value, np.minimum(y.lo, rounded.lo), np.maximum(y.hi, rounded.hi))
+    return {at: hull if np.any(hull.in_doubt) else rounded}
+
+
+def _run(
+    node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Interval], is_multiplied: bool = False
+) -> dict[int, Interval]:
     compute = node.compute
     if OPERATIONS[node.op].__module__ == _movement.__name__:  # nothing is computed, so elements convert only once
         compute = next(tensors[i].dtype for i in node.outputs if i is not None)
@@ -64,6 +81,7 @@ def _run(node: NodeSpec, tensors: Sequence[TensorSpec], values: Mapping[int, Int
         tuple(tensors[i].dtype for i in node.inputs if i is not None),
         tuple(None if i is None else tensors[i].dims for i in node.outputs),
         tuple(tensors[i].dtype for i in node.outputs if i is not None),
+        is_multiplied,
     )
     if node.op in UNCONVERTED:
         made = OPERATIONS[node.op](call, *(None if i is None else values[i] for i in node.inputs))
@@ -97,12 +115,15 @@ def walk(
     forms = [with_attention(spec), *[spec] * (count - 1)]
     last_use = {i: step for step, node in enumerate(spec.nodes) for i in (*node.inputs, *node.outputs)}
     values: dict[int, list[Interval]] = {}
-    estimates = {}
+    estimates, unrounded = {}, _blocks.dequantised_operands(spec)
     with np.errstate(all="ignore"):
         for step, node in enumerate(spec.nodes):
             read = [i for i in node.inputs if i is not None]
             values |= {i: [_load(i, spec.tensors[i], inputs)] * count for i in read if i not in values}
-            results = [_run(x.nodes[step], x.tensors, {i: values[i][run] for i in read}) for run, x in enumerate(forms)]
+            evaluated = _run_unrounded if node.outputs[0] in unrounded else _run
+            results = [
+                evaluated(x.nodes[step], x.tensors, {i: values[i][run] for i in read}) for run, x in enumerate(forms)
+            ]
             for i in results[0]:
                 values[i] = revise(node, spec.tensors[i].dtype, [result[i] for result in results])
                 if spec.tensors[i].role is Role.OUTPUT:

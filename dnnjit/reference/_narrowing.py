@@ -21,7 +21,6 @@ from dnnjit.reference._interval import Array, Interval, distance
 
 _REHEARSALS = 8
 _SPREADS = 8  # a real error is under half a rehearsal's, so this is 16 or more of its standard deviations
-_HALF_ULP = {DataType.HALF: 2.0**-11, DataType.BFLOAT16: 2.0**-8, DataType.FLOAT: 2.0**-24, DataType.DOUBLE: 2.0**-53}
 _STEP_MODES = ("CMP_", "LOGICAL_", "BITWISE_", "LEFT_", "RIGHT_", "FLOOR", "CEIL", "ROUND", "MOD", "BINARY_SELECT")
 
 
@@ -45,10 +44,10 @@ def _rehearse(rng: np.random.Generator, node: NodeSpec, dtype: DataType, ranges:
     upwards: list[Array] = [True, False, *(rng.random(np.shape(whole.value), np.float32) < 0.5 for _ in own[2:])]
     rehearsed: list[Array] = [np.where(up, x.hi, x.lo) for up, x in zip(upwards, own)]
     if dtype.is_float:  # a rounding that happens to agree in every rehearsal may still go the other way
-        ulp = np.where(whole.in_doubt & np.isfinite(whole.value), _HALF_ULP[dtype] * np.abs(whole.value), 0.0)
+        ulp = np.where(whole.in_doubt & np.isfinite(whole.value), 2.0**-dtype.precision * np.abs(whole.value), 0.0)
         rehearsed = [x + np.where(up, ulp, -ulp) for up, x in zip(upwards, rehearsed)]
     spread = _spread(whole.value, rehearsed)
-    if _has_steps(node) or not dtype.is_float:
+    if _has_steps(node) or not dtype.is_float or dtype.is_tiny:
         jumps = whole.radius > 4 * _SPREADS * spread
         rehearsed = [np.where(jumps, np.where(up, whole.hi, whole.lo), x) for up, x in zip(upwards, rehearsed)]
         return [whole, *map(Interval.exactly, rehearsed)]

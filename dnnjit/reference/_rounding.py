@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dnnjit._dtypes import DataType
@@ -21,11 +23,18 @@ def largest(compute: DataType) -> float:
     return float(np.finfo(compute.numpy).max)
 
 
-def _to_bfloat16(x: Array) -> Array:
-    # ml_dtypes goes through float32, which rounds twice.
-    last_place = np.maximum(np.frexp(x)[1], -125) - 8
-    rounded = np.ldexp(np.rint(np.ldexp(x, -last_place)), last_place)
-    return rounded.astype(np.float32).astype(np.float64)  # exact, except that it overflows where bfloat16 does
+def _nearest(x: Array, dtype: DataType, rounded: Callable[[Array], Array] = np.rint) -> Array:
+    """With no upper limit. ml_dtypes goes through float32, which rounds twice."""
+    last_place = np.maximum(np.frexp(x)[1] - dtype.precision, int(np.log2(dtype.tiny)))
+    return np.ldexp(rounded(np.ldexp(x, -last_place)), last_place)
+
+
+def _to_tiny_float(x: Array, dtype: DataType) -> Array:
+    """They saturate. One has no NaN, and one has neither zero nor a sign."""
+    y = np.clip(_nearest(x, dtype), dtype.least, dtype.greatest)
+    if dtype is DataType.FP4_E2M1:
+        return np.where(np.isnan(x), 0.0, y)
+    return np.where(x > 0, y, np.nan) if dtype.least > 0 else np.where(np.isinf(x) & dtype.has_infinity, x, y)
 
 
 def round_to(x: Array, dtype: DataType) -> Array:
@@ -33,15 +42,22 @@ def round_to(x: Array, dtype: DataType) -> Array:
     if dtype is DataType.BOOLEAN:
         return (x != 0).astype(np.int64)
     if dtype is DataType.BFLOAT16:
-        return _to_bfloat16(x.astype(np.float64))
+        return _nearest(x.astype(np.float64), dtype).astype(np.float32).astype(np.float64)  # which overflows alike
+    if dtype.is_float and dtype.is_tiny:
+        return _to_tiny_float(x.astype(np.float64), dtype)
     if dtype.is_float:
         return x.astype(dtype.numpy, copy=False).astype(np.float64, copy=False)
-    limits = np.iinfo(dtype.numpy)
+    least, greatest = dtype.least, dtype.greatest
     if is_integer(x):
-        return np.clip(x, limits.min, limits.max)
+        return np.clip(x, least, greatest)
     whole = np.rint(np.where(np.isnan(x), 0.0, x))
-    too_large = whole >= float(limits.max)  # apart from the cast, because float64 cannot hold the largest int64
-    return np.where(too_large, limits.max, np.maximum(np.where(too_large, 0.0, whole), limits.min).astype(np.int64))
+    too_large = whole >= float(greatest)  # apart from the cast, because float64 cannot hold the largest int64
+    return np.where(too_large, greatest, np.maximum(np.where(too_large, 0.0, whole), least).astype(np.int64))
+
+
+def round_up(x: Array, dtype: DataType) -> Array:
+    """Of numbers that are not negative, to a float type."""
+    return round_to(_nearest(np.where(x < dtype.least, dtype.least, x), dtype, np.ceil), dtype)
 
 
 def convert(x: Interval, dtype: DataType) -> Interval:
@@ -52,6 +68,8 @@ def convert(x: Interval, dtype: DataType) -> Interval:
     if dtype is DataType.BOOLEAN:  # the one conversion that is not monotonic
         doubt = x.straddles(0)
         y = Interval(y.value, np.where(doubt, 0, y.value), np.where(doubt, 1, y.value))
+    elif dtype.least > 0:
+        y = Interval.between(y.value, y.lo, y.hi)
     return y if np.any(y.in_doubt) else Interval.exactly(y.value)
 
 

@@ -54,7 +54,7 @@ def with_attention(spec: GraphSpec) -> GraphSpec:
         own = Counter(at for reader in (node, *found.values()) for at in reader.inputs)
         if not found or any(own[at] != readings[at] for at in found):
             continue
-        rounded = {at: tensors[at].dtype for at in found if tensors[at].dtype.is_narrow_float}
+        rounded = {at: tensors[at].dtype for at in found if tensors[at].dtype.is_half}
         attrs = {
             "exponents": [dtype for at, dtype in rounded.items() if _step(found[at]) == "SUB"],
             "weights": list(rounded.values()),

@@ -83,9 +83,9 @@ def describe(given: Any, stream: int | None = None) -> Array:
     if isinstance(given, np.ndarray | np.generic):
         array = np.asarray(given)
         strides = _in_elements(array.shape, array.strides, array.itemsize)
-        return Array(
-            _data_type(array.dtype), array.shape, strides, address_of(array), HOST, array.flags.writeable, array
-        )
+        if (dtype := _data_type(array.dtype)).is_packed:
+            raise GraphError(f"an array of {dtype.value} has a byte for each element: give dnnjit.pack_nibbles(array)")
+        return Array(dtype, array.shape, strides, address_of(array), HOST, array.flags.writeable, array)
     if is_torch(given):
         return _from_torch(given)
     if isinstance(own := getattr(given, "_description", None), Array):  # a Buffer, which has no one address
@@ -122,7 +122,10 @@ def _from_torch(tensor: Any) -> Array:
         elif tensor.is_cuda:
             place = (ROCM if torch.version.hip else CUDA, tensor.get_device())
     address = 0 if place is NOWHERE else tensor.data_ptr()
-    return Array(_data_type(tensor.dtype), tuple(tensor.shape), tensor.stride(), address, place, True, tensor)
+    dtype = _data_type(tensor.dtype)  # torch's dimensions count the bytes of a 4-bit type
+    return Array(
+        DataType.UINT8 if dtype.is_packed else dtype, tuple(tensor.shape), tensor.stride(), address, place, True, tensor
+    )
 
 
 class _Tensor(ctypes.Structure):
@@ -152,7 +155,9 @@ class _VersionedTensor(ctypes.Structure):
 
 _READ_ONLY_OR_COPIED = 0b11
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
-_TYPES = {dtype.value: dtype for dtype in DataType}
+_NAMED = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
+_NAMED[14] = "float8_e8m0fnu"
+_TYPES = {dtype.value: dtype for dtype in DataType if not dtype.is_packed}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -185,7 +190,7 @@ def _from_dlpack(given: Any, stream: int | None) -> Array:
         tensor, is_writable = managed.tensor, not managed.flags & _READ_ONLY_OR_COPIED
     else:
         tensor, is_writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
-    dtype = _TYPES.get("bool" if tensor.code == 6 else f"{_KINDS.get(tensor.code)}{tensor.bits}")
+    dtype = _TYPES.get(_NAMED.get(tensor.code) or f"{_KINDS.get(tensor.code)}{tensor.bits}")
     if dtype is None or tensor.lanes != 1:
         raise GraphError(f"DLPack's type {tensor.code}, of {tensor.bits} bits, is not one of dnnjit's data types")
     dims = tuple(tensor.shape[: tensor.ndim])

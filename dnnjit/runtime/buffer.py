@@ -25,7 +25,7 @@ class Buffer:
     """An array that starts as zeros, and is copied to whichever side asks for it if the other has changed it.
 
     `execute` keeps track of what it writes. Writes through `host()` or `device()` must be followed by
-    `mark_host_modified()` or `mark_device_modified()`.
+    `mark_host_modified()` or `mark_device_modified()`. A Buffer of a 4-bit type is its flat bytes.
     """
 
     def __init__(
@@ -48,7 +48,9 @@ class Buffer:
         if (dtype := to_data_type(data_type)) is DataType.NOT_SET:
             raise GraphError("a Buffer needs a data type")
         span = 0 if 0 in dims else 1 + sum((dim - 1) * step for dim, step in zip(dims, strides))
-        self.nbytes = span * dtype.itemsize
+        self.nbytes = dtype.nbytes(span)
+        if dtype.is_packed:
+            dtype, dims, strides = DataType.UINT8, (self.nbytes,), (1,)
         if self.nbytes > 2**48:
             raise GraphError(f"a Buffer of {self.nbytes:,} bytes is past the limit of 2^48")
         self._description = Array(dtype, dims, strides, 0, NOWHERE)

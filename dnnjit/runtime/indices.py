@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from dnnjit.operations.attention.ports import ragged_tensors
 from dnnjit.operations.indexing.selections import indexed_axes
 
 _INDEX_PORTS = ("seq_len_q", "seq_len_kv", "page_table_k", "page_table_v")
+_GROUPED = "moe_grouped_matmul"
 
 
 def _ports(node: NodeSpec) -> dict[str, int]:
@@ -36,9 +38,11 @@ def suspicion(spec: GraphSpec, labels: Sequence[str]) -> str:
     """What can be said without the tensors' contents."""
     indexed = dict.fromkeys(labels[at] for node in spec.nodes for at, _ in indexed_axes(spec, node))
     causes = [f"an index in {' or '.join(list(indexed)[:8])}{' or another' * (len(indexed) > 8)}"] * bool(indexed)
+    routed = [at for node in spec.nodes if node.op == _GROUPED for at in node.inputs[2:] if at is not None]
+    causes += [f"a group's start or a token's index in {' or '.join(labels[at] for at in routed[:8])}"] * bool(routed)
     if names := " or ".join(labels[at] for at in sorted(_looked_up(spec))):
         causes.append(f"a length, page number or ragged offset in {names}")
-    whose = "the graph's" if indexed else "attention's"
+    whose = "the graph's" if indexed or routed else "attention's"
     return f"{', or '.join(causes)} was out of range, so {whose} results are wrong"
 
 
@@ -52,7 +56,7 @@ class Inquiry(NamedTuple):
 
     def first_problem(self) -> str | None:
         """Each check trusts those before it. Alignment is last, since kernels with run-time sizes may ask for less."""
-        checks = (self._indices, self._lengths, self._starts, self._pages, self._alignments)
+        checks = (self._indices, self._routes, self._lengths, self._starts, self._pages, self._alignments)
         return next((problem for check in checks for node in self.spec.nodes for problem in check(node)), None)
 
     def _numbers(self, position: int | None) -> list[int]:
@@ -66,6 +70,21 @@ class Inquiry(NamedTuple):
                 for place in np.argwhere((found < least) | (found >= size))[:1].tolist():
                     said = f"{self.labels[at]} has {found[tuple(place)]} at {place}"
                     yield f"{said}, which is out of range: {node.op} takes {least} to {size - 1} there"
+
+    def _routes(self, node: NodeSpec) -> Iterator[str]:
+        if node.op != _GROUPED:
+            return
+        ports, mode, top_k = _ports(node), node.attrs["mode"], node.attrs["top_k"]
+        tokens, rows = (self.spec.tensors[ports[name]].dims[1] for name in ("token", "output"))
+        starts, label = self._numbers(at := ports["first_token_offset"]), self.labels[at]
+        for group, (before, start) in enumerate(itertools.pairwise([0, *starts])):
+            if not before <= start <= rows:
+                yield f"{label} has {start} for group {group}, but starts must not fall below {before} or pass {rows}"
+        counts = {"GATHER": (tokens,), "SCATTER": (rows // max(top_k, 1), top_k)}.get(mode, ())
+        for name, count in zip(("token_index", "token_ks"), counts):
+            for row, found in enumerate(self._numbers(ports[name])):
+                if not 0 <= found < count:
+                    yield f"{self.labels[ports[name]]} has {found} for row {row}, which may have 0 to {count - 1}"
 
     def _lengths(self, node: NodeSpec) -> Iterator[str]:
         ports = _ports(node)

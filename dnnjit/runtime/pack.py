@@ -59,10 +59,11 @@ class Port:
     is_ragged = False
 
     def __init__(self, position: int, spec: TensorSpec, label: str, device: Device, alignment: int) -> None:
-        self.position, self.spec, self.label, self.device = position, spec, label, device
+        self.position, self.spec, self.label, self.device = position, spec.as_bound, label, device
+        self._packed = spec if spec.dtype.is_packed else None
         self.is_output, self.is_by_value = spec.role is Role.OUTPUT, spec.role is Role.BY_VALUE
         self.misalignment = alignment - 1  # the bits of an address that must be clear
-        self.capacity = spec.nbytes // spec.dtype.itemsize  # the elements that a kernel may reach
+        self.capacity = spec.span  # the elements that a kernel may reach
         self.numpy_layout: object = None  # of the last NumPy array that could be used as it stood
         self._layout: object = None  # of the last array that was accepted
         self._torch_layout: tuple[object, object, object] = (None, None, None)
@@ -124,6 +125,9 @@ class Port:
 
     def _check_layout(self, array: Array) -> None:
         spec = self.spec
+        if self._packed:
+            self._check_packing(array, self._packed)
+            return
         is_flat = len(array.dims) <= 1 and (len(spec.dims) > 1 or not array.dims)
         is_bytes = array.dtype is DataType.UINT8 and len(array.dims) == 1 and spec.dtype is not DataType.UINT8
         if array.dtype is not spec.dtype and not (is_bytes and is_flat):
@@ -142,6 +146,19 @@ class Port:
             error = StridesError(message)
             error.position, error.strides = self.position, array.strides
             raise error
+
+    def _check_packing(self, array: Array, spec: TensorSpec) -> None:
+        """Bytes with axes are the tensor with its contiguous axis halved, and flat ones are exactly enough."""
+        wanted = f"is {spec.dtype.name} {list(spec.dims)}, two to a byte, so it takes {spec.nbytes:,} bytes as uint8"
+        if array.dtype is not DataType.UINT8:
+            self.fail(f"{wanted}, not {array.dtype.name}")
+        halved = [(stride // 2, dim) if stride > 1 else (1, dim / 2) for stride, dim in _steps(spec)]
+        is_alike = _steps(array) == [step for step in halved if step[1] != 1] and not any(
+            stride % 2 for stride, _ in _steps(spec) if stride > 1
+        )
+        is_flat = is_dense(array) and (self.takes_any_shape or len(_steps(array)) <= 1)
+        if not (is_alike or (is_flat and math.prod(array.dims) == spec.nbytes)):
+            self.fail(f"{wanted}, but its array is {list(array.dims)} with the strides {list(array.strides)}")
 
     def number(self, given: Any) -> Any:
         if isinstance(given, Buffer):
@@ -176,6 +193,8 @@ class Port:
         if dtype is DataType.BOOLEAN:
             return int(number != 0)
         if dtype.is_float:
+            if dtype.is_tiny and abs(number) > dtype.greatest and (math.isfinite(number) or not dtype.has_infinity):
+                number = math.copysign(dtype.greatest, number)
             with np.errstate(over="ignore"):
                 return int.from_bytes(np.array(float(number)).astype(dtype.numpy).tobytes(), "little")
         limits = np.iinfo(dtype.numpy)

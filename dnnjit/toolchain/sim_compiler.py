@@ -40,6 +40,7 @@ class SimCompiler:
         self._is_amd = target.vendor == "amd"
         # Only what the headers can tell apart is here, so that like architectures share binaries.
         facts = [f"-DSIM_GENERATION={target.name[3:-2]}", f"-DSIM_FLUSHES={str(target.name == 'gfx90a').lower()}"]
+        facts += [f"-DSIM_{kind}" for kind in ("FNUZ" if target.family == "cdna3" else "OCP",) if target.fp8]
         self._cxx = CxxCompiler([*_KERNEL_OPTIONS, *(facts if self._is_amd else [])])
         self._headers = _joined("interface", "language", "amd" if self._is_amd else "nvidia")
         self._digest = hashlib.sha256(self._headers.encode()).hexdigest()[:16]

@@ -1,4 +1,5 @@
-{# Conversions to and from the 16-bit floats, which are held as their bits. #}
+{# Conversions to and from the floats of 16 bits or fewer, which are held as their bits. #}
+{% import "tiny_floats.j2" as tiny %}
 INLINE Floats from_bfloat16(Vec<u16> x) { return Floats(convert<u32, u16>(x) << 16); }
 INLINE Vec<u16> to_bfloat16(Floats x) {
     const auto bits = Vec<u32>(x);
@@ -36,3 +37,14 @@ INLINE Floats round_to_odd(Vec<double> x) {
         return back == x[lane] || back != back ? Ints(near)[lane] : (Ints(near)[lane] - (__builtin_fabs(back) > __builtin_fabs(x[lane]))) | 1;
     }));
 }
+{% set c = {
+    "inline": "INLINE", "floats": "Floats", "ints": "Ints", "bytes": "Vec<u8>", "as_floats": "Floats(%s)", "as_ints": "Ints(%s)",
+    "widened": "convert<i32, u8>(%s)", "narrowed": "convert<u8, i32>(%s)", "splat": "splat(%s)",
+} %}
+{% for name in tiny.formats if name in converted %}
+{{ tiny.from_tiny(name, c) }}
+{{ tiny.to_tiny(name, c) }}
+{% endfor %}
+{% if "float8_e8m0fnu" in converted %}
+{{ tiny.powers_of_two(c) }}
+{% endif %}

@@ -8,6 +8,9 @@
 {% block helpers %}
 
 {% include "cpu/multiply.h" %}
+{% if decoder %}
+{% include "cpu/decoding.h" %}
+{% endif %}
 {% if flow.rows.segment %}
 alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
 {% endif %}
@@ -17,7 +20,10 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
 {% for name, count in grid %}
     const i64 {{ name }} = modulo(task, {{ index(count) }}); task = quotient(task, {{ index(count) }});
 {% endfor %}
-    const i64 row = row_block * {{ blocks.rows }}, height = min({{ index(rows) }} - row, {{ blocks.rows }}), row_end = row + height;
+    const i64 count = {{ index(group_rows or rows) }}, row = row_block * {{ blocks.rows }}, height = min(count - row, {{ blocks.rows }}), row_end = row + height;
+{% if group_rows %}
+    if (height <= 0 || count <= {{ above }}) return;
+{% endif %}
     const i64 first_col = col_block * {{ blocks.panels }} * PANEL, last_col = min(first_col + {{ blocks.panels }} * PANEL, {{ index(cols) }});
     const i64 first_k = min(split * {{ index(share) }}, {{ index(depth) }}), last_k = min(first_k + {{ index(share) }}, {{ index(depth) }});
     const i64 pace = {{ "min(quotient(PANEL * sizeof(Word) * ROWS + height - 1, height), %d)" % prefetch_step if is_paced else prefetch_step }};

@@ -8,7 +8,7 @@
 
 using Element = {{ element.cpu }};
 constexpr i64 DEPTH = {{ depth }}, DEPTH_PITCH = {{ depth_pitch }}, PITCH = {{ pitch }}, MATRICES = {{ thin.matrices | length }}, TILE = {{ height }} * PITCH;
-template <class... Masks> INLINE Floats widened(const Element* p, Masks... mask) { return {{ "from_" ~ element.value if element.is_narrow_float }}(load(p, mask...)); }
+template <class... Masks> INLINE Floats widened(const Element* p, Masks... mask) { return {{ "from_" ~ element.value if element.is_narrow_float else "convert<float, Element>" }}(load(p, mask...)); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
 {% if "fma" in target.features %}
     // Volatile, or g++ gathers the steps of an unrolled loop by result, and runs out of registers.
@@ -24,6 +24,39 @@ constexpr int COLS = 4, LINE = 64 / sizeof(Element);
 
 {% include "cpu/lane_sums.h" %}
 
+template <int M, int COUNT> INLINE void finish(Floats (&sums)[COUNT], float* results) {
+    float totals[COUNT];
+#pragma GCC unroll 8
+    for (int at = 0; at < COUNT; at += L) store(totals + at, lane_sums<L>(sums + at));
+#pragma GCC unroll 8
+    for (int m = 0; m < M; ++m) store<COLS>(results + m * PITCH, load<COLS>(totals + m * COLS));
+}
+{% endif %}
+{% if thin.decoder %}
+{% include "cpu/decoding.h" %}
+
+// M rows by COLS columns of dot products. Meanwhile it prefetches from `ahead`, `pace` bytes a step.
+template <int M> static __attribute__((noinline)) void multiply(const u64* arguments, i64 batch, const float* rows, const i64* given, const Parameters* parameters, float* results, const char* ahead, i64 pace) {
+    Floats sums[(M * COLS + L - 1) / L * L] = {}, held[M];
+    const i64 cols[] = {given[0], given[1], given[2], given[3]};
+    const auto use = [&](int vector, int n, Floats weights) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int m = 0; m < M; ++m) {
+            if (n == 0) held[m] = load(rows + m * DEPTH_PITCH + vector * L);
+            sums[m * COLS + n] = multiply_add(held[m], weights, sums[m * COLS + n]);
+        }
+    };
+    for (i64 step = 0; step < WHOLE_STEPS; ++step, rows += STEP, ahead += pace) {
+#pragma GCC unroll 8
+        for (int at = 0; at < COLS * STEP_BYTES; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+        decode(arguments, batch, cols, parameters, step, use);
+    }
+{% if depth % decoded_step %}
+    decode_last(arguments, batch, cols, parameters, WHOLE_STEPS, use);
+{% endif %}
+    finish<M>(sums, results);
+}
+{% elif thin.along_depth %}
 // M rows by COLS columns of dot products. Meanwhile it prefetches from `ahead`, `pace` bytes for each line that it reads.
 template <int M> static __attribute__((noinline)) void multiply(const float* rows, const Element* const* cols, float* results, const char* ahead, i64 pace) {
     constexpr int COUNT = (M * COLS + L - 1) / L * L;
@@ -48,11 +81,7 @@ template <int M> static __attribute__((noinline)) void multiply(const float* row
     }
     for (; k + L <= DEPTH; k += L) step(k);
     if (DEPTH % L) step(k, first(DEPTH % L));
-    float totals[COUNT];
-#pragma GCC unroll 8
-    for (int at = 0; at < COUNT; at += L) store(totals + at, lane_sums<L>(sums + at));
-#pragma GCC unroll 8
-    for (int m = 0; m < M; ++m) store<COLS>(results + m * PITCH, load<COLS>(totals + m * COLS));
+    finish<M>(sums, results);
 }
 {% else %}
 constexpr int LINES = {{ 8 if height <= 4 else 16 }};
@@ -79,16 +108,40 @@ template <int M, class... Masks> INLINE void multiply(const float* rows, const E
 {% endif %}
 {% endblock %}
 {% block body %}
-    const i64 row = modulo(task, {{ index(row_blocks) }}) * {{ height }}, height = min({{ index(rows) }} - row, {{ height }});
+    const i64 row = modulo(task, {{ index(row_blocks) }}) * {{ height }};
     task = quotient(task, {{ index(row_blocks) }});
     const i64 batch = quotient(task, {{ index(col_blocks) }}), col = modulo(task, {{ index(col_blocks) }}) * {{ width }}, col_end = min(col + {{ width }}, {{ index(cols) }});
+{% if group_rows %}
+    const i64 count = {{ index(group_rows) }}, height = min(count - row, {{ height }});
+    if (height <= 0 || count > {{ thin.most }}) return;
+{% else %}
+    const i64 height = min({{ index(rows) }} - row, {{ height }});
+{% endif %}
     const auto rows = {{ scratch(sum, height * depth_pitch) }}, results = {{ scratch(sum, thin.matrices | length * height * pitch) }};
     read_rows(arguments, batch, row, row + height, 0, DEPTH, rows - row * DEPTH_PITCH);
+{% if thin.decoder %}
+    for (float* line = rows; line < rows + height * DEPTH_PITCH; line += DEPTH_PITCH) {
+        __builtin_memset(line + DEPTH, 0, modulo(-DEPTH, STEP) * sizeof(float));
+        for (i64 k = 0; k < DEPTH; k += CODES * L) reorder<false>((Floats*)(line + k));
+    }
+    const auto parameters = (Parameters*){{ scratch(sum, 4 * (decoder.parameters | length * 2 * (parameter_pitch + lanes) + 1)) }};
+{% endif %}
     // Tiles of rows are as equal as can be.
     const i64 tiles = quotient(height + {{ heights[-1] - 1 }}, {{ heights[-1] }}), least = quotient(height, tiles), taller = height - least * tiles;
     for (i64 matrix = 0; matrix < MATRICES; ++matrix) {
         float* const sums = results + matrix * TILE;
-{% if thin.along_depth %}
+{% if thin.decoder %}
+        const i64 pace = quotient(COLS * STEP_BYTES + tiles - 1, tiles);
+        for (i64 at = col; at < col_end; at += COLS) {
+            i64 cols[COLS];
+            for (int n = 0; n < COLS; ++n) find_parameters(arguments, batch, cols[n] = min(at + n, col_end - 1), 0, WHOLE_STEPS + 1, parameters[n]);
+            auto ahead = find_codes(arguments, batch, min(at + COLS, {{ index(cols) }} - 1));
+            for (i64 tile = 0, m = 0, taken; tile < tiles; ++tile, m += taken, ahead += WHOLE_STEPS * pace) {
+                taken = least + (tile < taller);
+                {{ each_height("multiply", "arguments, batch, rows + m * DEPTH_PITCH, cols, parameters, sums + m * PITCH + (at - col), ahead, pace") | indent(16) -}}
+                {{ "" }}            }
+        }
+{% elif thin.along_depth %}
         const i64 pace = quotient(64 + tiles - 1, tiles);
         for (i64 at = col; at < col_end; at += COLS) {
             const Element* cols[COLS];

@@ -119,6 +119,13 @@ template <class T> INLINE Vec<T> load_even(const T* p, Mask mask) {
     if constexpr (sizeof(T) == 4) return SHUFFLE(low, high, {{ range(0, 2 * lanes, 2) | join(", ") }});
     return Vec<T>{ {%- for half in ("low", "high") %}{% for lane in range(0, lanes, 2) %}{{ half }}[{{ lane }}], {% endfor %}{% endfor -%} };
 }
+// Each element goes to N lanes.
+template <int N, class T> INLINE Vec<T> load_repeated(const T* p, Mask mask = ALL) {
+    Vec<T> v{};
+    if (mask == ALL) __builtin_memcpy(&v, p, sizeof v / N);
+    else return by_lane<T>([&](int lane) { return mask >> lane & 1 ? p[lane / N] : 0; });
+    return Vec<T>{ {%- for lane in range(lanes) %}v[{{ lane }} / N], {% endfor -%} };
+}
 
 template <class To, class From> INLINE Vec<To> convert(Vec<From> x) {
 {% if avx2 %}

@@ -1,4 +1,5 @@
 // AMD's builtins. SIM_GENERATION is the architecture's major number, and SIM_FLUSHES is set for gfx90a.
+// SIM_FNUZ or SIM_OCP is defined for one that has fp8.
 
 namespace sim {
 
@@ -95,6 +96,44 @@ SIM_LONG_WMMA(f32_16x16x32_f16, Half16, F16)
 SIM_LONG_WMMA(f32_16x16x32_bf16, Short16, BF16)
 SIM_UNCHECKED Int8 __builtin_amdgcn_wmma_i32_16x16x64_iu8(bool a_signed, Int8 a, bool b_signed, Int8 b, Int8 d, bool, bool) {
   multiply({WMMA_GFX125, a_signed ? I8 : U8, b_signed ? I8 : U8, 16, 16, 64}, &a, &b, &d);
+  return d;
+}
+#endif
+
+#if defined(SIM_FNUZ) || defined(SIM_OCP)
+#ifdef SIM_FNUZ
+constexpr Element fp8_type = E4M3_FNUZ, bf8_type = E5M2_FNUZ;
+#else
+constexpr Element fp8_type = E4M3, bf8_type = E5M2;
+#endif
+#define SIM_FP8_PRODUCT(first, second)                                                                                 \
+  SIM_UNCHECKED Float4 __builtin_amdgcn_mfma_f32_16x16x32_##first##_##second(long a, long b, Float4 d, int, int, int) { \
+    multiply({MFMA, first##_type, second##_type, 16, 16, 32}, &a, &b, &d);                                             \
+    return d;                                                                                                          \
+  }                                                                                                                    \
+  SIM_UNCHECKED Float8 __builtin_amdgcn_wmma_f32_16x16x16_##first##_##second##_w32_gfx12(Int2 a, Int2 b, Float8 d) {   \
+    multiply({WMMA_RDNA4, first##_type, second##_type, 16, 16, 16}, &a, &b, &d);                                       \
+    return d;                                                                                                          \
+  }
+#define SIM_FP8(kind)                                                                                                 \
+  SIM_FP8_PRODUCT(kind, fp8)                                                                                          \
+  SIM_FP8_PRODUCT(kind, bf8)                                                                                          \
+  inline float __builtin_amdgcn_cvt_f32_##kind(u32 x, int at) { return decoded(kind##_type, x >> 8 * at & 255); }     \
+  inline Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_##kind(u32 x, bool is_high) {                                   \
+    return Vector<float, 2>{__builtin_amdgcn_cvt_f32_##kind(x, 2 * is_high), __builtin_amdgcn_cvt_f32_##kind(x, 2 * is_high + 1)}; \
+  }                                                                                                                   \
+  inline u32 __builtin_amdgcn_cvt_pk_##kind##_f32(float low, float high, u32 old, bool is_high) {                     \
+    expect_plain(!is_high);                                                                                           \
+    return old & 0xffff0000 | encoded(kind##_type, high) << 8 | encoded(kind##_type, low);                            \
+  }
+SIM_FP8(fp8)
+SIM_FP8(bf8)
+
+SIM_UNCHECKED Float4 __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(Int8 a, Int8 b, Float4 d, int a_format, int b_format,
+                                                                      int a_byte, u32 a_scale, int b_byte, u32 b_scale) {
+  auto element = [](int format) { return expect_plain(format < 2 || format == 4), format == 4 ? E2M1 : format ? E5M2 : E4M3; };
+  struct { Int8 codes; u32 power; } first = {a, a_scale >> 8 * a_byte}, second = {b, b_scale >> 8 * b_byte};
+  multiply({MFMA, element(a_format), element(b_format), 16, 16, 128, false, true}, &first, &second, &d);
   return d;
 }
 #endif

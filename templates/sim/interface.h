@@ -15,7 +15,7 @@ struct Xyz {
 };
 
 enum Family : u8 { MFMA, WMMA_RDNA3, WMMA_RDNA4, WMMA_GFX125, MMA_SYNC };
-enum Element : u8 { F16, BF16, F32, I8, U8 };
+enum Element : u8 { F16, BF16, F32, I8, U8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M1 };
 
 // D (m x n) += A (m x k) B (k x n), spread over the lanes of a wave.
 struct Matrix {
@@ -23,6 +23,7 @@ struct Matrix {
   Element a, b;
   u8 m, n, k;
   bool flushes_subnormals;
+  bool is_scaled;  // each operand's 32 bytes are followed by a power of two
 };
 
 struct BufferResource {
@@ -41,6 +42,10 @@ __attribute__((const)) int lane();
 __attribute__((const)) char* lds_base();
 
 [[noreturn]] void fault(const char* format, ...);
+
+// A float of 8 or 4 bits, from its definition, and the code of the nearest one. That overflows as the cards' do.
+float decoded(Element type, u32 code);
+u32 encoded(Element type, float x);
 
 // Each waits for the other threads that take part.
 void block_barrier();

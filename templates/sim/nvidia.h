@@ -2,11 +2,11 @@
 
 namespace sim::ptx {
 
-#define SIM_MMA(name, Result, element, depth)                                                                        \
+#define SIM_MMA(name, Result, a_type, b_type, depth)                                                                  \
   SIM_UNCHECKED Four<Result> name(u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, Result c0, Result c1, Result c2, Result c3) { \
     u32 a[] = {a0, a1, a2, a3}, b[] = {b0, b1};                                                                      \
     Four<Result> d = {c0, c1, c2, c3};                                                                               \
-    multiply({MMA_SYNC, element, element, 16, 8, depth}, a, b, &d);                                                  \
+    multiply({MMA_SYNC, a_type, b_type, 16, 8, depth}, a, b, &d);                                                    \
     return d;                                                                                                        \
   }
 #define SIM_LDMATRIX(name, count, transposed) \
@@ -22,9 +22,13 @@ struct Four {
   T at[4];
 };
 
-SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32, float, F16, 16)
-SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32, float, BF16, 16)
-SIM_MMA(mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32, int, I8, 32)
+SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32, float, F16, F16, 16)
+SIM_MMA(mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32, float, BF16, BF16, 16)
+SIM_MMA(mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32, int, I8, I8, 32)
+SIM_MMA(mma_sync_aligned_m16n8k32_row_col_f32_e4m3_e4m3_f32, float, E4M3, E4M3, 32)
+SIM_MMA(mma_sync_aligned_m16n8k32_row_col_f32_e4m3_e5m2_f32, float, E4M3, E5M2, 32)
+SIM_MMA(mma_sync_aligned_m16n8k32_row_col_f32_e5m2_e4m3_f32, float, E5M2, E4M3, 32)
+SIM_MMA(mma_sync_aligned_m16n8k32_row_col_f32_e5m2_e5m2_f32, float, E5M2, E5M2, 32)
 SIM_UNCHECKED Four<float> mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(u32 a0, u32 a1, u32 b, float c0, float c1, float c2, float c3) {
   u32 a[] = {a0, a1};
   Four<float> d = {c0, c1, c2, c3};
@@ -55,6 +59,11 @@ inline u16 cvt_rn_f16_f64(double x) { return __builtin_bit_cast(u16, (_Float16)x
 inline u16 cvt_rn_bf16_f32(float x) { return to_bfloat16(x); }
 inline u32 cvt_rn_f16x2_f32(float high, float low) { return cvt_rn_f16_f32(high) << 16 | cvt_rn_f16_f32(low); }
 inline u32 cvt_rn_bf16x2_f32(float high, float low) { return cvt_rn_bf16_f32(high) << 16 | cvt_rn_bf16_f32(low); }
+inline u32 cvt_rn_f16x2_e4m3x2(u16 x) { return cvt_rn_f16x2_f32(decoded(E4M3, x >> 8), decoded(E4M3, x & 255)); }
+inline u16 cvt_rn_satfinite_e4m3x2_f32(float high, float low) {
+  auto code = [](float x) { return encoded(E4M3, x > 448 ? 448 : x < -448 ? -448 : x); };
+  return code(high) << 8 | code(low);
+}
 
 constexpr int statement = 0;
 

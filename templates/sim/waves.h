@@ -11,6 +11,7 @@ struct Place {
 Place place_in_a(Matrix matrix, int lane, int element) {
   switch (matrix.family) {
     case MFMA:
+      if (matrix.k == 128 && matrix.a != E2M1) return {lane % 16, element / 16 * 64 + lane / 16 * 16 + element % 16};
       return {lane % matrix.m, lane / matrix.m * (matrix.m * matrix.k / 64) + element};
     case WMMA_RDNA3:
       return {lane % 16, element};
@@ -27,6 +28,7 @@ Place place_in_a(Matrix matrix, int lane, int element) {
 Place place_in_b(Matrix matrix, int lane, int element) {
   int packed = matrix.b >= I8 ? 4 : 2;  // in a register
   if (matrix.family == MMA_SYNC) return {(element / packed * 4 + lane % 4) * packed + element % packed, lane / 4};
+  matrix.a = matrix.b;
   Place transposed = place_in_a(matrix, lane, element);
   return {transposed.column, transposed.row};
 }
@@ -48,7 +50,7 @@ Place place_in_d(Matrix matrix, int lane, int element) {
 // One operand's places as row-major offsets, lane after lane.
 struct LaneMap {
   u32 lanes, elements;
-  u16 offsets[1024];
+  u16 offsets[2048];
 
   void fill(Matrix matrix, Place (*place)(Matrix, int, int), u32 rows, u32 columns, u32 distinct_lanes) {
     lanes = distinct_lanes, elements = rows * columns / lanes;
@@ -93,19 +95,33 @@ void gather(float* to, const LaneMap& map, Element type, Fiber* lanes, const voi
                       : type == BF16 ? from_bits((flushes && !(halves[i] & 0x7f80) ? 0 : halves[i]) << 16)
                       : type == F32  ? ((const float*)from)[i]
                       : type == I8   ? ((const signed char*)from)[i]
-                                     : ((const u8*)from)[i];
+                      : type == U8   ? ((const u8*)from)[i]
+                      : type == E2M1 ? decoded(type, ((const u8*)from)[i / 2] >> i % 2 * 4 & 15)
+                                     : decoded(type, ((const u8*)from)[i]);
     }
   }
 }
 
+// A lane's scale serves 32 neighbours along K, of the row that it feeds.
+double scale_of(Fiber* lanes, const void* Fiber::*operand, u32 row, u32 k) {
+  u32 power = ((const u8*)(lanes[k / 32 * 16 + row].*operand))[32];
+  return power == 255 ? __builtin_nan("") : __builtin_ldexp(1, (int)power - 127);
+}
+
 void serve_multiply(Fiber* lanes) {
   typedef float Floats __attribute__((vector_size(16)));
-  alignas(16) static float a[1024], b[1024], product[1024];
+  alignas(16) static float a[2048], b[2048], product[1024];
   Matrix matrix = lanes->matrix;
   map_lanes(matrix);
   gather(a, a_map, matrix.a, lanes, &Fiber::a);
   gather(b, b_map, matrix.b, lanes, &Fiber::b);
-  for (u32 i = 0; i < matrix.m; i += 2)
+  for (u32 at = 0; matrix.is_scaled && at < 256; ++at) {
+    double sum = 0;
+    for (u32 k = 0, i = at / 16, j = at % 16; k < 128; ++k)
+      sum += a[i * 128 + k] * b[k * 16 + j] * scale_of(lanes, &Fiber::a, i, k) * scale_of(lanes, &Fiber::b, j, k);
+    product[at] = sum;
+  }
+  for (u32 i = 0; !matrix.is_scaled && i < matrix.m; i += 2)
     for (u32 j = 0; j < matrix.n; j += 8) {
       Floats upper[2] = {}, lower[2] = {};
       for (u32 k = 0; k < matrix.k; ++k) {
@@ -119,7 +135,7 @@ void serve_multiply(Fiber* lanes) {
   const u16* offset = d_map.offsets;
   for (u32 lane = 0; lane < d_map.lanes; ++lane)
     for (u32 i = 0; i < d_map.elements; ++i) {
-      if (matrix.a >= I8) ((u32*)lanes[lane].d)[i] += (int)product[*offset++];
+      if (matrix.a == I8 || matrix.a == U8) ((u32*)lanes[lane].d)[i] += (int)product[*offset++];
       else ((float*)lanes[lane].d)[i] += product[*offset++];
     }
 }
@@ -173,6 +189,26 @@ bool serve(Fiber* lanes, u32 count) {
 
 void block_barrier() { wait_at(AT_BLOCK_BARRIER); }
 void wave_barrier() { wait_at(AT_WAVE_BARRIER); }
+
+float decoded(Element type, u32 code) {
+  bool is_fnuz = type == E4M3_FNUZ || type == E5M2_FNUZ;
+  int fraction_bits = type == E2M1 ? 1 : type == E4M3 || type == E4M3_FNUZ ? 3 : 2, sign = type == E2M1 ? 8 : 128;
+  int bias = (sign >> fraction_bits) / 2 - !is_fnuz, size = code % sign, one = 1 << fraction_bits, exponent = size / one;
+  if (is_fnuz ? code == 128 : type == E4M3 ? size == 127 : size > 124) return __builtin_nanf("");
+  float number = __builtin_ldexpf(size % one + (exponent ? one : 0), (exponent ? exponent : 1) - bias - fraction_bits);
+  return (type == E5M2 && size == 124 ? __builtin_inff() : number) * (code & sign ? -1 : 1);
+}
+
+u32 encoded(Element type, float x) {
+  u32 last = type == E4M3 ? 126 : type == E5M2 ? 123 : 127, code = 0;
+  double size = __builtin_fabs(x), step = decoded(type, last) - decoded(type, last - 1);
+  for (; code <= last; ++code) {
+    double middle = code < last ? (double(decoded(type, code)) + decoded(type, code + 1)) / 2 : decoded(type, code) + step / 2;
+    if (size < middle || (size == middle && code % 2 == 0)) break;
+  }
+  if (last == 127 && code % 128 == 0) return code;
+  return (x != x ? 127 : code) | __builtin_bit_cast(u32, x) >> 31 << 7;
+}
 
 u32 read_lane(u32 offered, int source) {
   current->offered = offered, current->source = source;

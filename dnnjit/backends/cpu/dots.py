@@ -20,8 +20,7 @@ def emit_dots(kernel: Kernel, anchor: Contract, dots: Dots, target: CpuTarget) -
     a, b = anchor.operands
     packing, weights = emit_packing(scalar.cast(b, DataType.FLOAT), anchor.batch + anchor.cols + dots.over, target)
     source = Source(target, [store.value for store in kernel.stores])
-    if a.dtype.is_narrow_float:
-        source.headers.add("halves.h")
+    source.converts(a.dtype)
     add_row_finder(source, Domain(anchor.batch, dots.rows, dots.over), a, dots.segment)
     segment = Var("segment", extent(dots.over) // dots.segment)
     offset = source.index(Binding(dots.over, segment.index * dots.segment, True).apply(dots.offset_in_row))

@@ -15,11 +15,14 @@ from dataclasses import dataclass, replace
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.cpu.axes import Accesses
+from dnnjit.backends.cpu.decoding import Decoder
 from dnnjit.backends.cpu.targets import CpuTarget
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
-from dnnjit.ir.index import Index
-from dnnjit.ir.scalar import Expr
+from dnnjit.ir.binding import Binding
+from dnnjit.ir.index import Index, Var
+from dnnjit.ir.quantised import Parts, is_quantised
+from dnnjit.ir.scalar import FLOAT, Expr
 
 TRANSPOSE_COST = 0.3
 STREAM_COST = 0.1  # of a byte that comes from outside a core's own caches
@@ -80,6 +83,7 @@ class Operand:
     counts: tuple[int, ...]  # of its rows or columns, at each of the sizes that a schedule must suit
     segment: int = 0  # if it is used where it lies: the contiguous elements behind each pointer
     twins: tuple[Expr, ...] = ()  # further operands, which are read in the same way
+    decoder: Decoder | None = None  # in the place of a reader
 
 
 @dataclass(frozen=True)
@@ -141,14 +145,31 @@ def element_type(anchor: Contract, target: CpuTarget, choice: Choice) -> DataTyp
     given = anchor.operands[0].dtype
     if given is DataType.INT8 and anchor.accumulator is DataType.INT32:
         return given if "avx512_vnni" in target.features else DataType.FLOAT
-    if given is DataType.BFLOAT16 and "avx512_bf16" in target.features and "FLUSHES_SUBNORMALS" not in choice.avoid:
+    is_coded = any(map(is_quantised, anchor.operands))
+    if (
+        given is DataType.BFLOAT16
+        and not is_coded
+        and "avx512_bf16" in target.features
+        and "FLUSHES_SUBNORMALS" not in choice.avoid
+    ):
         return given
     return anchor.accumulator
+
+
+def group_rows(anchor: Contract) -> Index | None:
+    """How many rows the group `batch` has."""
+    if not anchor.groups:
+        return None
+    rows, batch = extent(anchor.rows), Binding(anchor.batch, Var("batch", extent(anchor.batch)).index, True)
+    start, end = map(batch.apply, anchor.groups)
+    return end - end // (rows + 1) - start
 
 
 def typical_counts(anchor: Contract) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of rows and of columns, the main case first. A linear layer meets anything from a sentence to a large batch."""
     rows, cols = extent(anchor.rows), extent(anchor.cols)
+    if anchor.groups:  # some are far above the mean, and each block of rows packs the weights again
+        return (int(min(max(2 * anchor.typical[1], _TOKENS[0]), rows.hi)),), (cols.hint,)
     if rows.value is None and cols.value and len(anchor.over) == 1 and extent(anchor.batch) == 1:
         return _TOKENS, (cols.const,) * len(_TOKENS)
     return (rows.hint,), (cols.hint,)
@@ -205,7 +226,10 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
     """The best order of the axes for each choice of the operand that supplies the rows."""
     lanes, element = target.vector_bytes // 4, element_type(anchor, target, choice)
     sides, depth, counts = (anchor.rows, anchor.cols), extent(anchor.over).hint, typical_counts(anchor)
-    exprs = [scalar.cast(operand, element) for operand in anchor.operands]
+    exprs = [
+        scalar.cast(Parts.of(x).whole if is_quantised(x) and element is FLOAT else x, element) for x in anchor.operands
+    ]
+    decoder = Decoder.of(exprs[1], anchor.over) if element is FLOAT and len(exprs) == 2 else None
     twins = (), tuple(exprs[2:])
     # The taps are summed over, except in a weight gradient.
     exprs = [_with_longer_runs(_with_longer_runs(x, anchor.over, lanes), side, lanes) for x, side in zip(exprs, sides)]
@@ -227,6 +251,8 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             )
             cost, transposed = sweep_direction(read[c], over, cols, lanes, TRANSPOSE_COST / group - interleave)
             col_side = Operand(exprs[c], cols, anchor.b_is_weights and c == 1, transposed, cost + interleave, counts[c])
+            if decoder and c == 1 and not col_side.is_weights:
+                col_side = replace(col_side, along_depth=True, cost=0.1 + TRANSPOSE_COST, decoder=decoder)
             cost, transposed = sweep_direction(written, rows, cols, lanes, TRANSPOSE_COST)
             cost = registers.cost(m, n, depth) + cost * m * n
             for side, own, other in ((row_side, m, n), (col_side, n, m)):
@@ -234,7 +260,8 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             row_side, col_side = replace(row_side, twins=twins[r]), replace(col_side, twins=twins[c])
             yield Dataflow(registers, anchor.batch, over, row_side, col_side, transposed, cost, len(anchor.over) == 1)
 
-    return [min(options(*pair), key=lambda flow: flow.cost) for pair in ((0, 1), (1, 0))]
+    pairs = [(0, 1)] if anchor.groups or decoder else [(0, 1), (1, 0)]
+    return [min(options(*pair), key=lambda flow: flow.cost) for pair in pairs]
 
 
 def with_packed_rows(flow: Dataflow, expr: Expr, *twins: Expr) -> Dataflow:

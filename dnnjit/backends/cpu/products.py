@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
@@ -40,12 +41,19 @@ _PACKED_WORDS = 128  # of depth, in each task that packs weights
 def emit_contract(kernel: Kernel, target: CpuTarget, choice: Choice) -> list[Launch]:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
+    if anchor.groups or anchor.b_is_coded:  # a split would take a launch, or room for every group's sums of all rows
+        choice = replace(choice, split_k=1 if anchor.groups else choice.split_k or 1)
     if not (thin := thin_schedule(kernel, anchor, target, choice)):
         return _emit_many(kernel, anchor, target, choice)
     few = [emit_thin(kernel, anchor, thin, target)]
     few += emit_reduce(kernel.statistics, target) if kernel.statistics else []
     if thin.is_used == 1:
         return few
+    if anchor.groups:  # each takes the groups that suit it
+        return [
+            *few,
+            *(_only_if(1 - thin.is_used, x, 0) for x in _emit_many(kernel, anchor, target, choice, thin.most)),
+        ]
     # Both are compiled at once, and at any size those of one kind have no tasks.
     many = _emit_many(kernel, anchor, target, choice)
     return [*(_only_if(thin.is_used, x, 1) for x in few), *(_only_if(1 - thin.is_used, x, 0) for x in many)]
@@ -57,8 +65,9 @@ def _only_if(is_used: Index, launch: Launch, case: int) -> Launch:
     return replace(launch, grid=(tasks, *launch.grid[1:]), case=case, part=replace(launch.part, blocks=tasks))
 
 
-def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> list[Launch]:
-    if untiled := _untiled(kernel, anchor, target):
+def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice, above: int = 0) -> list[Launch]:
+    """Of groups, it takes those with more rows than `above`."""
+    if not anchor.groups and (untiled := _untiled(kernel, anchor, target)):
         return untiled + (emit_reduce(kernel.statistics, target) if kernel.statistics else [])
     ranked = sorted(_schedules(kernel, anchor, target, choice), key=lambda option: option[0])
     _, chosen = ranked[min(choice.tile, len(ranked) - 1)]
@@ -67,7 +76,7 @@ def _emit_many(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choi
     elif isinstance(chosen, Strassen):
         launches = emit_strassen(kernel, anchor, chosen, target)
     else:
-        launches = _direct(kernel, *chosen, target)
+        launches = _direct(kernel, *chosen, target, above)
     return [replace(launch, alternatives=len(ranked)) for launch in launches]
 
 
@@ -88,7 +97,7 @@ def _schedules(
             for blocks in blockings[:_BLOCKINGS_KEPT]:
                 direct.append(((whole + blocks.cost) / 2 + preparing * flow.is_prepared, (flow, blocks)))
     yield from direct
-    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1:
+    if "WINOGRAD" not in choice.avoid and choice.split_k <= 1 and not (anchor.groups or anchor.b_is_coded):
         for schedule in winograd_schedules(kernel, anchor, target):
             yield schedule.cost + preparing * (schedule.side + 2) ** 2 / 9, schedule
         typical_rows = product_schedule.typical_counts(anchor)[0][0]
@@ -218,7 +227,8 @@ def _add_row_reader(source: Source, flow: Dataflow, blocks: Blocking, unit: int,
     return None
 
 
-def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget) -> list[Launch]:
+def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget, above: int) -> list[Launch]:
+    assert isinstance(kernel.anchor, Contract)
     registers, lanes = flow.registers, target.vector_bytes // 4
     before, after, packed, panel_words = [], [], [], 0
     if flow.cols.is_weights and extent(flow.cols.axes + flow.over).value:
@@ -247,7 +257,10 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
     row_pitch = (-(-(blocks.rows + registers.rows) // lanes) | 1) * lanes
     depth_pitch = _depth_pitch(blocks.depth, flow, lanes)
     read_depth = _add_row_reader(source, flow, blocks, unit, (depth_pitch, row_pitch))
-    if not packed:
+    decoding: dict[str, Any] = {"decoder": None}
+    if flow.cols.decoder:
+        decoding = flow.cols.decoder.add_to(source, flow.batch, flow.cols.axes, 1) | {"panel_reader": registers.panel}
+    elif not packed:
         _add_operand(source, "read_cols", flow, flow.cols, registers.panel, unit, (depth_pitch, registers.panel))
     if writes_transposed:
         domain, pitch = Domain(write_batch, flow.cols.axes, flow.rows.axes, blocks.rows), row_pitch
@@ -276,6 +289,9 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget)
         grid[0][1] * grid[1][1] * grid[2][1] * blocks.splits,
         schedule + (f", split {blocks.splits}" if blocks.splits > 1 else "") + ", gathering statistics" * bool(states),
         notes=["FLUSHES_SUBNORMALS"] if registers.element is DataType.BFLOAT16 else [],
+        **decoding,
+        group_rows=product_schedule.group_rows(kernel.anchor),
+        above=above,
         flow=flow,
         read_depth=read_depth,
         states=states,

@@ -33,6 +33,7 @@ class Source:
     def __init__(self, target: CpuTarget, written: Iterable[Value]) -> None:
         self.target, self.lanes = target, target.vector_bytes // 4
         self.headers: set[str] = set()
+        self._converted: set[str] = set()
         self.functions: list[str] = []
         self.written = {*written, FLAG}
         self.summed: set[Value] = set()  # those that a store adds to
@@ -43,6 +44,12 @@ class Source:
         """The C++ name of an argument."""
         kind = "size" if isinstance(given, Size) else "out" if given in self.written else "in"
         return self._names.setdefault(given, f"{kind}{len(self._names)}")
+
+    def converts(self, dtype: DataType) -> None:
+        """Define from_<type> and to_<type>, if it is a narrow float."""
+        if dtype.is_narrow_float:
+            self.headers.add("halves.h")
+            self._converted.add(dtype.value)
 
     def index(self, index: IndexLike, known: Mapping[Atom, str] = _NOTHING) -> str:
         """C++ for an index. It needs no parentheses around it. `known` has the lookups that have been made."""
@@ -115,6 +122,7 @@ class Source:
             target=self.target,
             lanes=self.lanes,
             headers=sorted(self.headers),
+            converted=self._converted,
             functions=self.functions,
             index=self.index,
             scratch=self.scratch,

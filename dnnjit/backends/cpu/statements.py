@@ -11,7 +11,7 @@ from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.source import Source
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Store
-from dnnjit.ir.index import NEVER, ZERO, Atom, Guard, Index, Subscript, Var, guard, subscripts
+from dnnjit.ir.index import NEVER, ZERO, Atom, Guard, Index, Size, Subscript, Var, guard, subscripts
 from dnnjit.ir.primitives import PRIMITIVES, spell
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import FLAG, Value
@@ -54,7 +54,9 @@ class Statements:
     def compute(self, exprs: Sequence[Expr]) -> list[str]:
         """Gives their names. They advance side by side, so that a load which they share soon frees its register."""
         for expr in itertools.chain(*itertools.zip_longest(*(scalar.walk([root]) for root in exprs))):
-            if expr is not None and expr not in self._known:
+            if isinstance(expr, scalar.Table):
+                self._known[expr] = self._source.name(expr.value), 0
+            elif expr is not None and expr not in self._known:
                 text, own = self._text(expr)
                 inner = max([own, *(self._known[arg][1] for arg in expr.args)])
                 self._define(expr, f"Vec<{expr.dtype.cpu}>", "v", text, inner)
@@ -132,6 +134,9 @@ class Statements:
             return f"select(truth({mask}), splat<{c_type}>({mask} ? {pointer}[{start}] : 0), Vec<{c_type}>{{}})"
         if step == 1:
             return f"load({pointer} + {start}, {mask})" if mask else f"load({pointer} + {start})"
+        if repeats := self._repeats(load):
+            start = self.index(load.offset.substitute({self._lane: ZERO}))
+            return f"load_repeated<{repeats}>({pointer} + {start}{', ' + mask if mask else ''})"
         mask = mask or "ALL"
         if step == 2:
             return f"load_even({pointer} + {start}, {mask})"
@@ -141,6 +146,11 @@ class Statements:
             return f"pick({pointer}, {mask}, [&](i64 lane) {{ return {self.index(load.offset)}; }})"
         element = f"({mask}) >> lane & 1 ? {pointer}[{self.index(load.offset)}] : 0"
         return f"by_lane<{c_type}>([&](i64 lane) {{ return {element}; }})"
+
+    def _repeats(self, load: scalar.Load) -> int:
+        """How many neighbouring lanes share each of some neighbouring elements, if they do."""
+        own, counts = load.offset - load.offset.substitute({self._lane: ZERO}), (2, 4, 8)
+        return next((x for x in counts if x < self._source.lanes and own == self._lane.index // x), 0)
 
     def _store(self, store: Store) -> str:
         pointer, step, value = self._pointer(store.value), store.offset.stride(self._lane), self._known[store.expr][0]
@@ -157,6 +167,9 @@ class Statements:
 
     def _index_value(self, index: Index, c_type: str) -> str:
         step = index.stride(self._lane)
+        if step is None and index.vars == {self._lane} and not any(isinstance(x, Size) for x in index.atoms()):
+            each = (index.substitute({self._lane: Index.of(lane)}) for lane in range(self._source.lanes))
+            return f"Vec<{c_type}>{{{', '.join(map(self.index, each))}}}"
         if step is None:
             return f"by_lane<{c_type}>([&](i64 lane) {{ return {self.index(index)}; }})"
         start = f"splat<{c_type}>({self._at_first_lane(index)})"
@@ -183,7 +196,7 @@ class Statements:
         if name.startswith("spread"):  # this back end's own, from sweeps.py
             return f"{name}({args[0]})"
         if name == "convert" and (dtype.is_narrow_float or operand.is_narrow_float):
-            self._source.headers.add("halves.h")
+            self._source.converts(dtype if dtype.is_narrow_float else operand)
             return f"to_{dtype.value}({args[0]})" if dtype.is_narrow_float else f"from_{operand.value}({args[0]})"
         primitive = PRIMITIVES[name]
         if primitive.by_lane and dtype.is_float and not (dtype is DataType.FLOAT and primitive.cpu_header):

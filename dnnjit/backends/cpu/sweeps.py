@@ -18,6 +18,7 @@ from dnnjit.ir.anchors import Axes, Store, extent, with_exprs, with_results
 from dnnjit.ir.binding import Binding, bind, bind_stores, flat
 from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import Guard, Index, IndexLike, Var, guard, subscripts
+from dnnjit.ir.quantised import is_code, is_op
 from dnnjit.ir.scalar import Expr
 from dnnjit.ir.value import Value
 
@@ -89,8 +90,9 @@ class _Side:
         self.outer = Var(f"{self.name}_outer", extent(self.outside), outer_depth)
         self.inner = Var(self.name, self.length, inner_depth)
 
-    def bindings(self, ahead: IndexLike) -> list[Binding]:
-        return [Binding(self.outside, self.outer.index, True), Binding(self.run, self.inner.index + ahead, True)]
+    def bindings(self, ahead: IndexLike, multiple: int = 1) -> list[Binding]:
+        start = self.inner.index // multiple * multiple
+        return [Binding(self.outside, self.outer.index, True), Binding(self.run, start + ahead, True)]
 
     def outer_loop(self, index: Callable[[IndexLike], str]) -> list[str]:
         name, length = self.name, index(self.length)
@@ -122,6 +124,12 @@ class _Nest:
         self._lane = Var("lane", source.lanes, self._cols.inner.depth)
         self._statements = Statements(source, self._lane, tiles)
         self._is_whole = self._cols.length.multiple_of % source.lanes == 0 and domain.col_multiple % source.lanes == 0
+        # Saying where vectors start shows which lanes share a word of codes, or a scale.
+        is_aligned = self._is_whole or (not self._cols.outside and domain.col_multiple % source.lanes == 0)
+        has_codes = any(is_op(x, "dequantise") or (isinstance(x, scalar.Load) and is_code(x.dtype)) for x in terms)
+        is_shared = any(x.offset.stride(axis) is None for x in scalar.loads(terms) for axis in self._cols.run)
+        are_grouped = any(x.offset.rounding(axis) for x in scalar.loads(terms) for axis in self._cols.run)
+        self._multiple = source.lanes if is_aligned and has_codes and is_shared and not are_grouped else 1
 
     def lines(self) -> list[str]:
         index, leave = self._source.index, self._statements.leave
@@ -176,7 +184,7 @@ class _Nest:
 
     def _bindings(self, row: int, col: int) -> list[Binding]:
         batch = Binding(self._domain.batch, self._batch.index, True)
-        return [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col)]
+        return [batch, *self._rows.bindings(row), *self._cols.bindings(self._lane.index + col, self._multiple)]
 
     def _work(self, points: Sequence[tuple[int, int]], known: Guard = (), is_whole: bool = False) -> list[str]:
         """The innermost loop's lines, for points some rows and columns ahead of the current one, if `known` holds."""

@@ -44,6 +44,7 @@ class TileCopy:
     ) -> None:
         """`rows` binds the tile's first row. With `may_copy`, the pipeline waits for asynchronous copies."""
         self.tile, self.steps, self._setup, self._source = tile, steps, setup, setup.source
+        self.name, self.is_partial = tile.name, tile.patches < tile.threads  # if so, some threads write nothing
         self._unless_whole = "(is_whole || (%s))" if steps.may_be_whole else "%s"
         self._masks: dict[Guard, str] = {}
         patch, patch_row = Var("patch", max(1, tile.patches // tile.threads)), Var("patch_row", tile.patch[0])

@@ -7,6 +7,7 @@ matters, as long as both operands agree. A lane's results span several rows of M
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -123,6 +124,11 @@ class Instruction:
     waves: int = 4  # in a block
     sums: int = 128  # registers that a lane can spare for results
     notes: frozenset[str] = frozenset({"TENSOR_CORE"})
+    formats: tuple[int, ...] = ()  # of M and N, for one that takes a scale with each
+
+    @property
+    def takes_scales(self) -> bool:
+        return bool(self.formats)
 
     @property
     def depth(self) -> int:
@@ -198,9 +204,38 @@ _BY_FAMILY = {
 }
 
 
+def fp8(target: GpuTarget, m: DataType, n: DataType) -> Instruction:
+    """Each is laid out as the target's int8 instruction of its size."""
+    kinds = [target.fp8.index(dtype) for dtype in (m, n)]
+    if target.vendor == "nvidia":
+        found = _mma("m16n8k32.row.col.f32.{1}.{0}.f32".format(*(("e4m3", "e5m2")[kind] for kind in kinds)), m, 2048)
+        return replace(found, notes=found.notes | {"REDUCED_PRECISION_REDUCTION"})
+    pair = "_".join(("fp8", "bf8")[kind] for kind in kinds)
+    if target.family == "rdna4":
+        return _wmma(f"f32_16x16x16_{pair}_w32_gfx12", m, "Vec<int, 2>", _WMMA, 2048)
+    return mfma(f"f32_16x16x32_{pair}", m, "long", 2048)
+
+
+def scaled_mfma(target: GpuTarget, m: DataType, n: DataType) -> Instruction:
+    """gfx950's. 4-bit operands count as their bytes. Of 8-bit ones, a lane feeds a packet from each half of K."""
+    name, lanes = "mfma_scale_f32_16x16x128_f8f6f4", _mfma_lanes(16)
+    if m.is_packed:
+        return Instruction("scaled", name, DataType.UINT8, 16, 16, 64, lanes, 4096, formats=(4, 4))
+    halves = replace(
+        lanes,
+        packets=8,
+        feeds_m=lambda lane: [(*lanes.feeds_m(lane)[0][:2], lane // 16 + half) for half in (0, 4)],
+        feeds_n=lambda lane: [(lane % 16, lane // 16 + half) for half in (0, 4)],
+    )
+    return Instruction("scaled", name, m, 16, 16, 128, halves, 4096, formats=(target.fp8.index(m), target.fp8.index(n)))
+
+
 def rate_of(target: GpuTarget, schedule: str) -> int:
     """The multiply-adds a clock in a compute unit, by the instruction that a launch's schedule names."""
-    return max((each.rate for each in _BY_FAMILY.get(target.family, ()) if each.name in schedule), default=_FMA_RATE)
+    pairs = list(itertools.product(target.fp8, repeat=2))
+    known = [*_BY_FAMILY.get(target.family, ()), *(fp8(target, *pair) for pair in pairs)]
+    known += [scaled_mfma(target, *pairs[0])] if target.has_scaled_products else []
+    return max((each.rate for each in known if each.name in schedule), default=_FMA_RATE)
 
 
 def instruction_for(target: GpuTarget, operand: DataType, accumulator: DataType, avoid: frozenset[str]) -> Instruction:

@@ -15,6 +15,7 @@ from dnnjit.backends.gpu import access
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, extent
 from dnnjit.ir.index import ONE, Index, Var, product
+from dnnjit.ir.quantised import is_quantised
 from dnnjit.ir.scalar import Expr
 
 _MOST_PHASES = 7
@@ -80,8 +81,10 @@ def direction(operand: Expr, rows: Axes, over: Axes, shared: Axes = ()) -> Direc
     found = []
     if not shared:
         for axis in over:
-            if access.pace(main, axis) == 1:
+            if (pace := access.pace(main, axis)) == 1 or (0 < pace < 1 and is_quantised(operand)):
                 counts = [width for width in widths if axis.extent.multiple_of % width == 0]
+                if pace < 1:  # codes share a word, and a thread takes those of a packet in LDS
+                    counts = [math.gcd(axis.extent.multiple_of, access.WIDEST // operand.dtype.itemsize)]
                 found.append(Direction(axis, *access.best_count([main], (axis,), counts)))
     if found and found[0].loads * widths[-1] <= 1:
         return found[0]

@@ -290,6 +290,9 @@ class Scope:
             text = spelling.constant(expr) if isinstance(expr, scalar.Const) else self.source.by_value(expr.value)
             self._chain[0]._values[expr] = _Text(text, 0)
             return
+        if isinstance(expr, scalar.Table):
+            self._chain[0]._values[expr] = _Text(self.source.pointer(expr.value), 0)
+            return
         if isinstance(expr, scalar.IndexValue):
             text, depth = (
                 f"{expr.dtype.gpu}({self.index(expr.index)})",

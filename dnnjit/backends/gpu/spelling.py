@@ -32,7 +32,7 @@ def constant(x: Const) -> str:
         return "true" if number else "false"
     if x.dtype.is_narrow_float:
         assert x.text == "0.0"
-        return "u16(0)"
+        return f"{name}(0)"
     if not x.dtype.is_float:
         if x.dtype.bits >= 32 and number == x.dtype.least:  # C++ has no literal for it
             return f"{name}({number + 1} - 1)"

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from dnnjit._spec import Role
 from dnnjit.compiler.fusion.groups import Waiting, aliased, reads, sources
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Anchor, Attend, Contract, Define, Map, Reduce, Scan, Scatter, Sort, Stage, extent
 from dnnjit.ir.index import Division, subscripts
+from dnnjit.ir.quantised import is_code, is_op
 from dnnjit.ir.value import Value
 
 # These bound a kernel's compile time and its arguments. Views of views could otherwise grow exponentially.
@@ -27,6 +29,7 @@ class Costs:
     def __init__(self, program: Sequence[Define | Stage], launches_are_cheap: bool) -> None:
         self._launches_are_cheap = launches_are_cheap
         self._readers = Counter[Value]()
+        self._multiplied: set[Value] = set()
         self.aliases: dict[Value, Value] = {}
         for step in reversed(program):
             if isinstance(step, Define) and (source := aliased(step)):
@@ -34,6 +37,11 @@ class Costs:
                 self._readers[source] += self._readers[step.value]
             else:
                 self._readers.update(sources(step))
+            if isinstance(step, Stage):
+                products = (part.anchor for part in step.parts if isinstance(part.anchor, Contract))
+                self._multiplied.update(read.value for anchor in products for read in reads(anchor.operands))
+            elif step.value in self._multiplied and len(found := reads([step.expr])) == 1:
+                self._multiplied.add(found[0].value)
         self._reduced = {
             value: extent(anchor.over)
             for step in program
@@ -45,6 +53,11 @@ class Costs:
                 for read in reads([step.expr]):
                     if read.value in self._reduced and read.value.count == step.value.count:
                         self._reduced[step.value] = self._reduced[read.value]
+
+    def keeps_codes(self, work: Waiting) -> bool:
+        """Whether a product should dequantise, and not the kernel that made the codes."""
+        is_operand = work.value in self._multiplied and work.value.role is not Role.OUTPUT
+        return is_operand and any(is_op(x, "dequantise") for x in scalar.walk([work.expr])) and _is_decoded(work)
 
     def of_definition(self, reader: Value, source: Waiting) -> str:
         if is_full(source):
@@ -71,6 +84,8 @@ class Costs:
             return "a sort reads its keys from memory"
         if isinstance(anchor, Contract | Attend) and subscripts(scalar.indices([source.expr])):
             return "a product would look up its indices for every tile"
+        if isinstance(anchor, Contract) and len(anchor.over) == 1 and _is_decoded(source):
+            return ""
         operations = sum(isinstance(expr, scalar.Op) for expr in scalar.walk([source.expr]))
         if not operations or isinstance(anchor, Map | Scan | Scatter):
             return ""
@@ -95,6 +110,15 @@ class Costs:
         if uses > count and sum(value.count.hint >= count for value in operands) > 1:
             return "it would fetch several tensors for every tap"
         return ""
+
+
+def _is_decoded(source: Waiting) -> bool:
+    """Whether it is floats that are made from codes, in under 16 bits each. Storing them would throw that gain away."""
+    count, operands = source.value.count.hint, {read.value for read in reads([source.expr])}
+    sizes = {value: min(value.count.hint, count) * value.dtype.itemsize for value in operands}
+    has_codes = any(is_code(value.dtype) and 8 * size >= count for value, size in sizes.items())
+    is_float = source.value.dtype.is_float and not source.value.dtype.is_tiny
+    return is_float and has_codes and sum(sizes.values()) < 2 * count
 
 
 def _looks_up_each_element(source: Waiting) -> bool:

@@ -45,7 +45,7 @@ class Grouper:
                 return
         (expr,), nodes, reason = self._inline([step.expr], partial(self._costs.of_definition, step.value))
         work = Waiting(step.value, expr, nodes | {step.node}, reason)
-        if group := self._latest_source([expr]):
+        if (group := self._latest_source([expr])) and not self._costs.keeps_codes(work):
             if not (refused := self._join(work, group)):
                 return
             work = replace(work, reason=refused)

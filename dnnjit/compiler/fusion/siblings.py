@@ -62,7 +62,7 @@ def _kind(kernel: Kernel, positions: dict[Hashable, Var]) -> Hashable:
     anchor = kernel.anchor
     if isinstance(anchor, Map):
         return Map
-    if not isinstance(anchor, Contract) or kernel.statistics or len(anchor.over) > 1:
+    if not isinstance(anchor, Contract) or kernel.statistics or len(anchor.over) > 1 or anchor.groups:
         return None
     sides = enumerate((anchor.batch, anchor.rows, anchor.over))
     shared = [(axes, positions.setdefault((at, extent(axes)), Var("position", extent(axes)))) for at, axes in sides]

@@ -122,6 +122,9 @@ class Trace(Composer):
             return self._attended(operation, *arguments, **keywords)
         if operation in OPERATIONS and OPERATIONS[operation].is_matrix_product:
             arguments, keywords = mapped(self._rounded, (arguments, keywords))
+        if operation == "reinterpret" and arguments and isinstance(x := arguments[0], Tensor):
+            is_held = self.dtype(x) is x.get_data_type()
+            arguments = (x if is_held else self.converted(x, self.dtype(x)), *arguments[1:])
         results = getattr(self.graph, operation)(*arguments, **keywords)
         self._settle_types(self.graph._nodes[-1])
         return results
@@ -199,9 +202,12 @@ class Trace(Composer):
         held = promoted(x.get_data_type() for x in present) if operation.is_view else promoted([compute, node.compute])
         if operation.keeps_type and (source := node.inputs[0]) in self._eager and source:
             first, held = self._eager[source], source.get_data_type()
+        if node.op == "block_scale_dequantize":  # whatever the codes and the zero points are
+            first = self._eager.get(node.inputs[1] or present[0], compute)
+            first = first if first.is_half else compute
         for at, tensor in enumerate(node.outputs):
-            if tensor and tensor in own:
-                self._eager[tensor] = promoted([own[tensor], compute]) if own[tensor].is_float else own[tensor]
+            if tensor and (tensor in own or tensor._declared.dtype is not DataType.NOT_SET):
+                self._eager[tensor] = tensor.get_data_type()
             elif tensor:
                 self._eager[tensor] = compute if at else first
                 tensor.set_data_type(held if at or first is not DataType.BOOLEAN else first)
@@ -290,6 +296,10 @@ class Traced:
         if truncate and self.dtype.is_float and not dtype.is_float and dtype is not DataType.BOOLEAN:
             source = call("binary_select", call("ceil", self), call("floor", self), self < 0)
         return call("converted", source, dtype)
+
+    def view(self, data_type: object) -> Traced:
+        """The same bits as another type, as in NumPy and torch."""
+        return self._call("reinterpret", self, data_type)
 
     def reshape(self, *dims: Any) -> Traced:
         sizes = list(dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims)
@@ -394,6 +404,8 @@ class Traced:
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __floordiv__, __rfloordiv__ = _dividing(positions.floor_quotient), _dividing(positions.floor_quotient, True)
     __mod__, __rmod__ = _dividing(positions.remainder), _dividing(positions.remainder, True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __and__, __or__ = _bitwise("logical_and", "bitwise_and"), _bitwise("logical_or", "bitwise_or")
     __xor__ = _bitwise("cmp_neq", "bitwise_xor")

@@ -32,7 +32,7 @@ class _Attention:
         self.dims: tuple[Index, ...] = (*ports.q.dims[:3], keys)
         self.heads = self.dims[1].const
         dtype, *others = {x.dtype for x in (ports.q, ports.k, ports.v, ports.do) if x}
-        self.dtype = dtype if dtype.is_narrow_float and node.compute is DataType.FLOAT and not others else node.compute
+        self.dtype = dtype if dtype.is_half and node.compute is DataType.FLOAT and not others else node.compute
         self.lengths = [self._in_memory(x) for x in (ports.seq_len_q, ports.seq_len_kv)]
         self.tables = {"k": self._in_memory(ports.page_table_k), "v": self._in_memory(ports.page_table_v)}
 

@@ -11,6 +11,7 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Anchor, Axes, Map, Part, Scatter, extent
 from dnnjit.ir.index import ONE, ZERO, Guard, Index, Subscript, below, guard, subscripts
 from dnnjit.ir.positions import as_index, is_never_negative
+from dnnjit.ir.ranges import Ranges
 from dnnjit.ir.scalar import Expr, Op, Read
 from dnnjit.ir.value import Value
 from dnnjit.operations.lowering import Lowering
@@ -20,6 +21,7 @@ Reader: TypeAlias = Callable[[Coords, DataType], Expr]
 _Item = TypeVar("_Item")
 
 _MOST_STEPS = 12  # of arithmetic that is followed back, to see if an index is only a position
+_LONGEST_TABLE = 256
 
 
 def with_item(items: Sequence[_Item], axis: int, item: _Item) -> tuple[_Item, ...]:
@@ -37,12 +39,32 @@ def _unwidened(expr: Expr) -> Expr:
     return expr.args[0] if is_conversion and expr.dtype.holds(expr.args[0].dtype) else expr
 
 
-def _as_position(node: Lowering, expr: Expr, count: Index, from_end: bool) -> Index | None:
-    """An index that needs no memory, such as a range, if it is sure to lie inside its axis."""
+def _written_out(node: Lowering, expr: Expr, most_terms: int) -> Expr | None:
     for _ in range(_MOST_STEPS):
-        (expr,) = scalar.rewrite([expr], lambda x: _defined(node, x))
-        if len(scalar.walk([expr])) > 4 * _MOST_STEPS:
+        before, (expr,) = expr, scalar.rewrite([expr], lambda x: _defined(node, x))
+        if len(scalar.walk([expr])) > most_terms:
             return None
+        if expr is before:
+            break
+    return expr
+
+
+def table_entry(node: Lowering, table: Value, codes: Value, at: Coords) -> Expr | None:
+    """An element of a short input, if shifts and masks keep the index inside it. That needs no check and no memory."""
+    is_short = len(table.dims) == 1 and table.strides[0] == 1 and table.dims[0].hi <= _LONGEST_TABLE
+    if not (is_short and table.role is Role.INPUT and table.storage is table.dtype):
+        return None
+    code = node.read(codes, at, codes.dtype)
+    whole, ranges = _written_out(node, code, 8 * _MOST_STEPS), Ranges()
+    if whole is None or not ranges.fits(scalar.rewrite([whole], ranges.simplified)[0], 0, table.dims[0].const - 1):
+        return None
+    return Op(table.dtype, (scalar.Table(table.dtype, (), table), scalar.cast(code, DataType.INT32)), "entry")
+
+
+def _as_position(node: Lowering, given: Expr, count: Index, from_end: bool) -> Index | None:
+    """An index that needs no memory, such as a range, if it is sure to lie inside its axis."""
+    if (expr := _written_out(node, given, 4 * _MOST_STEPS)) is None:
+        return None
     if (index := as_index(expr)) is None:
         return None
     index = index + count if from_end and index.hi < 0 else index

@@ -102,8 +102,8 @@ def _place(node: Lowering, at: Sequence[Index]) -> list[Index]:
 
 def _lower_read(node: Lowering) -> None:
     x, (y,) = node.inputs[0], node.outputs
-    place = _place(node, y.coords)
-    node.define(y, lambda _: lowering.picked(node, x, place, x.dtype))
+    element = lowering.table_entry(node, x, _indices(node)[0], y.coords)
+    node.define(y, lambda _: element or lowering.picked(node, x, _place(node, y.coords), x.dtype))
 
 
 def _selection_dims(node: Lowering) -> Sequence[Index]:

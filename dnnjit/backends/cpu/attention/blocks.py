@@ -54,13 +54,12 @@ class Blocks:
         source, plan = self._source, self._plan
         if plan.tiles > 1 or not isinstance(load, scalar.Load) or load.guard or matrix.width % source.lanes:
             return None
-        if load.offset.stride(feature) != 1 or (pitch := load.offset.stride(self._key)) is None:
+        if load.dtype.is_tiny or load.offset.stride(feature) != 1 or (pitch := load.offset.stride(self._key)) is None:
             return None
         # Elements that are broadcast can neither be widened nor spare a register for their pitch.
         if plan.is_wide and (load.dtype is not FLOAT or pitch.value is None):
             return None
-        if load.dtype.is_narrow_float:
-            source.headers.add("halves.h")
+        source.converts(load.dtype)
         first = load.offset.substitute({feature: ZERO, self._key: Var("block.begin", self._key.extent).index})
         first = Binding(self._batch, Var("head", extent(self._batch)).index, True).apply(first)
         element = load.dtype.value if load.dtype.is_narrow_float else load.dtype.cpu

@@ -9,8 +9,10 @@ from dataclasses import replace
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.copies import Steps, TileCopy
+from dnnjit.backends.gpu.products import groups
 from dnnjit.backends.gpu.products.interleaving import Interleaving
 from dnnjit.backends.gpu.products.ranking import for_many_rows, most_splits_in_rows, ranked, waves_per_simd
+from dnnjit.backends.gpu.products.scales import Scaling
 from dnnjit.backends.gpu.products.tilings import Tiling
 from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.scope import Scope
@@ -116,6 +118,7 @@ class _Writer:
     def __init__(self, kernel: Kernel, tiling: Tiling, split: Var, target: GpuTarget, choice: Choice) -> None:
         self.kernel, self.tiling, self.split = kernel, tiling, split
         exprs = [expr for each in kernel.in_turn for expr in each.exprs]
+        exprs += filter(None, tiling.scales.exprs if tiling.scales else ())
         self.source = source = Source(
             target, choice, exprs, [value for each in kernel.in_turn for value in each.writes]
         )
@@ -130,7 +133,10 @@ class _Writer:
         product = source.variable("batch", extent(tiling.anchor.batch))
         self.batch = Binding(tiling.anchor.batch, product.index, exact=True)
         # Neighbouring blocks share a tile of the larger operand.
-        self.digits = (product, split, *sorted(self.tiles, key=lambda tile: -tile.extent.hint))
+        self._walked, outer = list(self.tiles), [product, split]
+        if tiling.anchor.groups:
+            self._walked[0], outer = source.variable("slot", groups.slots(tiling.anchor, tiling.tile[0])), []
+        self.digits = (*outer, *sorted(self._walked, key=lambda tile: -tile.extent.hint))
         self.m, self.n = tiling.m_operand, 1 - tiling.m_operand
         period = extent(tiling.sides[self.m][-1:]).multiple_of
         self.sums = Accumulators(self.lds[self.m].reader, self.lds[self.n].reader, self.lane, period)
@@ -142,6 +148,9 @@ class _Writer:
     def _first_row(self, operand: int) -> Index:
         """Of this wave, in the block's tile."""
         return self.waves[operand] * self.lds[operand].reader.rows
+
+    def _wave_rows(self, operand: int, row: Index) -> list[Binding]:
+        return [self.batch, self._rows(operand, self._first_row(operand) + row)]
 
     def _results(self, whole_sides: Container[int] = ()) -> tuple[Scope, list[Binding]]:
         """A scope that holds the product, and where its elements lie: in the batch, along M and along N."""
@@ -208,7 +217,7 @@ class _Writer:
         *digits, down, across = self.digits
         if across.extent.value is None:
             down, across = across, down
-        rows, cols = (self.tiling.tile[self.tiles.index(each)] for each in (down, across))
+        rows, cols = (self.tiling.tile[self._walked.index(each)] for each in (down, across))
         width = max(1, round(math.sqrt(target.compute_units / target.chiplets * rows / cols)))
         if (count := across.extent.value) is None or count < 2 * width or down.extent == 1:
             for digit, index in unflat(self.digits, tile):
@@ -228,6 +237,8 @@ class _Writer:
         tiles, chiplets, instruction = extent(self.digits), source.target.chiplets, tiling.instruction
         head, setup, reads = Scope(source), Scope(source), Scope(source)
         self._walk(head, source.variable("tile", tiles).index)
+        if tiling.anchor.groups:
+            groups.find_tile(head, tiling.anchor, tiling.tile[0], self._walked[0], self.batch, self.tiles[0])
         k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
         copies = []
         for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
@@ -239,6 +250,9 @@ class _Writer:
             if not tiling.is_interleaved:
                 name = f"{lds.name}_fragments"
                 lds.read(reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, name)
+        scaling = tiling.scales and Scaling(tiling, self.sums, steps, self._wave_rows, setup)
+        if scaling:
+            scaling.add_work(reads, k.index)
         interleaving = tiling.is_interleaved and Interleaving(tiling, self.lds, setup, self.waves, self.lane)
         is_amd = source.target.vendor == "amd"
         steps_a_split = tiling.k_tile.steps.ceil_div(tiling.splits)
@@ -250,6 +264,7 @@ class _Writer:
             tiling=tiling,
             bounds=f"{tiling.threads}, {waves_per_simd(tiling, source.target)}" if is_amd else str(tiling.threads),
             interleaving=interleaving,
+            scaling=scaling,
             lds_bytes=tiling.stages * tiling.nbytes,
             instruction=instruction,
             sum=tiling.anchor.accumulator.gpu,

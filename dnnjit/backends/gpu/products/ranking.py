@@ -18,7 +18,7 @@ _MANY_ROWS = (1536, 2048, 3072, 4096, 6144, 8192, 12288)  # Beyond them, a famil
 _WORTH_A_KERNEL = 0.95
 _CLOSE, _FULL = 1.1, 0.9
 # A SIMD's registers for each lane, and a compute unit's LDS over what one block may have.
-_ROOM = {"mfma": (512, 1), "wmma": (1536, 2), "mma": (512, 1), "fma": (512, 1)}
+_ROOM = {"mfma": (512, 1), "wmma": (1536, 2), "mma": (512, 1), "fma": (512, 1), "scaled": (512, 1)}
 
 
 class Costs(NamedTuple):
@@ -113,21 +113,19 @@ def most_splits_in_rows(follower: Kernel) -> int:
 def may_split(kernel: Kernel, anchor: Contract, is_linear: bool) -> bool:
     """A linear layer is one of a long chain of short launches, where one more costs more than its clocks."""
     widens = (extent(anchor.cols) * len(anchor.results)).hint > extent(anchor.over).hint
-    return kernel.share >= 1 and not (is_linear and widens)
+    return kernel.share >= 1 and not (is_linear and widens) and not anchor.groups
 
 
 def most_splits(kernel: Kernel, anchor: Contract) -> int:
-    is_linear = anchor.b_is_weights and len(anchor.over) == 1
-    if kernel.follower and is_linear:
+    if kernel.follower and anchor.is_linear and not anchor.groups:
         return most_splits_in_rows(kernel.follower)
-    return _MOST_SPLITS if may_split(kernel, anchor, is_linear) else 1
+    return _MOST_SPLITS if may_split(kernel, anchor, anchor.is_linear) else 1
 
 
 def sizes_of(kernel: Kernel) -> Sizes:
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
-    batch, rows, cols = (extent(axes).hint for axes in (anchor.batch, anchor.rows, anchor.cols))
-    return Sizes(batch, rows, kernel.widths or (cols * len(anchor.results),))
+    return Sizes(*anchor.typical, kernel.widths or (extent(anchor.cols).hint * len(anchor.results),))
 
 
 def _clocks(costs: Costs) -> float:
@@ -157,7 +155,7 @@ def for_many_rows(kernel: Kernel, target: GpuTarget, choice: Choice, usual: Tili
     """Past how many run-time rows a linear layer had better change from its usual tiling, and to which."""
     anchor, sizes = kernel.anchor, sizes_of(kernel)
     assert isinstance(anchor, Contract)
-    is_linear = anchor.b_is_weights and len(anchor.over) == 1 and not kernel.statistics
+    is_linear = anchor.is_linear and not (kernel.statistics or anchor.groups)
     counts = [rows for rows in _MANY_ROWS if sizes.rows < rows <= extent(anchor.rows).hi]
     if not (is_linear and counts) or choice.split_k > 1:
         return None

@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access, k_tiles
-from dnnjit.backends.gpu.instructions import PACKET, Instruction, instruction_for
+from dnnjit.backends.gpu.instructions import PACKET, Instruction
 from dnnjit.backends.gpu.k_tiles import Direction, KTile
+from dnnjit.backends.gpu.products.operands import Scales, multiplied
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Contract, Kernel, extent
 from dnnjit.ir.binding import Binding, bind, runs
 from dnnjit.ir.index import Index, Var
+from dnnjit.ir.quantised import is_quantised
 
 _LONGEST_SIDE = 256
 _ROWS_THAT_REPAY_PACKING = 1024
@@ -42,6 +44,7 @@ class Tiling:
     waves: tuple[int, int] = (1, 1)
     paired: int | None = None  # two waves that are neighbours along this operand share their rows, and halve K
     splits: int = 1
+    scales: Scales | None = None
 
     @property
     def sides(self) -> tuple[Axes, Axes]:
@@ -99,7 +102,17 @@ class Tiling:
     def operand_registers(self) -> int:
         """A lane's, roughly, for all but results."""
         fragments = self.read_bytes * (self.slices if self.is_interleaved else 1) // self.wave
-        return (fragments + self.nbytes // self.threads * (self.stages == 1)) // 4 + _ADDRESSES
+        return (fragments + self.nbytes // self.threads * (self.stages == 1)) // 4 + _ADDRESSES + self._scaling
+
+    @property
+    def _scaling(self) -> int:
+        """A lane's registers for a block's own sums, and for the scales of this step and the next."""
+        if not self.scales:
+            return 0
+        if self.instruction.takes_scales:
+            return sum(self.share) // 8 * self.slices
+        blocks = max(1, self.k_tile.depth // self.scales.block)
+        return self.sums + self.share[self.m_operand] * blocks * self.instruction.lanes.elements // 8
 
     @property
     def counts(self) -> list[Index]:
@@ -122,6 +135,7 @@ class Tiling:
         phases = f" in {self.k_tile.phases} phases" if self.k_tile.phases > 1 else ""
         phases += " with a twin" * (len(self.anchor.results) > 1)
         loop = ", interleaved" * self.is_interleaved + ", waves in pairs" * (self.paired is not None)
+        loop += f", scales every {self.scales.block * (self.instruction.operand.is_float or 2)}" if self.scales else ""
         split = f", split K {self.splits}" if self.splits > 1 else ""
         return f"tile {self.tile[0]}x{self.tile[1]}x{self.k_tile.depth}{phases}, {self.instruction.name}{loop}{split}"
 
@@ -214,10 +228,9 @@ def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling
 def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Tiling]:
     """With no split of K."""
     anchor = _ordered(kernel)
-    instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, choice.avoid)
-    anchor = replace(anchor, operands=tuple(scalar.cast(x, instruction.operand) for x in anchor.operands))
-    sides, itemsize = (anchor.rows, anchor.cols), instruction.operand.itemsize
-    m_operand, run = _m_operand(kernel, sides)
+    m_operand, run = _m_operand(kernel, sides := (anchor.rows, anchor.cols))
+    anchor, instruction, scales = multiplied(anchor, target, choice.avoid, m_operand, may_scale=True)
+    itemsize = instruction.operand.itemsize
 
     def with_k_tile(walk: tuple[Var | None, list[Direction]], row_bytes: int) -> tuple[KTile, bool]:
         unrolled, directions = walk
@@ -234,18 +247,24 @@ def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Ti
     walks = k_tiles.walks(anchor.operands[:2], sides, anchor.over)
     walk = min(walks, key=lambda walk: k_tiles.cost_of(with_k_tile(walk, 64)[0]))
     # Deeper tiles need fewer barriers, but they are held in registers on their way.
-    is_light = len(scalar.loads(anchor.operands[:2])) <= 2 and instruction.kind != "fma" and walk[0] is None
-    for row_bytes in (64, 128, 256) if is_light else (64,):
+    is_coded = any(map(is_quantised, anchor.operands))
+    is_light = (
+        len(scalar.loads(anchor.operands[:2])) <= 2 + 2 * is_coded and instruction.kind != "fma" and walk[0] is None
+    )
+    least = max(64, instruction.depth * itemsize)
+    for row_bytes in (x for x in (64, 128, 256) if x == least or (is_light and x > least)):
         k_tile, packs = with_k_tile(walk, row_bytes)
         is_wide = is_light and all(each.is_wide for each in k_tile.directions)
         copies = [*map(is_plain_copy, anchor.operands[: 2 - packs], k_tile.directions), *[True] * packs]
         stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and any(copies) else 1
         is_interleaved = is_wide and instruction.kind == "mfma" and row_bytes > 64 and k_tile.steps.hint > 2
+        is_interleaved &= not scales
         if row_bytes > 128 and not is_interleaved:
             continue
         if is_interleaved and target.family == "cdna4" and all(copies):
             stages = 2  # one is read while loads fill the other
         bare = Tiling(anchor, instruction, k_tile, m_operand, run, packs, target.wave, stages, is_interleaved)
+        bare = replace(bare, scales=scales)
         for tiling in _sized(bare, target, kernel.share < 1):
             is_small = tiling.nbytes <= 20 << 10 and math.prod(tiling.tile) * len(anchor.results) <= 128 * 128
             if (is_wide or (is_small and tiling.sums <= instruction.sums)) and _fits(tiling, target):

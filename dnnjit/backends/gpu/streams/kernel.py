@@ -23,6 +23,8 @@ _MOST_SPLITS = 64
 
 def emit_product(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
     assert isinstance(kernel.anchor, Contract)
+    if kernel.anchor.groups:  # each group would need room for partial sums of all the rows
+        choice = replace(choice, split_k=1)
     ranked = streams(kernel, target, choice, _most_splits(kernel, kernel.anchor))
     rows, stream = extent(kernel.anchor.rows), ranked[min(choice.tile, len(ranked) - 1)] if ranked else None
     if stream and rows.hi <= stream.rows:  # the last rank is the best of the tiles, for tuning to try
@@ -55,7 +57,7 @@ def emit_product(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Laun
 def _most_splits(kernel: Kernel, anchor: Contract) -> int:
     if kernel.follower:
         return most_splits_in_rows(kernel.follower)
-    return _MOST_SPLITS if may_split(kernel, anchor, anchor.b_is_weights) else 1
+    return _MOST_SPLITS if may_split(kernel, anchor, anchor.b_is_weights or anchor.b_is_coded) else 1
 
 
 def _emit(kernel: Kernel, stream: Stream, target: GpuTarget, choice: Choice) -> list[Launch]:

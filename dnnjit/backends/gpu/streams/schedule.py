@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
-from dnnjit.backends.gpu.instructions import PACKET, Instruction, instruction_for
+from dnnjit.backends.gpu.instructions import PACKET, Instruction
+from dnnjit.backends.gpu.products.operands import multiplied, unrounded
+from dnnjit.backends.gpu.streams.nibbles import Coded
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Contract, Kernel, extent
+from dnnjit.ir.quantised import bytes_an_element, is_quantised
 
 THREADS = 256  # for all, so that siblings can share a launch
 MOST_ROWS = 16
@@ -48,6 +51,7 @@ class Stream:
     run: int
     width: int  # neighbours along K that a lane takes
     splits: int = 1
+    coded: Coded | None = None
 
     @property
     def columns(self) -> int:
@@ -63,7 +67,7 @@ class Stream:
 
     @property
     def blocks(self) -> int:
-        return extent(self.anchor.batch).hint * self.tiles * self.splits
+        return self.anchor.typical[0] * self.tiles * self.splits
 
     @property
     def held_rows(self) -> int:
@@ -80,7 +84,13 @@ class Stream:
     def __str__(self) -> str:
         twin = " with a twin" * (len(self.anchor.results) > 1)
         split = f", split K {self.splits}" if self.splits > 1 else ""
-        name = self.instruction.name if self.instruction else "fma"
+        name = (
+            self.instruction.name
+            if self.instruction
+            else f"fma of {self.coded.codes.dtype.value}"
+            if self.coded
+            else "fma"
+        )
         return f"stream {self.rows}x{self.columns}x{self.team * self.run}{twin}, {name}{split}"
 
 
@@ -103,13 +113,22 @@ class _Problem:
         self.rows, self.wave, self.units = rows, target.wave, max(1, round(target.compute_units * kernel.share))
         self.depth, self.cols, self.results = extent(anchor.over).const, extent(anchor.cols).const, len(anchor.results)
         self.is_along_k = not anchor.cols or access.pace(main, anchor.over[0]) <= access.pace(main, anchor.cols[-1])
-        self.itemsize = main.dtype.itemsize if main else anchor.accumulator.itemsize
-        self.nbytes = extent(anchor.batch).hint * self.cols * self.depth * self.results * self.itemsize
+        self.loaded = [sum(self._bytes(x, each) for x in scalar.loads([each])) for each in anchor.operands[:2]]
+        self.itemsize = (main and self._bytes(main, anchor.operands[1])) or anchor.accumulator.itemsize
+        self.nbytes = anchor.typical[0] * self.cols * self.depth * self.results * self.itemsize
         self.is_followed = bool(kernel.follower)  # so a split takes no launch of its own
-        self.packet = PACKET // self.itemsize
+        self.packet = int(PACKET / self.itemsize)
         self.operations = [len(scalar.walk(each)) for each in (anchor.operands[:1], anchor.operands[1:])]
-        self.loaded = [sum(x.dtype.itemsize for x in scalar.loads([each])) for each in anchor.operands[:2]]
+        self.coded = Coded.of(anchor) if self.is_along_k else None
         self._load_bytes = functools.cache(self._measure_loads)
+
+    def _bytes(self, load: scalar.Load, operand: scalar.Expr) -> float:
+        axes = access.moving([load.offset], self.anchor.cols) + self.anchor.over
+        return bytes_an_element(load, axes) if is_quantised(operand) else load.dtype.itemsize
+
+    def _operations(self, stream: Stream) -> float:
+        """For a weight."""
+        return 1 if stream.coded else self.operations[1]
 
     def _measure_loads(self, neighbours: int) -> float:
         axes = self.anchor.over if self.is_along_k else self.anchor.cols
@@ -122,20 +141,22 @@ class _Problem:
 
     def plain(self) -> Iterator[Stream]:
         whole = math.gcd(self.depth, self.packet if self.is_along_k else 8)
+        whole = math.gcd(whole, self.coded.block) if self.coded else whole
         runs = [whole] if self.is_along_k else access.powers_of_two(whole)
         counts = access.powers_of_two(8 if self.is_along_k else self.packet)
         acrosses = access.powers_of_two(THREADS // 8 if self.is_along_k else self.wave)
         for run, count, across in itertools.product(runs, counts, acrosses):
-            sums = self.rows * count * self.results
+            way = Stream(self.anchor, None, self.rows, self.is_along_k, count, across, THREADS // across, run, run)
+            way, sums = replace(way, coded=self.coded), self.rows * count * self.results
             loaded = run * (self.rows * self.loaded[0] + count * self.results * self.loaded[1])
-            operations = run * (self.rows * self.operations[0] + count * self.operations[1] + sums)
+            operations = run * (self.rows * self.operations[0] + count * self._operations(way) + sums)
             fits = sums * self.anchor.accumulator.itemsize + loaded <= _MOST_HELD
             if (fits and operations <= _MOST_OPERATIONS) or (run, count) == (runs[0], 1):
-                yield Stream(self.anchor, None, self.rows, self.is_along_k, count, across, THREADS // across, run, run)
+                yield way
 
     def by_matrices(self, instruction: Instruction) -> Iterator[Stream]:
         size, team = instruction.operand.itemsize, THREADS // self.wave
-        width = max(PACKET // size, self.packet if self.is_along_k else 1)
+        width = max(PACKET // size, math.gcd(self.packet, self.depth // slots(instruction)) if self.is_along_k else 1)
         for count, repeats in itertools.product(access.powers_of_two(8), access.powers_of_two(8)):
             run = repeats * slots(instruction) * width
             share = run * instruction.n // self.wave * (1 + instruction.lanes.is_duplicated)  # of a fragment
@@ -158,7 +179,7 @@ class _Problem:
         along = stream.run * (1 if stream.instruction else stream.team) if self.is_along_k else stream.columns
         sharers = max(1, _LINE / (along * self.itemsize))  # blocks that want one line, which may be fetched again
         cached = weights * sharers + self.rows * depth * self.loaded[0]
-        arithmetic = (inputs * self.operations[0] + stream.columns * depth * self.operations[1]) / 64
+        arithmetic = (inputs * self.operations[0] + stream.columns * depth * self._operations(stream)) / 64
         arithmetic += rows * columns * depth / (stream.instruction.rate if stream.instruction else 64)
         arithmetic += 400 + (0 if stream.instruction else 16 * rows * stream.count * self.results)
         bounds = (
@@ -188,22 +209,24 @@ def streams(kernel: Kernel, target: GpuTarget, choice: Choice, most_splits: int)
     has_one_depth = sum(axis.extent != 1 for axis in anchor.over) == 1
     if kernel.statistics or not has_one_depth or depth < _LEAST_DEPTH or extent(anchor.cols).value is None:
         return []
-    is_linear = anchor.b_is_weights and len(anchor.over) == 1
-    if rows.hi > MOST_ROWS and not (is_linear and rows.value is None and rows.hint <= _TYPICAL_ROWS):
+    if rows.hi > MOST_ROWS and not (anchor.is_linear and rows.value is None and rows.hint <= _TYPICAL_ROWS):
         return []
 
-    instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, choice.avoid)
+    narrow, instruction, _ = multiplied(anchor, target, choice.avoid, 0, may_scale=False)
     has_matrices = instruction.kind != "fma"
     most = int(rows.hi) if rows.hi <= MOST_ROWS else MOST_ROWS if has_matrices else FEWEST_ROWS
     if rows.lo > most:
         return []
-    problem = _Problem(kernel, anchor, most, target)
-    ways = list(problem.by_matrices(instruction)) if has_matrices and most > 1 else []
+    ways: list[tuple[_Problem, Stream]] = []
+    if has_matrices and most > 1:
+        problem = _Problem(kernel, narrow, most, target)
+        ways += [(problem, way) for way in problem.by_matrices(instruction)]
     if most <= FEWEST_ROWS or not has_matrices:
-        ways += problem.plain()
+        problem = _Problem(kernel, unrounded(anchor), most, target)
+        ways += [(problem, way) for way in problem.plain()]
 
     ranked = []
-    for way in (way for way in ways if way.lds_bytes(target.wave) <= _MOST_LDS):
+    for problem, way in (pair for pair in ways if pair[1].lds_bytes(target.wave) <= _MOST_LDS):
         limit = math.ceil(way.runs / way.team)
         filling = (math.ceil(rounds * problem.units / way.blocks) for rounds in (1, 2, 4))
         counts = [choice.split_k] if choice.split_k else [1, *(min(count, most_splits) for count in filling)]

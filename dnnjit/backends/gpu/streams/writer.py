@@ -44,15 +44,18 @@ class Writer:
         # Neighbouring blocks take neighbouring columns, which may share lines of the cache.
         self.setup = Scope(source)
         self.setup.let_digits((product, split, strip), self.tile.index)
+        if self.anchor.groups:
+            start, end = (self.setup.index(self.batch.apply(x)) for x in self.anchor.groups)
+            self.setup.lines.append(f"if ({start} >= {end}) return;  // the group is empty")
         self.body, self.leaving = self.setup.inner(self.run), self.setup.inner()
 
-    def _operand(self, at: int, position: Index, k: Index) -> Expr:
+    def _operand(self, at: int, position: Index, k: Index, part: Expr | None = None) -> Expr:
         """Positions past the end start again from 0. No load then needs a mask, which would make the next one wait."""
         axes = self.anchor.cols if at else self.anchor.rows
         position = (position + self.first_column if at else position) % extent(axes)
         bindings = [self.batch, Binding(axes, position, True)]
         bindings.append(Binding(self.anchor.over, self.run.index * self.stream.run + k, True))
-        return bind([self.anchor.operands[at]], bindings)[0]
+        return bind([part or self.anchor.operands[at]], bindings)[0]
 
     def _loaded(self, exprs: Sequence[Expr], axes: Axes) -> list[Expr]:
         exprs = self.body.load(exprs, axes)
@@ -72,10 +75,19 @@ class Writer:
             member, group, nearest = self.thread // stream.across, self.thread % stream.across, stream.across
         column, row, k = Var("column", stream.count), Var("row", stream.rows), Var("k", stream.run)
         positions = (row.index, *[group * stream.count + column.index] * len(self.prefixes))
-        operands = [self._operand(at, position, k.index) for at, position in enumerate(positions)]
-        a, *others = (scalar.cast(x, self.anchor.accumulator) for x in self._loaded(operands, (row, k, column)))
         states = States(self.source, self.anchor.combiner, (column, row))
-        states.take_in(self.body, [a * b for b in others], (k,), "chain")
+        if stream.coded:
+            stream.coded.add_run(
+                self.body,
+                states,
+                stream.run,
+                lambda at, k, part: self._operand(at, positions[at], k, part),
+                self._loaded,
+            )
+        else:
+            operands = [self._operand(at, position, k.index) for at, position in enumerate(positions)]
+            a, *others = (scalar.cast(x, self.anchor.accumulator) for x in self._loaded(operands, (row, k, column)))
+            states.take_in(self.body, [a * b for b in others], (k,), "chain")
 
         # While their number is even, a lane gives half of its sums away. After that, lanes end with the same ones.
         count, first, distance, end = states.count, Index.of(0), nearest, min(wave, nearest * stream.team)

@@ -17,7 +17,7 @@ Type: TypeAlias = np.dtype[Any]
 
 BOOL, INT8, UINT8, INT32, INT64, FLOAT, DOUBLE = map(np.dtype, ("?", "i1", "u1", "i4", "i8", "f4", "f8"))
 
-_HELD_AS = {dtype.value: dtype for dtype in DataType if dtype.bits} | {
+_HELD_AS = {dtype.value: dtype for dtype in DataType if dtype.bits and not dtype.is_tiny} | {
     **dict.fromkeys(("int2", "uint2", "int4", "uint4"), DataType.INT8),
     **dict.fromkeys(("int16", "uint16"), DataType.INT32),
     "uint32": DataType.INT64,

@@ -1,0 +1,117 @@
+"""The instruction that multiplies a product's operands, and the form in which it takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from dnnjit._dtypes import DataType
+from dnnjit.backends.gpu import instructions
+from dnnjit.backends.gpu.instructions import Instruction, instruction_for
+from dnnjit.backends.gpu.targets import GpuTarget
+from dnnjit.ir import scalar
+from dnnjit.ir.anchors import Contract
+from dnnjit.ir.nibbles import nibbles
+from dnnjit.ir.quantised import Parts, is_op, is_quantised
+from dnnjit.ir.scalar import FLOAT, Expr
+
+MX_BLOCK = 32
+
+
+class Scales(NamedTuple):
+    """Factors of the two operands that change every `block` along K, and so are applied to sums that long."""
+
+    exprs: tuple[Expr | None, ...]
+    block: int
+
+
+class Multiplied(NamedTuple):
+    anchor: Contract
+    instruction: Instruction
+    scales: Scales | None = None
+
+
+def multiplied(
+    anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_operand: int, may_scale: bool
+) -> Multiplied:
+    """The fastest that loses nothing. Quantised numbers are often exact in a narrower type than they were given."""
+    if anchor.accumulator is FLOAT and any(map(is_quantised, anchor.operands)):
+        for found in _narrower(anchor, target, avoid, m_operand):
+            is_usable = not found.scales or (may_scale and found.scales.block >= _least_block(found.instruction))
+            if is_usable and found.instruction.kind != "fma" and found.instruction.notes.isdisjoint(avoid):
+                return found
+    instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, avoid)
+    if instruction.kind == "fma" and anchor.accumulator is FLOAT:
+        anchor = unrounded(anchor)
+    operands = tuple(scalar.cast(x, instruction.operand) for x in anchor.operands)
+    return Multiplied(replace(anchor, operands=operands), instruction)
+
+
+def unrounded(anchor: Contract) -> Contract:
+    """For multiplying in float32."""
+    if anchor.accumulator is not FLOAT or not any(map(is_quantised, anchor.operands)):
+        return anchor
+    return replace(anchor, operands=tuple(Parts.of(x).whole if is_quantised(x) else x for x in anchor.operands))
+
+
+def _least_block(instruction: Instruction) -> int:
+    return 1 if instruction.takes_scales else instruction.depth
+
+
+def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_operand: int) -> Iterator[Multiplied]:
+    parts = [Parts.of(x) for x in anchor.operands]
+    is_scaled, block = any(x.scale for x in parts), min(x.block(anchor.over[-1]) for x in parts)
+    if is_scaled and (len(anchor.over) > 1 or len(parts) > 2):
+        return
+    scales = Scales(tuple(x.scale for x in parts), block) if is_scaled else None
+
+    def made(operands: Sequence[Expr | None], instruction: Instruction, scales: Scales | None) -> list[Multiplied]:
+        return [Multiplied(replace(anchor, operands=tuple(filter(None, operands))), instruction, scales)] * all(
+            operands
+        )
+
+    codes = [next(filter(None, map(x.held_as, target.fp8)), None) for x in parts]
+    types = [x.dtype for x in codes[:2] if x][:: -1 if m_operand else 1]
+    powers = [x.scale and _exponent(x.scale) for x in parts]
+    if (
+        target.has_scaled_products
+        and scales
+        and block >= MX_BLOCK
+        and list(map(bool, powers)) == [bool(x.scale) for x in parts]
+    ):
+        if len(types) == 2:
+            yield from made(codes, instructions.scaled_mfma(target, *types), Scales(tuple(powers), block))
+        yield from _fp4_pairs(anchor, parts, Scales(tuple(powers), block), target)
+    if len(types) == 2:
+        yield from made(codes, instructions.fp8(target, *types), scales)
+    halves = [instruction_for(target, dtype, FLOAT, avoid) for dtype in (DataType.HALF, DataType.BFLOAT16)]
+    for instruction in halves if anchor.operands[0].dtype is FLOAT else ():
+        yield from made([x.scaled_as(instruction.operand) for x in parts], instruction, None)
+    for instruction in halves if anchor.operands[0].dtype is FLOAT else ():
+        yield from made([x.held_as(instruction.operand) for x in parts], instruction, scales)
+
+
+def _exponent(scale: Expr) -> Expr | None:
+    is_power = is_op(scale, "convert") and scale.args[0].dtype is DataType.FP8_E8M0
+    return scale.args[0] if is_power else None
+
+
+def _fp4_pairs(anchor: Contract, parts: Sequence[Parts], scales: Scales, target: GpuTarget) -> Iterator[Multiplied]:
+    """The product along bytes, which the instruction takes as they are."""
+    (depth,) = anchor.over
+    a, b = (None if x.zero or x.offset else nibbles(x.code, depth) for x in parts)
+    if (
+        a
+        and b
+        and {a.dtype, b.dtype} == {DataType.FP4_E2M1}
+        and a.per_word == b.per_word == 2
+        and a.is_high_first == b.is_high_first
+    ):
+        operands = a.word, scalar.substitute([b.word], {b.words: a.words.index})[0]
+        exprs = tuple(x and scalar.substitute([x], {depth: a.words.index * 2})[0] for x in scales.exprs)
+        instruction = instructions.scaled_mfma(target, a.dtype, b.dtype)
+        if not any(x.guard for x in parts):
+            yield Multiplied(
+                replace(anchor, over=(a.words,), operands=operands), instruction, Scales(exprs, scales.block // 2)
+            )

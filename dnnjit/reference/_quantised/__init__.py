@@ -1,0 +1,1 @@
+"""Definitions of the operations on quantised numbers, and of grouped products."""
