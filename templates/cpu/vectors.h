@@ -121,9 +121,15 @@ template <class T> INLINE Vec<T> load_even(const T* p, Mask mask) {
 }
 // Each element goes to N lanes.
 template <int N, class T> INLINE Vec<T> load_repeated(const T* p, Mask mask = ALL) {
+    if (mask != ALL) return by_lane<T>([&](int lane) { return mask >> lane & 1 ? p[lane / N] : 0; });
     Vec<T> v{};
-    if (mask == ALL) __builtin_memcpy(&v, p, sizeof v / N);
-    else return by_lane<T>([&](int lane) { return mask >> lane & 1 ? p[lane / N] : 0; });
+{% if avx2 %}
+    if constexpr (sizeof(T) == 4) {  // g++ would go by way of the stack
+        asm("vpermps %{{ "g" if avx512 else "t" }}2, %1, %0" : "=v"(v) : "v"(LANES / N), "v"(load<L / N>(p)));
+        return v;
+    }
+{% endif %}
+    __builtin_memcpy(&v, p, sizeof v / N);
     return Vec<T>{ {%- for lane in range(lanes) %}v[{{ lane }} / N], {% endfor -%} };
 }
 

@@ -6,6 +6,7 @@ depth shuffled. What is the same for a *block* of the depth, such as a scale, is
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,9 @@ from dnnjit.backends.cpu.tables import tabulated
 from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, bind
-from dnnjit.ir.index import Index, Var, below
-from dnnjit.ir.quantised import Parts, block_of, is_quantised
+from dnnjit.ir.index import Index, Var, below, guard
+from dnnjit.ir.quantised import Parts, block_of, bytes_an_element, is_quantised
 from dnnjit.ir.scalar import FLOAT, Expr
-from dnnjit.ir.value import Value
 
 _LEAST_BLOCK = 16
 _LONGEST_STEP = 128
@@ -41,9 +41,12 @@ class Decoder:
             return None
         (depth,), parts = over, Parts.of(operand)
         expr = parts.whole
-        if parts.scale and (parts.zero or parts.offset):  # as one multiply-add
-            rest = (parts.offset or scalar.zero(FLOAT)) - (parts.zero * parts.scale if parts.zero else 0)
-            expr = parts.masked(parts.code * parts.scale + rest)
+        if parts.scale:
+            is_fixed = not parts.zero or isinstance(parts.zero, scalar.Const)
+            rest = [] if is_fixed or not parts.zero else [-parts.zero * parts.scale]
+            rest += [parts.offset] if parts.offset else []
+            expr = (parts.unscaled if is_fixed else parts.code) * parts.scale
+            expr = parts.masked(expr + sum(rest[1:], rest[0]) if rest else expr)
         loads = scalar.loads([expr])
         main = max(loads, key=lambda load: load.value.nbytes.hint)
         if not (codes := next((count for count in (1, 2, 4, 8, 16) if _shares_words(expr, main, depth, count)), 0)):
@@ -62,56 +65,43 @@ class Decoder:
         """Add what templates/cpu/decoding.h needs, for `count` columns at a time, and give its variables."""
         step, length = self.step(source.lanes), self.depth.extent.const
         block = Var("block", -(-length // self.block))
-        pitch = block.extent.const + 2 * source.lanes
         tiles = [tile(x.dtype) for x in self.parameters]
-        domain = Domain(batch, cols, (block,), source.lanes)
         each = scalar.substitute(self.parameters, {self.depth: block.index * self.block})
-        add_sweep(source, "read_parameters", domain, list(map(Store, tiles, [block.index] * len(tiles), each)), tiles)
-
-        names = {value: f"parameters[{{n}}].of{at}" for at, value in enumerate(tiles)}
-        held = {x: scalar.load(value, self.depth.index // self.block) for x, value in zip(self.parameters, tiles)}
-        expr = scalar.replaced(self.expr, held)
-        self._add_step(source, "decode", expr, batch, cols, count, names, Var("step", max(1, length // step), 1).index)
+        stores = [Store(value, block.index, x) for value, x in zip(tiles, each)]
+        add_sweep(source, "read_parameters", Domain(batch, cols, (block,), source.lanes), stores, tiles)
+        self._add_step(source, "decode", batch, cols, count, Var("step", max(2, length // step), 1).index)
         if length % step:
-            self._add_step(source, "decode_last", expr, batch, cols, count, names, Index.of(length // step))
+            self._add_step(source, "decode_last", batch, cols, count, Index.of(length // step))
 
-        bindings = [
-            Binding(axes, Var(name, extent(axes)).index, True) for name, axes in (("batch", batch), ("col", cols))
-        ]
+        bindings = [_counted("batch", batch), _counted("col", cols)]
         (start,) = scalar.loads(bind(scalar.substitute([self.main], {self.depth: Index.of(0)}), bindings))
         head = "INLINE const char* find_codes(const u64* arguments, i64 batch, i64 col)"
         source.add_function(head, [f"return (const char*)({source.name(start.value)} + {source.index(start.offset)});"])
-        nbytes = step // self.codes * self.main.dtype.itemsize
-        return {"decoder": self, "decoded_step": step, "step_bytes": nbytes, "parameter_pitch": pitch}
+        nbytes = step * bytes_an_element(self.main, (self.depth,))
+        pitch = block.extent.const + 2 * source.lanes
+        return {"decoder": self, "decoded_step": step, "step_bytes": int(nbytes), "parameter_pitch": pitch}
 
-    def _add_step(
-        self,
-        source: Source,
-        name: str,
-        expr: Expr,
-        batch: Axes,
-        cols: Axes,
-        count: int,
-        tiles: dict[Value, str],
-        step: Index,
-    ) -> None:
-        lanes, length = source.lanes, self.step(source.lanes)
-        lane, own = Var("lane", lanes, 1), [{value: tile(value.dtype) for value in tiles} for _ in range(count)]
-        names = {copy: tiles[value].format(n=n) for n, copies in enumerate(own) for value, copy in copies.items()}
-        statements, place = Statements(source, lane, names), Binding(batch, Var("batch", extent(batch)).index, True)
-        for vector in range(length // lanes):
+    def _add_step(self, source: Source, name: str, batch: Axes, cols: Axes, count: int, step: Index) -> None:
+        """A function that calls `use(vector, column, weights)` for each of a step's."""
+        lanes, length, lane = source.lanes, self.step(source.lanes), Var("lane", source.lanes, 1)
+        tiles = [[tile(x.dtype) for x in self.parameters] for _ in range(count)]
+        names = {x: f"parameters[{n}].of{at}" for n, own in enumerate(tiles) for at, x in enumerate(own)}
+        places = [[_counted("batch", batch), _counted(f"cols[{n}]", cols)] for n in range(count)]
+        statements = Statements(source, lane, names)
+        for vector, n in itertools.product(range(length // lanes), range(count)):
             k = step * length + (vector // self.codes * lanes + lane.index) * self.codes + vector % self.codes
-            inside = [below(k, self.depth.extent)] * (name != "decode")
-            for n, copies in enumerate(own):
-                moved = {x: scalar.load(copies[x.value], x.offset) for x in scalar.loads([expr]) if x.value in copies}
-                bindings = [place, Binding(cols, Var(f"cols[{n}]", extent(cols)).index, True)]
-                (bound,) = bind([scalar.replaced(expr, moved)], [*bindings, Binding((self.depth,), k, not inside)])
-                (text,) = statements.compute([scalar.where(inside, tabulated(bound, lane, source), scalar.zero(FLOAT))])
-                statements.lines[1].append(f"use({vector}, {n}, {text});")
+            inside = guard([] if step.vars else [below(k, self.depth.extent)])
+            held = {x: scalar.load(own, self.depth.index // self.block) for x, own in zip(self.parameters, tiles[n])}
+            (bound,) = bind([scalar.replaced(self.expr, held)], [*places[n], Binding((self.depth,), k, not inside)])
+            (text,) = statements.compute([scalar.where(inside, tabulated(bound, lane, source), scalar.zero(FLOAT))])
+            statements.lines[1].append(f"use({vector}, {n}, {text});")
         given = "const u64* arguments, i64 batch, const i64* cols, const P* parameters, i64 step, Use use"
-        source.add_function(
-            f"template <class P, class Use> INLINE void {name}({given})", statements.lines[0] + statements.lines[1]
-        )
+        head = f"template <class P, class Use> INLINE void {name}({given})"
+        source.add_function(head, statements.lines[0] + statements.lines[1])
+
+
+def _counted(name: str, axes: Axes) -> Binding:
+    return Binding(axes, Var(name, extent(axes)).index, True)
 
 
 def _shares_words(expr: Expr, main: scalar.Load, depth: Var, count: int) -> bool:
