@@ -101,5 +101,6 @@ PRIMITIVES = {
     "upper_half": Primitive(
         1, "convert<u16, u32>(Vec<u32>({0}) >> 16)", "u16(bit_cast<u32>({0}) >> 16)"
     ),  # the bfloat16 that a float32 is known to equal
+    "as_fnuz": Primitive(1, "", "u8(as_fnuz({0}))"),  # half of an E4M3, as E4M3_FNUZ
     "bit_cast": Primitive(1, "Vec<{T}>({0})", "bit_cast<{T}, {S}>({0})"),
 }

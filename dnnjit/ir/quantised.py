@@ -102,16 +102,21 @@ class Parts(NamedTuple):
             source = source.args[0]
         if source.dtype is not dtype and (dtype.is_tiny or (source.dtype.is_float and not dtype.is_float)):
             return None  # converting to it would cost more than it saves
-        if source.dtype is not dtype and dtype is DataType.BFLOAT16:
-            return self.masked(Op(dtype, (scalar.cast(source, FLOAT),), "upper_half"))
-        return self.masked(scalar.rewrite([scalar.cast(source, dtype)], Ranges().simplified)[0])
+        return self.masked(_exactly(source, dtype))
 
     def scaled_as(self, dtype: DataType) -> Expr | None:
         """The scaled numbers in such a type."""
         if not self.scale:
             return self.held_as(dtype)
         is_exact = not self.offset and (_grid(self.unscaled) * _grid(self.scale)).fits(dtype)
-        return self.masked(scalar.cast(self.unscaled * self.scale, dtype)) if is_exact else None
+        return self.masked(_exactly(self.unscaled * self.scale, dtype)) if is_exact else None
+
+
+def _exactly(x: Expr, dtype: DataType) -> Expr:
+    """A conversion that has nothing to round or to saturate."""
+    if x.dtype is not dtype and dtype is DataType.BFLOAT16:
+        return Op(dtype, (scalar.cast(x, FLOAT),), "upper_half")
+    return scalar.rewrite([scalar.cast(x, dtype)], Ranges().simplified)[0]
 
 
 def _is_usual(dtype: DataType) -> bool:

@@ -39,7 +39,7 @@ INLINE Floats round_to_odd(Vec<double> x) {
 }
 {% set c = {
     "inline": "INLINE", "floats": "Floats", "ints": "Ints", "bytes": "Vec<u8>", "as_floats": "Floats(%s)", "as_ints": "Ints(%s)",
-    "widened": "convert<i32, u8>(%s)", "narrowed": "convert<u8, i32>(%s)", "splat": "splat(%s)",
+    "widened": "convert<i32, u8>(%s)", "narrowed": "convert<u8, i32>(%s)", "splat": "splat(%s)", "is_gpu": false,
 } %}
 {% for name in tiny.formats if name in converted %}
 {{ tiny.from_tiny(name, c) }}

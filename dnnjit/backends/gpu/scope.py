@@ -276,7 +276,10 @@ class Scope:
 
     def vector(self, expr: Expr, axes: Axes) -> str:
         """Its values at the points of `axes`, whose loads are at hand."""
-        values, count = self.fresh("values"), extent(axes).const
+        count = extent(axes).const
+        if isinstance(expr, scalar.Op) and expr.name == "as_fnuz" and count % 4 == 0:
+            return f"each_as_fnuz({self.vector(expr.args[0], axes)})"
+        values = self.fresh("values")
         self.lines.append(f"{expr.dtype.gpu} {values}[{count}];")
         with self.unrolled(*axes) as body:
             (text,) = body.values([expr])

@@ -11,12 +11,13 @@ from dnnjit.backends.gpu import instructions
 from dnnjit.backends.gpu.instructions import Instruction, instruction_for
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir import scalar
-from dnnjit.ir.anchors import Contract
+from dnnjit.ir.anchors import Contract, Kernel, with_results
 from dnnjit.ir.nibbles import nibbles
 from dnnjit.ir.quantised import Parts, is_op, is_quantised
-from dnnjit.ir.scalar import FLOAT, Expr
+from dnnjit.ir.scalar import FLOAT, Expr, Op
 
-MX_BLOCK = 32
+_MX_BLOCK = 32
+_FNUZ = DataType.FP8_E4M3_FNUZ
 
 
 class Scales(NamedTuple):
@@ -32,20 +33,23 @@ class Multiplied(NamedTuple):
     scales: Scales | None = None
 
 
-def multiplied(
-    anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_operand: int, may_scale: bool
-) -> Multiplied:
-    """The fastest that loses nothing. Quantised numbers are often exact in a narrower type than they were given."""
+def multiplied(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_operand: int) -> Iterator[Multiplied]:
+    """The ways that lose nothing, with the fastest instruction first, and last the type that was given.
+
+    Quantised numbers are often exact in a narrower type than that.
+    """
     if anchor.accumulator is FLOAT and any(map(is_quantised, anchor.operands)):
         for found in _narrower(anchor, target, avoid, m_operand):
-            is_usable = not found.scales or (may_scale and found.scales.block >= _least_block(found.instruction))
+            is_usable = (
+                not found.scales or found.instruction.takes_scales or found.scales.block >= found.instruction.depth
+            )
             if is_usable and found.instruction.kind != "fma" and found.instruction.notes.isdisjoint(avoid):
-                return found
+                yield found
     instruction = instruction_for(target, anchor.operands[0].dtype, anchor.accumulator, avoid)
     if instruction.kind == "fma" and anchor.accumulator is FLOAT:
         anchor = unrounded(anchor)
     operands = tuple(scalar.cast(x, instruction.operand) for x in anchor.operands)
-    return Multiplied(replace(anchor, operands=operands), instruction)
+    yield Multiplied(replace(anchor, operands=operands), instruction)
 
 
 def unrounded(anchor: Contract) -> Contract:
@@ -53,10 +57,6 @@ def unrounded(anchor: Contract) -> Contract:
     if anchor.accumulator is not FLOAT or not any(map(is_quantised, anchor.operands)):
         return anchor
     return replace(anchor, operands=tuple(Parts.of(x).whole if is_quantised(x) else x for x in anchor.operands))
-
-
-def _least_block(instruction: Instruction) -> int:
-    return 1 if instruction.takes_scales else instruction.depth
 
 
 def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_operand: int) -> Iterator[Multiplied]:
@@ -77,7 +77,7 @@ def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_oper
     if (
         target.has_scaled_products
         and scales
-        and block >= MX_BLOCK
+        and block >= _MX_BLOCK
         and list(map(bool, powers)) == [bool(x.scale) for x in parts]
     ):
         if len(types) == 2:
@@ -85,11 +85,39 @@ def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_oper
         yield from _fp4_pairs(anchor, parts, Scales(tuple(powers), block), target)
     if len(types) == 2:
         yield from made(codes, instructions.fp8(target, *types), scales)
-    halves = [instruction_for(target, dtype, FLOAT, avoid) for dtype in (DataType.HALF, DataType.BFLOAT16)]
-    for instruction in halves if anchor.operands[0].dtype is FLOAT else ():
+    given = anchor.operands[0].dtype
+    halves = [
+        instruction_for(target, x, FLOAT, avoid) for x in (DataType.HALF, DataType.BFLOAT16) if given in (x, FLOAT)
+    ]
+    for instruction in halves:
         yield from made([x.scaled_as(instruction.operand) for x in parts], instruction, None)
-    for instruction in halves if anchor.operands[0].dtype is FLOAT else ():
+    for instruction in halves if scales else ():
         yield from made([x.held_as(instruction.operand) for x in parts], instruction, scales)
+
+
+def in_own_fp8(kernel: Kernel, target: GpuTarget) -> Kernel:
+    """Checkpoints hold OCP's E4M3. Its bits are those of FNUZ numbers half as large, but for minus zero and NaN."""
+    anchor = kernel.anchor
+    assert isinstance(anchor, Contract)
+    if (
+        _FNUZ not in target.fp8
+        or not all(map(is_quantised, anchor.operands))
+        or anchor.accumulator is not FLOAT
+        or len(anchor.operands) > 2
+    ):
+        return kernel
+    parts, least = [Parts.of(x) for x in anchor.operands], instructions.fp8(target, _FNUZ, _FNUZ).depth
+    others = [x._replace(guard=()).held_as(DataType.FP8_E4M3) for x in parts]
+    are_fp8 = all(other or any(map(x.held_as, target.fp8)) for x, other in zip(parts, others))
+    if not (are_fp8 and any(others)) or min(x.block(anchor.over[-1]) for x in parts) < least:
+        return kernel
+    halved = [other and scalar.cast(Op(_FNUZ, (other,), "as_fnuz"), FLOAT) for other in others]
+    operands = tuple(
+        scalar.cast(x._replace(code=code or x.code).whole, y.dtype)
+        for x, code, y in zip(parts, halved, anchor.operands)
+    )
+    stores = with_results(kernel.stores, {anchor.results[0]: anchor.results[0] * 2 ** sum(map(bool, others))})
+    return replace(kernel, anchor=replace(anchor, operands=operands), stores=tuple(stores))
 
 
 def _exponent(scale: Expr) -> Expr | None:

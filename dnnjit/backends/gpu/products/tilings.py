@@ -106,9 +106,9 @@ class Tiling:
 
     @property
     def _scaling(self) -> int:
-        """A lane's registers for a block's own sums, and for the scales of this step and the next."""
+        """A lane's registers for decoding, or for a block's own sums and the scales of this step and the next."""
         if not self.scales:
-            return 0
+            return 24 * all(is_quantised(x) and x.dtype.is_half for x in self.anchor.operands)
         if self.instruction.takes_scales:
             return sum(self.share) // 8 * self.slices
         blocks = max(1, self.k_tile.depth // self.scales.block)
@@ -229,7 +229,11 @@ def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Ti
     """With no split of K."""
     anchor = _ordered(kernel)
     m_operand, run = _m_operand(kernel, sides := (anchor.rows, anchor.cols))
-    anchor, instruction, scales = multiplied(anchor, target, choice.avoid, m_operand, may_scale=True)
+    # A tile's rows share each weight, so with the same instruction, rounding it costs less than scaling the sums.
+    ways = multiplied(anchor, target, choice.avoid, m_operand)
+    anchor, instruction, scales = next(
+        x for x in ways if not x.scales or x.instruction.operand is not anchor.operands[0].dtype
+    )
     itemsize = instruction.operand.itemsize
 
     def with_k_tile(walk: tuple[Var | None, list[Direction]], row_bytes: int) -> tuple[KTile, bool]:

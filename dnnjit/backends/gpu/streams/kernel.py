@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu.products.kernel import emit_contract, split_in_k
+from dnnjit.backends.gpu.products.operands import in_own_fp8
 from dnnjit.backends.gpu.products.ranking import may_split, most_splits_in_rows
 from dnnjit.backends.gpu.rows.writer import emit_rows
 from dnnjit.backends.gpu.streams.schedule import Stream, streams
@@ -22,6 +23,7 @@ _MOST_SPLITS = 64
 
 
 def emit_product(kernel: Kernel, target: GpuTarget, choice: Choice) -> list[Launch]:
+    kernel = in_own_fp8(kernel, target)
     assert isinstance(kernel.anchor, Contract)
     if kernel.anchor.groups:  # each group would need room for partial sums of all the rows
         choice = replace(choice, split_k=1)

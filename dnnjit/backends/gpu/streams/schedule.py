@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.instructions import PACKET, Instruction
-from dnnjit.backends.gpu.products.operands import multiplied, unrounded
+from dnnjit.backends.gpu.products.operands import Scales, multiplied, unrounded
 from dnnjit.backends.gpu.streams.nibbles import Coded
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.ir import scalar
@@ -28,6 +28,7 @@ _MOST_HELD = 416  # bytes of sums and loads in a lane. The compiler takes about 
 _MOST_OPERATIONS = 2048  # in the unrolled body, which bounds compile time
 _MOST_LDS = 32 << 10
 _WORTH_FILLING, _WORTH_A_LAUNCH = 2 << 10, 8 << 10  # bytes of the matrix for each compute unit
+_CODED_COLUMNS = 8
 _MMA_SLOTS = 4  # lanes that share a row of an operand of mma.sync
 # Rough figures, which only rank schedules: bytes a clock for a compute unit, and clocks.
 _MEMORY_BYTES, _UNIT_BYTES, _CACHE_BYTES, _LINE = 8, 16, 48, 128
@@ -52,6 +53,7 @@ class Stream:
     width: int  # neighbours along K that a lane takes
     splits: int = 1
     coded: Coded | None = None
+    scales: Scales | None = None
 
     @property
     def columns(self) -> int:
@@ -91,6 +93,7 @@ class Stream:
             if self.coded
             else "fma"
         )
+        name += f", scales every {self.scales.block}" if self.scales else ""
         return f"stream {self.rows}x{self.columns}x{self.team * self.run}{twin}, {name}{split}"
 
 
@@ -154,9 +157,13 @@ class _Problem:
             if (fits and operations <= _MOST_OPERATIONS) or (run, count) == (runs[0], 1):
                 yield way
 
-    def by_matrices(self, instruction: Instruction) -> Iterator[Stream]:
+    def by_matrices(self, instruction: Instruction, scales: Scales | None) -> Iterator[Stream]:
         size, team = instruction.operand.itemsize, THREADS // self.wave
         width = max(PACKET // size, math.gcd(self.packet, self.depth // slots(instruction)) if self.is_along_k else 1)
+        if scales:  # what the lanes load together must lie in one block
+            if scales.block < slots(instruction) * PACKET // size:
+                return
+            width = min(width, scales.block // slots(instruction))
         for count, repeats in itertools.product(access.powers_of_two(8), access.powers_of_two(8)):
             run = repeats * slots(instruction) * width
             share = run * instruction.n // self.wave * (1 + instruction.lanes.is_duplicated)  # of a fragment
@@ -165,7 +172,16 @@ class _Problem:
             fits = loaded <= _MOST_HELD and operations <= _MOST_OPERATIONS
             if self.depth % run == 0 and (fits or count == repeats == 1):
                 yield Stream(
-                    self.anchor, instruction, self.rows, self.is_along_k, count, instruction.n, team, run, width
+                    self.anchor,
+                    instruction,
+                    self.rows,
+                    self.is_along_k,
+                    count,
+                    instruction.n,
+                    team,
+                    run,
+                    width,
+                    scales=scales,
                 )
 
     def clocks(self, stream: Stream) -> float:
@@ -192,13 +208,16 @@ class _Problem:
         merging += 2 * self.rows * extent(self.anchor.batch).hint * partials / self.units / _MEMORY_BYTES
         return max(bounds) + (sum(bounds) + rounds * arithmetic) / 4 + merging * (stream.splits > 1)
 
-    def shortfall(self, stream: Stream) -> tuple[bool, int]:
+    def shortfall(self, stream: Stream) -> tuple[bool, bool, int]:
         """Memory alone bounds the fewest rows, and reaches its rate only with whole packets on every compute unit."""
         if self.rows > FEWEST_ROWS:
-            return False, 0
+            return False, False, 0
         may_split = self.is_followed or self.nbytes >= self.units * _WORTH_A_LAUNCH
         idle = max(0, self.units - stream.blocks // (1 if may_split else stream.splits))
-        return self.load_bytes(stream) < PACKET, idle * (self.nbytes >= self.units * _WORTH_FILLING)
+        is_large = self.nbytes >= self.units * _WORTH_FILLING
+        # 4-bit weights come so fast that widening the row must be shared between many of them.
+        is_busy = bool(stream.coded) and stream.count * stream.rows < _CODED_COLUMNS and is_large
+        return self.load_bytes(stream) < PACKET, is_busy, idle * is_large
 
 
 def streams(kernel: Kernel, target: GpuTarget, choice: Choice, most_splits: int) -> list[Stream]:
@@ -212,16 +231,22 @@ def streams(kernel: Kernel, target: GpuTarget, choice: Choice, most_splits: int)
     if rows.hi > MOST_ROWS and not (anchor.is_linear and rows.value is None and rows.hint <= _TYPICAL_ROWS):
         return []
 
-    narrow, instruction, _ = multiplied(anchor, target, choice.avoid, 0, may_scale=False)
-    has_matrices = instruction.kind != "fma"
+    usable = [x for x in multiplied(anchor, target, choice.avoid, 0) if not x.instruction.takes_scales]
+    has_matrices = usable[0].instruction.kind != "fma"
     most = int(rows.hi) if rows.hi <= MOST_ROWS else MOST_ROWS if has_matrices else FEWEST_ROWS
     if rows.lo > most:
         return []
     ways: list[tuple[_Problem, Stream]] = []
-    if has_matrices and most > 1:
-        problem = _Problem(kernel, narrow, most, target)
-        ways += [(problem, way) for way in problem.by_matrices(instruction)]
-    if most <= FEWEST_ROWS or not has_matrices:
+    for narrow, instruction, scales in usable:
+        if (
+            instruction.kind != "fma"
+            and (most > 1 or instruction.operand.is_tiny)
+            and (not ways or ways[0][1].width < ways[0][0].packet)
+        ):
+            problem = _Problem(kernel, narrow, most, target)
+            ways += [(problem, way) for way in problem.by_matrices(instruction, scales)]
+    is_native = ways and ways[0][0].anchor.operands[0].dtype.is_tiny  # so the instruction saves converting each weight
+    if (most <= FEWEST_ROWS and not is_native) or not has_matrices:
         problem = _Problem(kernel, unrounded(anchor), most, target)
         ways += [(problem, way) for way in problem.plain()]
 

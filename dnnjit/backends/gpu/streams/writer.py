@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from dnnjit.backends.choice import Choice
@@ -138,8 +140,15 @@ class Writer:
                     slot, k = self.lane % 4, k + slot * (packet // 4)
                 k += (repeat.index * slots(instruction) + slot) * stream.width
                 operands.append(self._operand(at, self._column(fragment.index, row) if at else row, k))
-        operands = self._loaded(operands, (fragment, repeat, piece, *within))
         reads = len(operands) // len(self.anchor.operands)
+        line, result = Var("line", lanes.columns), Var("element", lanes.elements)
+        group, first_line = lanes.receives(self.lane)
+        result_row = group * lanes.elements + result.index
+        column = self._column(fragment.index, line.index * (instruction.n // lanes.columns) + first_line)
+        start, scales = repeat.index * slots(instruction) * stream.width, stream.scales.exprs if stream.scales else ()
+        factors = [self._operand(at, column if at else result_row, start, x) for at, x in enumerate(scales) if x]
+        operands = self._loaded([*factors, *operands], (fragment, repeat, piece, *within, line, result))
+        factors, operands = operands[: len(factors)], operands[len(factors) :]
 
         def packets(scope: Scope, at: int) -> str:
             vectors = [scope.vector(x, within) for x in operands[at * reads : (at + 1) * reads]]
@@ -147,22 +156,25 @@ class Writer:
             scope.lines.append(f"const Packet {name}[] = {{{', '.join(f'bit_cast<Packet>({x})' for x in vectors)}}};")
             return name
 
-        with self.body.unrolled(repeat, piece) as inner:
-            rows = packets(inner, 0)
-            with inner.unrolled(fragment) as body:
-                for at, prefix in enumerate(self.prefixes, 1):
-                    columns = packets(body, at)
-                    body.lines.append(
-                        f"multiply_fragments({prefix}sums[{body.index(fragment.index)}], {rows}, {columns});"
-                    )
+        held, own = [fragment.index, lanes.register(result.index, line.index)], "block_" * bool(factors)
+        with self.body.unrolled(repeat) as outer:
+            outer.lines += [f"Sums block_sums[{stream.count}] = {{}};"] * bool(factors)
+            with outer.unrolled(piece) as inner:
+                rows = packets(inner, 0)
+                with inner.unrolled(fragment) as body:
+                    for at, prefix in enumerate(self.prefixes, 1):
+                        columns, sums = packets(body, at), f"{own}{prefix}sums[{body.index(fragment.index)}]"
+                        body.lines.append(f"multiply_fragments({sums}, {rows}, {columns});")
+            if factors:
+                with outer.unrolled(fragment, line, result) as body:
+                    (factor,), place = body.values([functools.reduce(operator.mul, factors)]), body.subscripts(held)
+                    body.lines.append(f"sums{place} += block_sums{place} * ({factor});")
 
-        line, result = Var("line", lanes.columns), Var("element", lanes.elements)
-        group, first_line = lanes.receives(self.lane)
-        column = self._column(fragment.index, line.index * (instruction.n // lanes.columns) + first_line)
-        place = self._place(self.wave, group * lanes.elements + result.index, column)
+        share = self._place(self.wave, result_row, column)
         with self.leaving.unrolled(fragment, line, result) as body:
-            held = body.subscripts([fragment.index, lanes.register(result.index, line.index)])
-            body.lines += [f"{x}parts[{body.offset(place, 'own_part')}] = {x}sums{held};" for x in self.prefixes]
+            body.lines += [
+                f"{x}parts[{body.offset(share, 'own_part')}] = {x}sums{body.subscripts(held)};" for x in self.prefixes
+            ]
 
     def _epilogue(self, point: Var) -> Scope:
         scope, columns = self.setup.inner(point), self.stream.columns
