@@ -8,6 +8,7 @@ from dnnjit import data_type as DataType
 from dnnjit import destroy_handle, get_stream, set_stream
 from dnnjit import diagonal_alignment as DiagonalAlignment
 from dnnjit import heur_mode as HeuristicMode
+from dnnjit import moe_grouped_matmul_mode as MoeGroupedMatmulMode
 from dnnjit import norm_forward_phase as NormFwdPhase
 from dnnjit import padding_mode as PaddingMode
 from dnnjit import pointwise_mode as PointwiseMode
@@ -18,12 +19,15 @@ from dnnjit.frontends.hipdnn.attributes import (
     BatchnormBackwardAttributes,
     BatchnormInferenceAttributes,
     BatchnormInferenceAttributesVarianceExt,
+    BlockScaleDequantizeAttributes,
+    BlockScaleQuantizeAttributes,
     ConvDgradAttributes,
     ConvFpropAttributes,
     ConvWgradAttributes,
     LayernormAttributes,
     LayernormBackwardAttributes,
     MatmulAttributes,
+    MoeGroupedMatmulAttributes,
     PointwiseAttributes,
     ReductionAttributes,
     ResampleBwdAttributes,
@@ -56,6 +60,8 @@ __all__ = [
     "BatchnormInferenceAttributes",
     "BatchnormInferenceAttributesVarianceExt",
     "BehaviorNote",
+    "BlockScaleDequantizeAttributes",
+    "BlockScaleQuantizeAttributes",
     "BuildPlanPolicy",
     "ConvDgradAttributes",
     "ConvFpropAttributes",
@@ -77,6 +83,8 @@ __all__ = [
     "LayernormAttributes",
     "LayernormBackwardAttributes",
     "MatmulAttributes",
+    "MoeGroupedMatmulAttributes",
+    "MoeGroupedMatmulMode",
     "NormFwdPhase",
     "PaddingMode",
     "PointwiseAttributes",

@@ -67,6 +67,8 @@ class Parts(NamedTuple):
             inner, guard = inner.args[0], guard + (found or ())
         if is_op(inner, "dequantise"):
             code, zero, scale, offset = inner.args
+            if not _unless_zero(zero) and is_op(code, "sub") and is_quantised(code.args[0]):
+                code, zero = code.args
             return Parts(code, _unless_zero(zero), scale, _unless_zero(offset), guard)
         inner, guard = (operand.args[0], found) if (found := _masked(operand)) else (operand, ())
         if is_op(inner, "upper_half"):
@@ -151,7 +153,7 @@ class _Grid(NamedTuple):
 
     def fits(self, dtype: DataType) -> bool:
         is_in_range = dtype.tiny <= self.tiny and dtype.least <= self.least and self.greatest <= dtype.greatest
-        # A scale that is a power of two leaves bfloat16's range only where it leaves float32's normal one.
+        # A number leaves bfloat16's range only where it leaves float32's normal one.
         return self.precision <= dtype.precision and (is_in_range or dtype is DataType.BFLOAT16)
 
 
@@ -169,12 +171,21 @@ def _grid(expr: Expr) -> _Grid:
     return whole
 
 
+def _without_idle_rounding(expr: Expr) -> Expr:
+    """Codes, less their zero points, are often exact in the 16 bits that eager code computes them in."""
+    is_widened = is_op(expr, "convert") and expr.dtype is FLOAT and is_op(narrow := expr.args[0], "convert")
+    if is_widened and narrow.dtype.is_half and _grid(narrow.args[0]).fits(narrow.dtype):
+        return narrow.args[0]
+    return expr
+
+
 def with_scales_outside(kernel: Kernel) -> Kernel:
     """Scales that stay the same along the sum go to the epilogue. If only int8 is left, it is summed as integers."""
     anchor = kernel.anchor
     assert isinstance(anchor, Contract)
     if anchor.accumulator is not FLOAT or not any(map(is_quantised, anchor.operands)):
         return kernel
+    anchor = replace(anchor, operands=tuple(scalar.rewrite(anchor.operands, _without_idle_rounding)))
     if len(anchor.over) == 1 and is_quantised(anchor.operands[1]):  # or they would be prepared as floats
         anchor = replace(anchor, b_is_weights=False, b_is_coded=anchor.b_is_weights)
     if len(anchor.operands) > 2:

@@ -17,6 +17,7 @@ from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.cudnn.layouts import CudnnInference
 from dnnjit.frontends.cudnn.objects import DeviceProperties, KernelCache, ReshapeMode, ScalarType, TensorReordering
 from dnnjit.frontends.cudnn.packs import CudnnExecutor
+from dnnjit.frontends.shared.scales import rearranged, untiled
 from dnnjit.graph.engines import Candidate
 from dnnjit.graph.graph import Graph
 from dnnjit.graph.inference import Resolved
@@ -33,6 +34,7 @@ Keywords = dict[str, Any]
 
 # What follows the compute type in cuDNN's positional order, where that is more than the name.
 _AFTER_THE_TYPE = {"matmul": ("padding", "name"), "swish_backward": ("swish_beta", "name")}
+_AFTER_THE_TYPE["moe_grouped_matmul"] = ("top_k", "name")
 # Matmul's fills what lies past an override of its sizes, and concatenate's only saves a copy.
 _WITHOUT_EFFECT = {"matmul": "padding", "concatenate": "in_place_index"}
 _RESULT_NAMES = {
@@ -89,7 +91,12 @@ def _in_cudnns_order(operation: str) -> Callable[..., Any]:
         elif at := next((at for at, given in enumerate(arguments) if isinstance(given, DataType)), 0):
             names = ("compute_data_type", *_AFTER_THE_TYPE.get(operation, ["name"]))
             arguments, keywords = arguments[:at], _named(operation, names, arguments[at:], keywords)
-        if operation.startswith("conv_"):
+        if operation == "block_scale_dequantize":
+            names = ("input", "descale", "block_size", "is_negative_scale")
+            arguments, keywords = (), _named(operation, names, arguments, keywords)
+            if keywords.get("descale") in self._tiled and keywords.keys() >= set(names[:3]):
+                keywords["descale"] = self._untiled(*(keywords[name] for name in names[:3]))
+        elif operation.startswith("conv_"):
             arguments, keywords = arguments[:2], _geometry(operation, arguments[2:], keywords)
         elif operation == "concatenate":
             arguments, keywords = arguments[:2], _named(operation, ("in_place_index", "name"), arguments[2:], keywords)
@@ -147,6 +154,7 @@ class PyGraph(Graph):
         self._kernel_cache, self._is_loaded = kernel_cache, False
         self._other_names: dict[str, Tensor] = {}  # dnnjit.Graph's, for the results that cuDNN names otherwise
         self._adopted: dict[Tensor, Tensor] = {}  # for each input that another graph made, its copy in this one
+        self._tiled: set[Tensor] = set()
         if kernel_cache:
             self._carried = kernel_cache._bundles
 
@@ -164,12 +172,30 @@ class PyGraph(Graph):
         *,
         alignment: int = 16,
     ) -> Tensor:
-        if choice(TensorReordering, reordering_type) is not TensorReordering.NONE:
-            raise NotSupportedError("dnnjit has no reordered tensors")
+        if (order := choice(TensorReordering, reordering_type)) not in (
+            TensorReordering.NONE,
+            TensorReordering.F8_128x4,
+        ):
+            raise NotSupportedError("dnnjit has no reordered tensors but block scales, in F8_128x4")
         offsets = None if ragged_offset is None else self._own(ragged_offset, "ragged_offset")
         flags = is_virtual, is_pass_by_value
         tensor = super().tensor(dim, stride, data_type, *flags, name=name, uid=uid, alignment=alignment)
+        self._tiled.update([tensor] * (order is TensorReordering.F8_128x4))
         return tensor.set_ragged_offset(offsets)
+
+    def _untiled(self, x: Tensor, scales: Tensor, block_size: int | Sequence[int]) -> Tensor:
+        """Their blocks lie along the one of the last two axes that is contiguous."""
+        *batch, down, across = range(len(dims := x.get_dim()))
+        order = [*batch, down, across] if scales.get_stride()[-1] == 1 else [*batch, across, down]
+        *outer, rows, depth = (dims[axis] for axis in order)
+        blocks, dtype = -(-depth // int(np.max(block_size))), scales.get_data_type()
+        self._tiled.remove(scales)
+        try:
+            in_memory = self.transpose(scales, order).set_data_type(dtype)
+        finally:
+            self._tiled.add(scales)
+        plain = untiled(self, in_memory, math.prod(outer), rows, blocks)
+        return rearranged(self, plain, [*outer, rows, blocks], order, [[*outer, rows, blocks][axis] for axis in order])
 
     def _own(self, given: object, what: str) -> Tensor:
         return self._tensor(self._operand(given, what) if isinstance(given, Tensor) else given, what)
@@ -192,6 +218,8 @@ class PyGraph(Graph):
         return self._new_tensor("", Declared((1,), dtype=dtype, value=float(value) if dtype.is_float else int(value)))
 
     def _operand(self, given: object, label: str) -> Tensor | Declared:
+        if isinstance(given, Tensor) and given in getattr(given._graph, "_tiled", ()):
+            raise NotSupportedError(f"{given} is reordered, so only block_scale_dequantize can read it, as its scales")
         if not isinstance(given, Tensor) or given._graph is self or given.get_is_virtual():
             return super()._operand(given, label)
         if given not in self._adopted:
@@ -285,7 +313,7 @@ class PyGraph(Graph):
         super().deserialize(*(bytes(x) if isinstance(x, list) else x for x in given))
 
 
-for _operation in set(OPERATION_NAMES) - vars(PyGraph).keys():
+for _operation in set(OPERATION_NAMES) - {*vars(PyGraph), "reinterpret"}:
     setattr(PyGraph, _operation, _in_cudnns_order(_operation))
 for _suffix in ("", "_backward"):
     setattr(PyGraph, f"scaled_dot_product_flash_attention{_suffix}", getattr(PyGraph, f"sdpa{_suffix}"))

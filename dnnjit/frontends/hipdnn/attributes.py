@@ -18,7 +18,16 @@ _UNSET: dict[str, Any] = {
     "is_deterministic": False,
     "normalized_dim_count": 0,
     **dict.fromkeys(
-        ("alibi_mask", "padding_mask", "causal_mask", "causal_mask_bottom_right", "unfuse_fma_hint"), False
+        (
+            "transpose",
+            "is_shift",
+            "alibi_mask",
+            "padding_mask",
+            "causal_mask",
+            "causal_mask_bottom_right",
+            "unfuse_fma_hint",
+        ),
+        False,
     ),
     "diagonal_alignment": DiagonalAlignment.TOP_LEFT,
     "implementation": AttentionImplementation.AUTO,
@@ -90,6 +99,17 @@ class ConvWgradAttributes(Attributes, ports="x dy dw", **_CONVOLUTION): ...
 
 
 class MatmulAttributes(Attributes, ports="a b c"): ...
+
+
+class BlockScaleQuantizeAttributes(Attributes, ports="x y scale", block_size="", axis="", transpose=""): ...
+
+
+class BlockScaleDequantizeAttributes(Attributes, ports="x scale y", block_size="", is_negative_scale="is_shift"): ...
+
+
+class MoeGroupedMatmulAttributes(
+    Attributes, ports="token weight first_token_offset token_index token_ks output", mode="", top_k=""
+): ...
 
 
 class BatchnormAttributes(

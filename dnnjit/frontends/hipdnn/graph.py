@@ -38,6 +38,8 @@ _ORDER = {
     "sdpa_backward": ("q", "k", "v", "o", "do", "stats"),
 }
 _REQUIRED = {
+    "block_scale_quantize": ("block_size",),
+    "block_scale_dequantize": ("block_size",),
     "pointwise": ("mode",),
     "reduction": ("mode",),
     "resample": ("mode", "window"),
@@ -129,7 +131,7 @@ class _Call:
 
     def _attend(self, graph: Graph, given: dict[str, Any]) -> Sequence[Any]:
         if port := next((port for port in EIGHT_BIT_PORTS if port in given), None):
-            raise NotSupportedError(f"dnnjit's sdpa has no {port!r} tensor, since it has no 8-bit floats")
+            raise NotSupportedError(f"dnnjit's sdpa has no {port!r} tensor, since it does not compute in 8 bits")
         if port := next((port for port in _ORDER[self.operation] if port not in given), None):
             raise _NotSet(f"{given['name'] or self.operation} has no {port}")
         attention.require_seed(given)

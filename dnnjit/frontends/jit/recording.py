@@ -50,6 +50,7 @@ class Recording:
         def output(leaf: Any) -> Any:
             if not isinstance(leaf, Traced):
                 return leaf
+            leaf = leaf.view(np.uint8) if leaf.dtype.is_packed else leaf  # no library's arrays pack 4 bits
             stored = trace.converted(leaf._tensor, leaf.dtype).set_output(True)
             results.append(Result(stored, leaf._tensor not in trace.given_bare))
             return Place(len(results) - 1)

@@ -17,6 +17,8 @@ from dnnjit.frontends.torch.attention import flex, forms
 from dnnjit.frontends.torch.compiled import CompiledModule
 from dnnjit.frontends.torch.indexing import dropout, losses
 from dnnjit.frontends.torch.options import BackendOptions
+from dnnjit.frontends.torch.quantised import experts
+from dnnjit.frontends.torch.quantised.weights import PREPARING
 from dnnjit.frontends.torch.sizes import tie_sizes
 from dnnjit.frontends.torch.weights import watching_wrappers
 
@@ -45,6 +47,8 @@ def backend(
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
         return CompiledModule(graph, settings, "inference", weights if settings.prepare_weights else ())
 
+    experts.add_rule_for_transformers()
+    own = rewrites.decompositions() | forms.decompositions() | draws.DECOMPOSITIONS | _DROPOUT
     rewrites.keep_layers_whole(module)
     tie_sizes(module)
     compiler = aot_autograd(
@@ -52,9 +56,7 @@ def backend(
         bw_compiler=lambda graph, _: CompiledModule(graph, settings, "backward"),
         inference_compiler=inference,
         partition_fn=partition,
-        decompositions=decompositions(
-            rewrites.decompositions() | forms.decompositions() | draws.DECOMPOSITIONS | _DROPOUT
-        ),
+        decompositions=decompositions(own | PREPARING if settings.prepare_weights else own),
         keep_inference_input_mutations=True,
     )
     # dnnjit never overwrites a saved tensor, so retain_graph can stay allowed.

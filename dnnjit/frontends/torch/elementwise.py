@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dnnjit._dtypes import DataType
+from dnnjit._dtypes import DataType, to_data_type
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Ints
 from dnnjit.frontends.torch.naming import TO_THE_END, bounds
@@ -125,6 +125,8 @@ def _elu_backward(t: Translation, dy: Tensor, alpha: float, scale: float, input_
 )
 def _copy(t: Translation, x: Tensor, *_: Any) -> Tensor:
     x = x if t.compute.is_float or not x.get_data_type().is_float else t.cast(x, DataType.INT64)
+    if (dtype := to_data_type(t.result.dtype)).is_tiny:
+        x = t.overflowing(x, dtype)
     return t.laid_out(t.cmp_neq(x, 0) if t.result.dtype is torch.bool else t.identity(x), t.result.dims, x)
 
 

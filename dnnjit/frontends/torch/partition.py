@@ -22,9 +22,12 @@ import dnnjit.frontends.torch.indexing.losses
 import dnnjit.frontends.torch.indexing.ordering
 import dnnjit.frontends.torch.indexing.resizing
 import dnnjit.frontends.torch.indexing.selections
-import dnnjit.frontends.torch.layers  # noqa: F401  (these fill RULES)
+import dnnjit.frontends.torch.layers
+import dnnjit.frontends.torch.quantised.experts
+import dnnjit.frontends.torch.quantised.scaled  # noqa: F401  (these fill RULES)
 from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.torch.foreign import is_by_design, resized
+from dnnjit.frontends.torch.quantised.weights import widens_codes
 from dnnjit.frontends.torch.sizes import AS_ON_GPU, Formulas, Shaped
 from dnnjit.frontends.torch.translation import RULES, Translation, refuse
 from dnnjit.graph.graph import Graph
@@ -158,6 +161,7 @@ class Partition:
             stage = max((for_dnnjit[x] for x in operands), default=0)
             torch_stage = max((for_torch[x] for x in operands), default=0)
             is_constant = operands and constant.issuperset(node.all_input_nodes) and not self._reaches_torch(node)
+            is_constant = is_constant and not widens_codes(node)  # which a product does in registers
             if node in self._refusals:
                 if _written(node):  # after everything that reads the old contents
                     earliest = torch_stage = max(for_torch.values())

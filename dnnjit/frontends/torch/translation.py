@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -23,7 +25,9 @@ from dnnjit.ir import layouts
 from dnnjit.operations import OPERATIONS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_EXACT = (torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
+CODES = (torch.int8, torch.uint8, *(getattr(torch, x.value) for x in DataType if x.is_float and x.bits == 8))
+_EXACT = (torch.int64, torch.int32, torch.bool, *CODES)
+_PAIRS = torch.float4_e2m1fn_x2  # held as bytes, which only a view or a scaled product may take
 
 Translator: TypeAlias = Callable[..., Any]  # takes the translation and then the operator's arguments, by position
 
@@ -67,9 +71,14 @@ def check_types(target: Any, results: Sequence[torch.dtype], operands: Sequence[
     gives_floats = len(results) == 1 and results[0] in FLOATS
     allowed = FLOATS + (_EXACT if gives_floats or RULES[target].takes_integers else ())
     unused = {torch.int64} if "with_indices" in str(target) and results[0] in FLOATS else set()
+    unused |= {_PAIRS} if getattr(target, "is_view", False) or "_scaled_mm" in str(target) else set()
     if others := (types := {*results, *operands} - unused).difference(allowed):
         refuse(f"it works on {min(map(str, others))}")
     return types
+
+
+def _held(given: Any) -> Any:
+    return replace(given, dtype=torch.uint8) if isinstance(given, Shaped) and given.dtype is _PAIRS else given
 
 
 class Translation(NamingComposer):
@@ -85,7 +94,7 @@ class Translation(NamingComposer):
         self.values: dict[Node, Any] = {}
 
     def add_input(self, node: Node, strides: Sequence[int]) -> Tensor:
-        shaped = self.sizes[node]
+        shaped = _held(self.sizes[node])
         if not isinstance(shaped, Shaped):
             refuse("its operand is not a dense tensor")
         tensor = self.graph.tensor(shaped.dims, strides or None, shaped.dtype, name=node.name)
@@ -121,7 +130,7 @@ class Translation(NamingComposer):
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        self.node, self.result, rule = node, self.sizes[node], RULES[node.target]
+        self.node, self.result, rule = node, _held(self.sizes[node]), RULES[node.target]
         if isinstance(node.target, torch._ops.HigherOrderOperator):  # its rule judges the types that it meets
             self.is_gpu = self.result[0].device.type != "cpu" or AS_ON_GPU in node.meta
             self.values[node] = self._typed(rule.translate(self, *map_arg(node.args, self._argument)), self.result)
@@ -171,9 +180,22 @@ class Translation(NamingComposer):
         g.compute = arithmetic_type(source)
         if dtype is DataType.BOOLEAN:
             y = g.cmp_neq(x, 0)
+        elif dtype.is_tiny:
+            y = self.overflowing(x, dtype)
         elif not (dtype.is_float or dtype.holds(source)):
             y = self._wrapped(g.truncated(x).set_data_type(DataType.INT64), dtype)
         return self.laid_out(self.converted(y, dtype, arithmetic_type(dtype)), x.get_dim(), x)
+
+    def overflowing(self, x: Tensor, dtype: DataType) -> Tensor:
+        """What a graph, which saturates, converts to the fp8 that torch gives for x. Only E4M3 saturates there too."""
+        g = Composer(self.graph)
+        g.compute = DataType.FLOAT
+        if dtype is DataType.FP8_E4M3 or dtype.holds(x.get_data_type()):
+            return x
+        size, halfway = g.abs(x), dtype.greatest + 2.0 ** (math.frexp(dtype.greatest)[1] - dtype.precision - 1)
+        kept = g.max(size, dtype.least) if dtype.least > 0 else x
+        beyond = g.mul(x, math.inf) if dtype.has_infinity else math.nan
+        return self.laid_out(g.where(g.cmp_ge(size, halfway), beyond, kept), x.get_dim(), x)
 
     def _typed(self, made: Any, wanted: Any) -> Any:
         if isinstance(wanted, tuple):

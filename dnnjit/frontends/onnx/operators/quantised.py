@@ -9,6 +9,7 @@ from dnnjit._errors import GraphError, NotSupportedError
 from dnnjit.frontends.onnx.algebra.arrays import (
     along,
     axis_in,
+    joined,
     matmul,
     part,
     reduced,
@@ -26,6 +27,7 @@ from dnnjit.frontends.onnx.algebra.values import (
     clamped,
     equal,
     known,
+    made,
     pointwise,
     saturated,
     unknown,
@@ -204,10 +206,9 @@ def _quantised_gemm(
 
 def _unpacked(packed: Value, bits: int) -> Value:
     """Each byte of the last axis as several numbers, the low bits first."""
-    shifts = known(list(range(0, 8, bits)), INT32)
-    fields = pointwise(
-        "bitwise_and", pointwise("right_shift", unsqueezed(cast(packed, INT32), -1), shifts), 2**bits - 1
-    )
+    words = unsqueezed(cast(packed, INT32), -1)
+    parts = [pointwise("bitwise_and", pointwise("right_shift", words, at), 2**bits - 1) for at in range(0, 8, bits)]
+    fields = joined(parts, words.rank - 1)
     return reshaped(fields, [*packed.dims[:-1], packed.dims[-1] * (8 // bits)])
 
 
@@ -234,5 +235,6 @@ def _narrow_product(
     scales = reshaped(widened(scales), [N, blocks, 1])
     steps = cast(_unpacked(reshaped(packed, [N, blocks, -1]), bits), scales.dtype)
     steps = steps - (reshaped(cast(zeros, scales.dtype), scales.dims) if zeros else 2 ** (bits - 1))
-    weights = part(reshaped(cast(steps * scales, x.dtype), [N, -1]), 1, 0, K)
+    scaled = made("block_scale_dequantize", [steps, scales], steps.dims, scales.dtype, block_size=(1,))
+    weights = part(reshaped(cast(scaled, x.dtype), [N, -1]), 1, 0, K)
     return total([matmul(x, transposed(weights, [1, 0])), bias])

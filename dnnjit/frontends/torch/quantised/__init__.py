@@ -1,0 +1,1 @@
+"""Rules for the products of quantised models and of mixtures of experts."""
