@@ -337,3 +337,16 @@ def conversions(g):
         for target in types:
             g.reshape(x).set_dim([32]).set_data_type(target).set_output(True)
     return given
+
+
+@graph
+def block_scales(g, new):
+    yield from g.block_scale_quantize(new(2, 5, 21), 8, scale_data_type=DataType.FP8_E8M0)
+    codes = g.reinterpret(new(2, 5, 11, dtype=DataType.UINT8), DataType.INT4)
+    yield g.block_scale_dequantize(codes, new(2, 3, 3), [2, 8], zero_point=new(3), offset=new(2, 3, 3))
+
+
+@graph
+def experts(g, new):
+    routes = (new(*dims, dtype=DataType.INT32) for dims in ((4, 1, 1), (1, 14, 1)))
+    yield g.moe_grouped_matmul(new(1, 9, 11), new(3, 11, 7), *routes, mode="gather")

@@ -33,8 +33,9 @@ def is_code(dtype: DataType) -> bool:
 
 
 def is_quantised(operand: Expr) -> bool:
-    """Whether it is a float, most of whose bytes in memory are codes."""
-    main = max(scalar.loads([operand]), key=lambda load: load.value.nbytes.hint, default=None)
+    """Whether it is a float that is made from codes: they are dequantised, or are most of its bytes in memory."""
+    codes = [expr.args[0] for expr in scalar.walk([operand]) if is_op(expr, "dequantise")] or [operand]
+    main = max(scalar.loads(codes), key=lambda load: load.value.nbytes.hint, default=None)
     return operand.dtype.is_float and main is not None and is_code(main.value.dtype)
 
 

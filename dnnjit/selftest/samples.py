@@ -70,6 +70,21 @@ def _weight_gradient(x: list[int], dy: list[int], dw: list[int], **geometry: Any
     return lambda g, given: [g.conv_wgrad(given(x), given(dy), **geometry).set_dim(dw)]
 
 
+def _quantised(rows: int, codes: DataType, block: int, scales: DataType, are_both_coded: bool = False) -> _Body:
+    def body(g: Graph, given: _Given) -> _Results:
+        def coded(count: int) -> Tensor:
+            return g.block_scale_dequantize(given([count, 256], codes), given([count, 256 // block], scales), block)
+
+        return [g.matmul(coded(rows) if are_both_coded else given([rows, 256]), g.transpose(coded(48), [1, 0]))]
+
+    return body
+
+
+def _experts(g: Graph, given: _Given) -> _Results:
+    starts, tokens = (given(dims, DataType.INT32) for dims in ([3, 1, 1], [1, 90, 1]))
+    return [g.moe_grouped_matmul(given([1, 45, 64]), given([3, 64, 40]), starts, tokens, mode="gather")]
+
+
 def _projections(g: Graph, given: _Given) -> _Results:
     x = given([45, 72])
     return [g.add(g.matmul(x, given([72, width]).set_stride([1, 72])), given([1, width])) for width in (96, 40, 40)]
@@ -326,6 +341,14 @@ _FAMILIES: dict[str, list[Sample]] = {
         Sample("scattered sums", _scattered_sums, _BF16),
         Sample("running sums", lambda g, given: [g.cumsum(x := given([3, 9, 150])), g.cumsum(x, 1)], _F32),
         Sample("top values", lambda g, given: g.topk(given([2, 4500]), 20), _F32),
+    ],
+    "quantised": [
+        Sample("1 row of 4-bit weights", _quantised(1, DataType.UINT4, 32, _BF16), _BF16),
+        Sample("4-bit weights", _quantised(40, DataType.INT4, 64, _F16)),
+        Sample("fp8 by blocks", _quantised(40, DataType.FP8_E4M3, 128, _F32, are_both_coded=True), _F32),
+        Sample("MXFP4", _quantised(24, DataType.FP4_E2M1, 32, DataType.FP8_E8M0, are_both_coded=True), _F32),
+        Sample("quantising", lambda g, given: g.block_scale_quantize(given([9, 256]), 32), _BF16),
+        Sample("experts", _experts),
     ],
     "prepared-weights": [
         Sample("ragged", _RAGGED, binds=True),

@@ -19,6 +19,7 @@ from dnnjit.ir.anchors import Attend, Contract, Reduce, Rows, Scan, Scatter, Sor
 from dnnjit.ir.index import Lookup, Size
 from dnnjit.ir.sorting import in_sorted_order
 from dnnjit.ir.value import Ragged
+from dnnjit.reference._rounding import round_to
 from tests.support import judge
 
 
@@ -63,6 +64,7 @@ _PRIMITIVES = {
     "shift_right": np.right_shift,
     "select": np.where,
     "convert": lambda x: x,
+    "dequantise": lambda code, zero, scale, offset: (code - zero) * scale + offset,
     "round_to_odd": _round_to_odd,
 }
 
@@ -116,6 +118,13 @@ class _Points:
         match expr:
             case scalar.Const():
                 return expr.number
+            case scalar.Table():
+                return self._machine.memory(expr.value)[0]
+            case scalar.Op(name="entry"):
+                assert args[1].min() >= 0
+                return args[0][args[1]]
+            case scalar.Op(name="convert") if expr.dtype.is_tiny and expr.dtype.is_float:
+                return round_to(args[0].astype(np.float64), expr.dtype)
             case scalar.Op():
                 operands = expr.args[1:] if expr.name == "select" else expr.args
                 assert len({arg.dtype for arg in operands}) == 1, f"{expr.name} mixes types"

@@ -14,7 +14,7 @@ from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Composer
 
-TYPES = [dtype for dtype in dnnjit.data_type if dtype is not dnnjit.data_type.NOT_SET]
+TYPES = [dtype for dtype in DataType if dtype.bits and not dtype.is_tiny]
 
 
 def signed(*shapes):
@@ -44,6 +44,12 @@ def test_promotion_is_torchs_but_for_the_int16_that_dnnjit_lacks():
         x, y = (torch.ones(2, dtype=getattr(torch, dtype.value)) for dtype in (a, b))
         for ours, theirs in ((promoted([a, b]), (x, y)), (promoted([a], [b]), (x, y[0]))):
             assert ours.value == str(torch.result_type(*theirs)).removeprefix("torch.").replace("int16", "int32")
+
+
+def test_a_tiny_type_meets_another_in_a_usual_one():
+    e4m3, e5m2, int4 = DataType.FP8_E4M3, DataType.FP8_E5M2, DataType.INT4
+    pairs = (e4m3, e4m3), (e4m3, e5m2), (e4m3, DataType.FP8_E8M0), (int4, DataType.UINT4), (int4, e5m2)
+    assert [promoted(pair).name for pair in pairs] == ["FP8_E4M3", "HALF", "BFLOAT16", "INT8", "FP8_E5M2"]
 
 
 def test_each_type_is_computed_in_the_narrowest_of_four_that_holds_it():

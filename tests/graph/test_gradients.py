@@ -68,6 +68,18 @@ def places(g, count, *dims):
     return g.reshape(index).set_dim(dims).set_data_type("int64")
 
 
+def experts(mode, g, new):
+    """Three groups of two experts, after a row that is in none."""
+
+    def counted(dims, formula):
+        exactly = {"compute_data_type": "int32"}
+        return formula(g.gen_index(0, int(dims[0] == 1)).set_dim(dims), exactly).set_data_type("int32")
+
+    starts = counted([3, 1, 1], lambda at, exactly: g.add_square(1, at, **exactly))
+    index, ks = (counted([1, 6, 1], lambda at, exactly, count=count: g.mod(at, count, **exactly)) for count in (3, 2))
+    return g.moe_grouped_matmul(new(1, 6, 2), new(2, 2, 3), starts, index, ks, mode, top_k=2)
+
+
 CASES = {
     **{mode: pointwise(mode) for mode in FORMULAS if not mode.endswith("_BWD")},
     **{
@@ -172,6 +184,11 @@ CASES = {
         )
         for mode in ("reflect", "replicate", "circular")
     },
+    "dequantising": lambda g, new: g.block_scale_dequantize(
+        new(3, 5), new(2, 2), [2, 3], zero_point=new(2), offset=new(2, 2)
+    ),
+    "dequantising by shifts": lambda g, new: g.block_scale_dequantize(new(2, 5), new(1, 3), 2, is_shift=True),
+    **{f"experts, {mode}": functools.partial(experts, mode) for mode in ("none", "gather", "scatter")},
     "dropout": lambda g, new: g.dropout(new(*IMAGE), 0.4, 5),
     "concatenate": lambda g, new: g.concatenate([new(2, 1), x := new(2, 3), x], -1),
 }

@@ -196,7 +196,7 @@ def test_drift_gives_the_same_graph():
         ("nodes 2 inputs operation", "relu", GraphError, "node 'relu': 'operation' is 'relu', not one of"),
         ("nodes 1 inputs in_1_tensor_uid", None, GraphError, "node 'bias'.*takes 2 inputs"),
         ("tensors 1 uid", 0, GraphError, "the uid 0 is used twice"),
-        ("tensors 0 data_type", "fp8_e4m3", NotSupportedError, "tensor 0: 'data_type' is 'fp8_e4m3'"),
+        ("tensors 0 data_type", "fp6_e2m3", NotSupportedError, "tensor 0: 'data_type' is 'fp6_e2m3'"),
         ("tensors 0 dims", [1] * 9, GraphError, "the limit is 8"),
         ("tensors 0 value", 1.0, GraphError, "must have one element"),
         ("nodes", [{}] * 50_001, GraphError, "50,001 nodes; the limit is 50,000"),

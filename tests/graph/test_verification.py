@@ -15,7 +15,7 @@ def pitched_copy(dtype):
     return g, y
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DataType if dtype is not DataType.NOT_SET])
+@pytest.mark.parametrize("dtype", [dtype for dtype in DataType if dtype.bits >= 8])
 def test_an_unwritten_output_fails(dtype):
     trial = interpret(pitched_copy(dtype)[0], integers=True)
     trial.reset()

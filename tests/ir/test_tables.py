@@ -33,7 +33,7 @@ DEVICES = ["interpreter", "cpu", "cpu/avx2", "cpu/baseline", "sim:gfx942", "sim:
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_a_row_agrees_with_numpy(dtype):
-    assert (dtype.numpy.name, dtype.numpy.itemsize * 8) == (dtype.value, dtype.bits)
+    assert (dtype.numpy.name, dtype.numpy.itemsize) == (dtype.value, dtype.itemsize)
     assert DataType(dtype.value) is pickle.loads(pickle.dumps(dtype)) is copy.deepcopy(dtype) is dtype
     if dtype.is_float:
         limits = ml_dtypes.finfo(dtype.numpy)
@@ -43,7 +43,7 @@ def test_a_row_agrees_with_numpy(dtype):
             limits.nmant + 1,
         )
     elif dtype is not DataType.BOOLEAN:
-        limits = np.iinfo(dtype.numpy)
+        limits = ml_dtypes.iinfo(dtype.numpy)
         assert (dtype.least, dtype.greatest, dtype.precision) == (limits.min, limits.max, int(limits.max).bit_length())
 
 

@@ -152,7 +152,7 @@ def test_the_stride_of_a_single_element_never_matters():
     assert_array_equal(y, np.maximum(2 * a, 0))
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in data_type if dtype is not data_type.NOT_SET])
+@pytest.mark.parametrize("dtype", [dtype for dtype in data_type if dtype.bits >= 8])
 def test_every_library_describes_an_array_alike(dtype):
     torch = pytest.importorskip("torch")
     tensor = torch.zeros((4, 5, 6), dtype=getattr(torch, dtype.value))[1:, :, 2:].transpose(0, 2)

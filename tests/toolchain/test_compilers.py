@@ -221,7 +221,8 @@ def test_a_later_card_of_a_known_family_warns_once(name, like):
     with pytest.warns(RuntimeWarning, match=f"{name}.*{like}") as caught:
         targets = {gpu_target(name), gpu_target(f"{name}:xnack-")}
     lds_bytes = 99 << 10 if like == "sm_90" else gpu_target(like).lds_bytes  # the least of any card since sm_80
-    assert len(caught) == 1 and targets == {dataclasses.replace(gpu_target(like), name=name, lds_bytes=lds_bytes)}
+    wanted = dataclasses.replace(gpu_target(like), name=name, lds_bytes=lds_bytes, fp8=())
+    assert len(caught) == 1 and targets == {wanted}
 
 
 @pytest.mark.parametrize("name", ["gfx1170", "gfx1300", "gfx803", "sm_70", "sm_90 -G", "gfx1154\n"])

@@ -57,7 +57,7 @@ class Costs:
     def keeps_codes(self, work: Waiting) -> bool:
         """Whether a product should dequantise, and not the kernel that made the codes."""
         is_operand = work.value in self._multiplied and work.value.role is not Role.OUTPUT
-        return is_operand and any(is_op(x, "dequantise") for x in scalar.walk([work.expr])) and _is_decoded(work)
+        return is_operand and _dequantises(work) and _is_decoded(work)
 
     def of_definition(self, reader: Value, source: Waiting) -> str:
         if is_full(source):
@@ -113,12 +113,16 @@ class Costs:
 
 
 def _is_decoded(source: Waiting) -> bool:
-    """Whether it is floats that are made from codes, in under 16 bits each. Storing them would throw that gain away."""
+    """Whether it is floats that are made from small codes, whose gain storing them would throw away."""
     count, operands = source.value.count.hint, {read.value for read in reads([source.expr])}
     sizes = {value: min(value.count.hint, count) * value.dtype.itemsize for value in operands}
     has_codes = any(is_code(value.dtype) and 8 * size >= count for value, size in sizes.items())
     is_float = source.value.dtype.is_float and not source.value.dtype.is_tiny
-    return is_float and has_codes and sum(sizes.values()) < 2 * count
+    return is_float and has_codes and (sum(sizes.values()) < 2 * count or _dequantises(source))
+
+
+def _dequantises(source: Waiting) -> bool:
+    return any(is_op(expr, "dequantise") for expr in scalar.walk([source.expr]))
 
 
 def _looks_up_each_element(source: Waiting) -> bool:

@@ -75,7 +75,8 @@ def _add(op: str, graph: Any, node: Reading, options: Attrs) -> tuple[Any, ...]:
     for key, kind in (("diagonal_alignment", DiagonalAlignment), ("implementation", AttentionImplementation)):
         names = {member.name.lower(): member for member in kind}
         given[key] = fields.choice(key, names, next(iter(names)))
-    fields.data_type("mma_core_mode")  # which refuses 8 bits
+    if fields.data_type("mma_core_mode").is_tiny:
+        fields.refuse(f"'mma_core_mode' is {fields.present['mma_core_mode']!r}, but attention takes 16 bits or more")
     if fields.get("type", str) in _TYPES.values():
         require_seed(given)
     wanted = {port.name: operation.json.key(port.name) in fields.present for port in operation.outputs}
