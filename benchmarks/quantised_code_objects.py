@@ -53,9 +53,12 @@ def graph(architecture, name, rows, depth, cols, experts=0):
 def vector_instructions(code):
     """Of a stream's loop over K, or where that takes one turn, of all before the first exchange between lanes."""
     texts = [line.split(maxsplit=1)[1] for line in code.disassembly.splitlines()]
-    last = max(at for at, text in enumerate(texts) if text.startswith("global_load_dwordx4"))
+    first_exchange = next(at for at, text in enumerate(texts) if re.match(r"ds_|\S*_dpp|v_permlane", text))
+    last = max(
+        at for at, text in enumerate(texts) if re.match(r"global_load_(dword|b[136])", text) and at < first_exchange
+    )
     loop = code.hot.instructions if code.hot_is_loop else len(texts)
-    end = next(at for at in range(last, len(texts)) if re.match(r"s_cbranch|ds_|\S*_dpp|v_permlane", texts[at]))
+    end = next((at for at in range(last, first_exchange) if texts[at].startswith("s_cbranch")), first_exchange)
     return sum(text.startswith("v_") for text in texts[max(0, end + 1 - loop) : end])
 
 

@@ -10,6 +10,7 @@ import pytest
 import dnnjit
 import dnnjit.cudnn
 import dnnjit.hipdnn
+from dnnjit._dtypes import DataType
 from dnnjit._promotion import compute_type, promoted
 from dnnjit.frontends.shared import layers
 from dnnjit.frontends.shared.composer import Composer

@@ -21,7 +21,7 @@ from tests.quantised_graphs import (
     scaled_product,
     weight_only,
 )
-from tests.support import BFLOAT16, FLOAT, FLOATS, HALF, check, judge, new_graph, output
+from tests.support import BFLOAT16, FLOAT, FLOATS, HALF, check, judge, main_kernels, new_graph, output
 from tests.sweeps import drawn, sampled, spread
 
 GPUS = tuple(f"sim:{name}" for name in ("gfx942", "gfx950", "gfx1100", "gfx1201", "sm_90"))
@@ -91,7 +91,7 @@ INSTRUCTIONS = {
     ("gfx942", E4M3, FNUZ, "128", 5): "mfma_f32_16x16x32_fp8_fp8, scales every 128",
     ("gfx950", E5M2, E4M3, "mx", 70): "mfma_scale_f32_16x16x128_f8f6f4",
     ("gfx950", FP4, FP4, "mx", 70): "mfma_scale_f32_16x16x128_f8f6f4",
-    ("gfx1201", E4M3, E5M2, "mx", 70): "wmma_f32_16x16x16_bf8_fp8_w32_gfx12, scales every 32",
+    ("gfx1201", E4M3, E5M2, "128", 70): "wmma_f32_16x16x16_bf8_fp8_w32_gfx12, scales every 128",
     ("sm_90", E4M3, E5M2, "128", 70): "m16n8k32.row.col.f32.e4m3.e5m2.f32, scales every 128",
     ("gfx1100", E4M3, E4M3, "row", 70): "wmma_f32_16x16x16_f16_w32",
     ("gfx950", E4M3, E4M3, "row", 1): "mfma_f32_16x16x32_fp8_fp8",
@@ -99,6 +99,8 @@ INSTRUCTIONS = {
     ("sm_89", E4M3, E4M3, "128", 9): "m16n8k32.row.col.f32.e4m3.e4m3.f32, scales every 128",
     ("sm_80", E4M3, E4M3, "128", 70): "m16n8k16.row.col.f32.f16.f16.f32, scales every 128",
     ("gfx942", FP4, FP4, "mx", 70): "mfma_f32_16x16x16bf16_1k",
+    ("gfx950", E4M3, E5M2, "row", 70): "mfma_scale_f32_16x16x128_f8f6f4, interleaved",
+    ("gfx950", FP4, FP4, "row", 70): "mfma_scale_f32_16x16x128_f8f6f4",
     ("gfx90a", INT8, INT8, "row", 70): "mfma_i32_16x16x16i8",
 }
 
@@ -110,6 +112,13 @@ def test_each_card_multiplies_in_the_narrowest_type_that_it_has(target, a, b, sc
     check(g, integers=True)
     assert INSTRUCTIONS[target, a, b, scales, rows] in g.kernels[0].schedule
     assert_reads_codes_in_place(g)
+
+
+@pytest.mark.parametrize(("depth", "blocks"), sampled([(128, (None, None)), (288, ([1, 32], None))], []))
+def test_gfx950s_scaled_instruction_without_some_scales(depth, blocks):
+    g = scaled_product("sim:gfx950", 70, depth, 40, blocks=blocks, scale=E8M0)
+    check(g, integers=True)
+    assert "mfma_scale" in g.kernels[0].schedule
 
 
 @pytest.mark.parametrize("rows", sampled([3, 32], [32]))
@@ -140,9 +149,7 @@ def three_bits(x, words, scales, table):
     return x @ ((table[codes.reshape(words.shape[0], -1)] - 1) * scales[:, :1]).T
 
 
-@pytest.mark.parametrize(
-    ("case", "device"), spread([(nf4, 1), (nf4, 40), (three_bits, 2)], ["cpu", "sim:gfx942", *DEVICES[3:]])
-)
+@pytest.mark.parametrize(("case", "device"), spread([(nf4, 1), (nf4, 40), (three_bits, 2)], DEVICES[:6]))
 def test_a_format_written_in_jit_is_one_kernel(case, device):
     (function, rows), rng = case, np.random.default_rng(0)
     if function is nf4:
@@ -200,7 +207,10 @@ def test_quantising_joins_the_kernel_before_it(before, block, device):
     weights = coded(g, [256, 24], E4M3, [256, 1], along=0)
     output(g.matmul(g.block_scale_dequantize(codes, scales, block), weights))
     check(g)
-    assert len(g.kernels) == 2 and g.get_workspace_size() < 20 * 256 * 2, g.explain()
+    quantising, product = main_kernels(g)
+    assert [x.dtype for x in quantising.arguments if x.is_written].count(
+        E4M3.value
+    ) == 1 and "dequantize" in product.name
 
 
 @pytest.mark.devices("sim:gfx942")

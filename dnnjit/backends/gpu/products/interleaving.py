@@ -35,6 +35,7 @@ class Fragments:
 class Interleaving:
     def __init__(self, tiling: Tiling, lds: Sequence[LdsTile], setup: Scope, waves: Sequence[Index], lane: Index):
         source, self.slices = setup.source, tiling.slices
+        self.reads, self.takes_scales = tiling.instruction.lanes.reads, tiling.instruction.takes_scales
         longer = max(range(2), key=lambda at: lds[at].reader.count)
         self.outer = outer = 1 if len(lds) > 2 else longer if tiling.paired is None else tiling.paired
         first_k = ZERO if tiling.paired is None else waves[outer] % 2 * (self.slices * tiling.instruction.depth)
@@ -44,8 +45,8 @@ class Interleaving:
             source.counters.add(at)
             fragment, k = at.index // self.slices, at.index % self.slices
             read, depth = Scope(source, at), tiling.instruction.depth
-            (packet,) = tile.packets(read, setup, wave * tile.reader.rows, lane, k * depth, fragment + first, first_k)
-            read.lines.append(f"{name}{read.subscripts([fragment, k])}[0] = {packet};")
+            packets = tile.packets(read, setup, wave * tile.reader.rows, lane, k * depth, fragment + first, first_k)
+            read.lines += [f"{name}{read.subscripts([fragment, k])}[{n}] = {text};" for n, text in enumerate(packets)]
             return Fragments(name, count, read, sums, first)
 
         count, wave = lds[outer].reader.count, waves[outer]

@@ -74,15 +74,11 @@ def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_oper
     codes = [next(filter(None, map(x.held_as, target.fp8)), None) for x in parts]
     types = [x.dtype for x in codes[:2] if x][:: -1 if m_operand else 1]
     powers = [x.scale and _exponent(x.scale) for x in parts]
-    if (
-        target.has_scaled_products
-        and scales
-        and block >= _MX_BLOCK
-        and list(map(bool, powers)) == [bool(x.scale) for x in parts]
-    ):
+    in_hardware = Scales(tuple(powers), block) if scales else None
+    if target.has_scaled_products and block >= _MX_BLOCK and list(map(bool, powers)) == [bool(x.scale) for x in parts]:
         if len(types) == 2:
-            yield from made(codes, instructions.scaled_mfma(target, *types), Scales(tuple(powers), block))
-        yield from _fp4_pairs(anchor, parts, Scales(tuple(powers), block), target)
+            yield from made(codes, instructions.scaled_mfma(target, *types), in_hardware)
+        yield from _fp4_pairs(anchor, parts, in_hardware, target)
     if len(types) == 2:
         yield from made(codes, instructions.fp8(target, *types), scales)
     given = anchor.operands[0].dtype
@@ -125,21 +121,18 @@ def _exponent(scale: Expr) -> Expr | None:
     return scale.args[0] if is_power else None
 
 
-def _fp4_pairs(anchor: Contract, parts: Sequence[Parts], scales: Scales, target: GpuTarget) -> Iterator[Multiplied]:
+def _fp4_pairs(
+    anchor: Contract, parts: Sequence[Parts], scales: Scales | None, target: GpuTarget
+) -> Iterator[Multiplied]:
     """The product along bytes, which the instruction takes as they are."""
-    (depth,) = anchor.over
-    a, b = (None if x.zero or x.offset else nibbles(x.code, depth) for x in parts)
-    if (
-        a
-        and b
-        and {a.dtype, b.dtype} == {DataType.FP4_E2M1}
-        and a.per_word == b.per_word == 2
-        and a.is_high_first == b.is_high_first
-    ):
+    *others, depth = anchor.over
+    a, b, *twins = (None if x.zero or x.offset or x.guard else nibbles(x.code, depth) for x in parts)
+    if not (a and b) or others or twins or a.is_high_first != b.is_high_first:
+        return
+    if {(x.dtype, x.per_word) for x in (a, b)} == {(DataType.FP4_E2M1, 2)}:
         operands = a.word, scalar.substitute([b.word], {b.words: a.words.index})[0]
-        exprs = tuple(x and scalar.substitute([x], {depth: a.words.index * 2})[0] for x in scales.exprs)
+        if scales:
+            exprs = (x and scalar.substitute([x], {depth: a.words.index * 2})[0] for x in scales.exprs)
+            scales = Scales(tuple(exprs), scales.block // 2)
         instruction = instructions.scaled_mfma(target, a.dtype, b.dtype)
-        if not any(x.guard for x in parts):
-            yield Multiplied(
-                replace(anchor, over=(a.words,), operands=operands), instruction, Scales(exprs, scales.block // 2)
-            )
+        yield Multiplied(replace(anchor, over=(a.words,), operands=operands), instruction, scales)

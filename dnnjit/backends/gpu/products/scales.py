@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dnnjit._dtypes import DataType
 from dnnjit.backends.gpu import access
 from dnnjit.backends.gpu.copies import Steps
 from dnnjit.backends.gpu.products.tilings import Tiling
@@ -14,8 +15,6 @@ from dnnjit.ir.anchors import Axes
 from dnnjit.ir.binding import Binding, bind
 from dnnjit.ir.index import Index, Var
 from dnnjit.ir.scalar import Expr
-
-_ONE = "127"  # as a power of two
 
 
 class ScaleCopy:
@@ -29,8 +28,9 @@ class ScaleCopy:
         self.fetch, self.write, self.copy = (Scope(source, steps.step) for _ in range(3))
         places = [axis.index for axis in self.axes]
         arrays = {load: source.global_name(f"{name}_next") for load in scalar.loads([expr])}
-        for each, array in (*arrays.items(), (expr, self.name)):
-            setup.lines.append(f"{each.dtype.gpu} {array}{array_sizes(self.axes)} = {{}};")
+        is_power = expr.dtype is DataType.FP8_E8M0  # which only the scaled instruction takes as it is
+        kinds = {array: load.dtype.gpu for load, array in arrays.items()} | {self.name: "int" if is_power else "float"}
+        setup.lines += [f"{kind} {array}{array_sizes(self.axes)} = {{}};" for array, kind in kinds.items()]
         with self.fetch.unrolled(*self.axes) as body:
             for array, text in zip(arrays.values(), body.values(list(arrays))):
                 body.lines.append(f"{array}{body.subscripts(places)} = {text};")
@@ -38,7 +38,7 @@ class ScaleCopy:
             self.write.hold(load, array, places)
         with self.write.unrolled(*self.axes) as body:
             (text,) = body.values([expr])
-            body.lines.append(f"{self.element(body)} = {text};")
+            body.lines.append(f"{self.element(body)} = {f'in_every_lane<int>({text})' if is_power else text};")
 
     def element(self, scope: Scope) -> str:
         return self.name + scope.subscripts(axis.index for axis in self.axes)
@@ -84,7 +84,7 @@ class Scaling:
         if self.is_in_hardware:
             with inner.unrolled(*self._fragments) as body:
                 i, j = (body.index(x.index) for x in self._fragments)
-                powers = ", ".join(x.element(body) if x else _ONE for x in self._copies)
+                powers = ", ".join(x.element(body) if x else "unit_power" for x in self._copies)
                 body.lines.append(f"multiply_fragments(sums[{i}][{j}], {m}[{i}], {n}[{j}], {powers});")
             scope.lines += inner.lines
             return

@@ -12,7 +12,7 @@ from dnnjit.backends.choice import Choice
 from dnnjit.backends.gpu import access, k_tiles
 from dnnjit.backends.gpu.instructions import PACKET, Instruction
 from dnnjit.backends.gpu.k_tiles import Direction, KTile
-from dnnjit.backends.gpu.products.operands import Scales, multiplied
+from dnnjit.backends.gpu.products.operands import Multiplied, Scales, multiplied
 from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.gpu.tiles import LdsTile, RegisterTile, patch_for
 from dnnjit.ir import scalar
@@ -225,15 +225,19 @@ def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling
                 yield replace(bare, tile=tile, waves=waves, paired=shorter)
 
 
+def _for_tiles(ways: list[Multiplied]) -> Multiplied:
+    """A tile's rows share each weight, so scaling the sums pays only for long blocks and a faster instruction."""
+    first, plain = ways[0], next(way for way in ways if not way.scales)
+    if not first.scales or first.instruction.takes_scales or plain.instruction.operand is scalar.FLOAT:
+        return first
+    return first if first.scales.block >= 64 and first.instruction.rate > plain.instruction.rate else plain
+
+
 def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Tiling]:
     """With no split of K."""
     anchor = _ordered(kernel)
     m_operand, run = _m_operand(kernel, sides := (anchor.rows, anchor.cols))
-    # A tile's rows share each weight, so with the same instruction, rounding it costs less than scaling the sums.
-    ways = multiplied(anchor, target, choice.avoid, m_operand)
-    anchor, instruction, scales = next(
-        x for x in ways if not x.scales or x.instruction.operand is not anchor.operands[0].dtype
-    )
+    anchor, instruction, scales = _for_tiles(list(multiplied(anchor, target, choice.avoid, m_operand)))
     itemsize = instruction.operand.itemsize
 
     def with_k_tile(walk: tuple[Var | None, list[Direction]], row_bytes: int) -> tuple[KTile, bool]:
@@ -261,7 +265,7 @@ def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Ti
         is_wide = is_light and all(each.is_wide for each in k_tile.directions)
         copies = [*map(is_plain_copy, anchor.operands[: 2 - packs], k_tile.directions), *[True] * packs]
         stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and any(copies) else 1
-        is_interleaved = is_wide and instruction.kind == "mfma" and row_bytes > 64 and k_tile.steps.hint > 2
+        is_interleaved = is_wide and instruction.kind in ("mfma", "scaled") and row_bytes > 64 and k_tile.steps.hint > 2
         is_interleaved &= not scales
         if row_bytes > 128 and not is_interleaved:
             continue

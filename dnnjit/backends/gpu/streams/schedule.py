@@ -122,6 +122,7 @@ class _Problem:
         self.is_followed = bool(kernel.follower)  # so a split takes no launch of its own
         self.packet = int(PACKET / self.itemsize)
         self.operations = [len(scalar.walk(each)) for each in (anchor.operands[:1], anchor.operands[1:])]
+        self._has_fp8 = bool(target.fp8) and target.vendor == "amd"  # whose conversions serve 4 bits too
         self.coded = Coded.of(anchor) if self.is_along_k else None
         self._load_bytes = functools.cache(self._measure_loads)
 
@@ -131,7 +132,9 @@ class _Problem:
 
     def _operations(self, stream: Stream) -> float:
         """For a weight."""
-        return 1 if stream.coded else self.operations[1]
+        if not stream.coded:
+            return self.operations[1]
+        return 8 if stream.coded.codes.dtype.is_float and not self._has_fp8 else 1
 
     def _measure_loads(self, neighbours: int) -> float:
         axes = self.anchor.over if self.is_along_k else self.anchor.cols
