@@ -26,6 +26,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.transformer_speed
 	$(BIN)/python -m benchmarks.onnx_speed
+	$(BIN)/python -m benchmarks.quantised
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.first_call
 

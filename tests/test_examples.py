@@ -60,6 +60,13 @@ def test_an_attention_variant_is_one_kernel(where, monkeypatch, capsys, pytestco
     assert re.search(r"in 1 launch.*: attention.*: ok \(", capsys.readouterr().out, re.DOTALL)
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("sim:gfx942", marks=pytest.mark.slow)])
+def test_nf4_is_one_kernel(where, monkeypatch, capsys, pytestconfig):
+    monkeypatch.setattr(sys, "argv", ["nf4", "--device", pytestconfig.getoption("--device") or where])
+    runpy.run_path(str(FOLDER / "nf4.py"), run_name="__main__")
+    assert re.search(r"in 1 launch, 0 bytes.*matmul.*: ok \(", capsys.readouterr().out, re.DOTALL)
+
+
 @pytest.mark.slow
 def test_a_custom_kernel_trains(capsys):
     pytest.importorskip("torch", reason="the example needs PyTorch")

@@ -27,13 +27,13 @@ class BuildPlanPolicy(Named):
 class NumericalNote(Named):
     TENSOR_CORE = enum.auto()
     FLUSHES_SUBNORMALS = enum.auto()
-    REDUCED_PRECISION_REDUCTION = enum.auto()
     WINOGRAD = enum.auto()
     # Plans have only the note WINOGRAD, so deselecting either of these deselects that.
     WINOGRAD_TILE_4x4 = enum.auto()
     WINOGRAD_TILE_6x6 = enum.auto()
-    # No dnnjit plan has these, so deselecting them is always satisfied.
+    # Of these, plans have only REDUCED_PRECISION_REDUCTION, so deselecting any other is always satisfied.
     DOWN_CONVERT_INPUTS = enum.auto()
+    REDUCED_PRECISION_REDUCTION = enum.auto()
     FFT = enum.auto()
     NONDETERMINISTIC = enum.auto()
     WINOGRAD_TILE_13x13 = enum.auto()

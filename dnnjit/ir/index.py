@@ -296,13 +296,12 @@ class Index:
         """This with `(x // d) * d + x % d` folded back to `x`, as it is when a reshape meets packed strides."""
         best = self
         for target in [atom for atoms in self.terms for atom in atoms if isinstance(atom, Division)]:
-            if target.is_remainder:
-                best = min(best, best._without_remainder(target), key=_divisions)
+            if (expanded := _without_remainder(target)) is not None:
+                best = min(best, best._with(target, expanded), key=_divisions)
         return best if best is self else best.recombined()
 
-    def _without_remainder(self, target: Division) -> Index:
-        expanded = target.numerator - target.numerator // target.divisor * target.divisor
-        return self._rebuilt(lambda atom: expanded if atom == target else atom.index)
+    def _with(self, target: Atom, new: Index) -> Index:
+        return self._rebuilt(lambda atom: new if atom == target else atom.index)
 
     def _rebuilt(self, replaced: Callable[[Atom], Index]) -> Index:
         terms: dict[Monomial, int] = {}
@@ -373,6 +372,18 @@ def product(factors: Iterable[IndexLike]) -> Index:
     for factor in factors:
         result = Index.of(factor) if result is ONE else result * factor
     return result
+
+
+def _without_remainder(atom: Division) -> Index | None:
+    """A remainder, or the quotient of one by a factor of its divisor, in quotients alone."""
+    x, d = atom.numerator, atom.divisor
+    if atom.is_remainder:
+        return x - x // d * d
+    inner = next(x.atoms(), None)
+    is_nested = isinstance(inner, Division) and inner.is_remainder and x == inner.index
+    if isinstance(inner, Division) and is_nested and d.value and inner.divisor.multiple_of % d.value == 0:
+        return inner.numerator // d - inner.numerator // inner.divisor * (inner.divisor // d)
+    return None
 
 
 def _divisions(index: Index) -> int:

@@ -105,6 +105,7 @@ def test_packed_offsets_need_no_division():
     assert runs([C, A, B], [offset]) == [(C, A, B)]
     assert Binding((C, A, B), position).apply(offset) == position
     assert (position // 6 * 6 + position % 6).recombined() == position
+    assert (position // 12 * 6 + position % 12 // 2).recombined() == position // 2
     assert (offset // 6, offset % 6) == (C.index * 4 + A.index, B.index)
     assert guard([A.index, below(A.index, 4)]) == ()
 

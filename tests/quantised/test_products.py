@@ -138,31 +138,48 @@ def test_one_row_sums_bare_codes(codes, device):
     assert f"fma of {codes.value}" in g.kernels[0].schedule
 
 
-def nf4(x, packed, scales, table):
-    codes = ops.concatenate([(packed >> 4)[..., None], (packed & 15)[..., None]], 2)
-    weights = table[codes].reshape(*scales.shape, -1) * scales[..., None]
+def own_format(x, words, scales, table, *, shifts, bits, is_joined):
+    if is_joined:
+        codes = ops.concatenate([(words >> shift & 2**bits - 1)[..., None] for shift in shifts], 2)
+    else:
+        places = ops.gen_index(words[:1, : len(shifts)].reshape(-1), 0) * (shifts[1] - shifts[0]) + shifts[0]
+        codes = words[..., None] >> places & 2**bits - 1
+    weights = (codes - 3 if table is None else table[codes]).reshape(*scales.shape, -1) * scales[..., None]
     return x @ weights.reshape(scales.shape[0], -1).T
 
 
-def three_bits(x, words, scales, table):
-    codes = words[..., None] >> ops.gen_index(words[:1, :10, None].reshape(10), 0) * 3 & 7
-    return x @ ((table[codes.reshape(words.shape[0], -1)] - 1) * scales[:, :1]).T
+def run_own_format(device, rows, word, bits, blocks, is_high_first, is_joined, has_table):
+    rng, limits = np.random.default_rng(0), np.iinfo(word)
+    shifts = tuple(range(0, limits.bits - bits + 1, bits))[:: -1 if is_high_first else 1]
+    words = rng.integers(limits.min, limits.max, (24, blocks[0] * blocks[1]), word, endpoint=True)
+    codes = (words[..., None] >> np.array(shifts) & 2**bits - 1).reshape(24, -1)
+    sizes = (rows, codes.shape[1]), (24, blocks[0]), 2**bits
+    x, scales, table = (rng.integers(-4, 5, dims).astype(np.float32) for dims in sizes)
+    weights = (table[codes] if has_table else codes - 3) * scales.repeat(blocks[1] * len(shifts), 1)
+    jitted, given = dnnjit.jit(own_format, device=device), (x, words, scales, table if has_table else None)
+    keywords = {"shifts": shifts, "bits": bits, "is_joined": is_joined and len(shifts) <= 4}
+    np.testing.assert_array_equal(jitted(*given, **keywords), x.astype(np.float64) @ weights.T)
+    assert_reads_codes_in_place(g := jitted.graph(*given, **keywords))
+    return g
 
 
-@pytest.mark.parametrize(("case", "device"), spread([(nf4, 1), (nf4, 40), (three_bits, 2)], DEVICES[:6]))
-def test_a_format_written_in_jit_is_one_kernel(case, device):
-    (function, rows), rng = case, np.random.default_rng(0)
-    if function is nf4:
-        packed = rng.integers(0, 256, (24, 160), np.uint8)
-        codes = np.stack([packed >> 4, packed & 15], -1).reshape(24, 320)
-    else:
-        packed = rng.integers(-(2**31), 2**31, (24, 32), np.int32)
-        codes = (packed[..., None] >> np.arange(10) * 3 & 7).reshape(24, 320)
-    x, scales, table = (rng.integers(-4, 5, dims).astype(np.float32) for dims in ((rows, 320), (24, 5), 16))
-    weights = table[codes] * scales.repeat(64, 1) if function is nf4 else (table[codes] - 1) * scales[:, :1]
-    jitted = dnnjit.jit(function, device=device)
-    np.testing.assert_array_equal(jitted(x, packed, scales, table), x.astype(np.float64) @ weights.T)
-    assert_reads_codes_in_place(jitted.graph(x, packed, scales, table))
+@drawn(
+    4,
+    250,
+    st.sampled_from(("cpu", "cpu", *GPUS)),
+    ROWS,
+    st.sampled_from([np.uint8, np.int8, np.int32]),
+    st.integers(2, 4),
+    st.tuples(st.sampled_from([2, 5, 8]), st.sampled_from([8, 9, 16, 32])),
+    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_any_format_written_in_jit_is_one_kernel(device, rows, word, bits, blocks, options):
+    run_own_format(device, rows, word, bits, blocks, *options)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_the_cpu_decodes_such_a_format_in_registers(is_joined):
+    assert "decoding" in run_own_format("cpu", 1, np.uint8, 4, (5, 32), True, is_joined, True).kernels[0].schedule
 
 
 def test_an_index_that_may_pass_its_table_is_still_checked():

@@ -21,6 +21,7 @@ from dnnjit.ir.binding import Binding, bind
 from dnnjit.ir.index import Index, Var, below, guard
 from dnnjit.ir.quantised import Parts, block_of, bytes_an_element, is_quantised
 from dnnjit.ir.scalar import FLOAT, Expr
+from dnnjit.ir.value import Value
 
 _LEAST_BLOCK = 16
 _LONGEST_STEP = 128
@@ -48,8 +49,10 @@ class Decoder:
             expr = (parts.unscaled if is_fixed else parts.code) * parts.scale
             expr = parts.masked(expr + sum(rest[1:], rest[0]) if rest else expr)
         loads = scalar.loads([expr])
-        main = max(loads, key=lambda load: load.value.nbytes.hint)
-        if not (codes := next((count for count in (1, 2, 4, 8, 16) if _shares_words(expr, main, depth, count)), 0)):
+        words = max(loads, key=lambda load: load.value.nbytes.hint).value
+        found = ((count, _shared_word(expr, words, depth, count)) for count in (1, 2, 4, 8, 16))
+        codes, main = next((pair for pair in found if pair[1]), (0, None))
+        if not main:
             return None
         blocks = [block_of([load], depth) for load in loads if load.value is not main.value]
         block = min((size for size in blocks if size >= _LEAST_BLOCK), default=_LONGEST_STEP)
@@ -104,9 +107,11 @@ def _counted(name: str, axes: Axes) -> Binding:
     return Binding(axes, Var(name, extent(axes)).index, True)
 
 
-def _shares_words(expr: Expr, main: scalar.Load, depth: Var, count: int) -> bool:
-    """Whether each `count` neighbours along the depth come from one element, which follows that of those before."""
+def _shared_word(expr: Expr, words: Value, depth: Var, count: int) -> scalar.Load | None:
+    """The element that each `count` neighbours along the depth come from, if it follows that of those before."""
     word = Var("word", depth.extent.ceil_div(count))
     placed = [scalar.substitute([expr], {depth: word.index * count + at})[0] for at in range(count)]
-    loads = [load for load in scalar.loads(placed) if load.value is main.value]
-    return len(loads) == 1 and loads[0].offset.stride(word) == 1 and not loads[0].guard
+    loads = [load for load in scalar.loads(placed) if load.value is words]
+    if len(loads) > 1 or loads[0].offset.stride(word) != 1 or loads[0].guard:
+        return None
+    return scalar.loads(scalar.substitute(loads, {word: depth.index // count}))[0]

@@ -1,4 +1,4 @@
-"""Quantised operators. Weights that are only dequantised become floats once, when they are prepared."""
+"""Quantised operators. A product decodes its weights in registers, and a convolution's become floats once."""
 
 from __future__ import annotations
 
