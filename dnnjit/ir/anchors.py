@@ -258,11 +258,15 @@ Anchor: TypeAlias = Map | Reduce | Contract | Attend | Scan | Sort | Scatter
 
 
 class Reduction(NamedTuple):
-    """The registers `results` are the operands, merged along a row."""
+    """The registers `results` are the operands, merged along a row.
+
+    With a `segment`, each run of so many columns has results of its own, which only stores at each point may use.
+    """
 
     combiner: Combiner
     operands: tuple[Expr, ...]
     results: tuple[Expr, ...]
+    segment: int = 0
 
 
 @dataclass(frozen=True)

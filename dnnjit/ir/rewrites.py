@@ -98,7 +98,7 @@ def ahead_of_rows(finish: Kernel, kernel: Kernel) -> Kernel | None:
 
     merged = kernel.rewritten(forwarded)
     merged = replace(merged, input_stores=(*stores, *merged.input_stores))
-    is_linear = all(index.stride(anchor.column) is not None for index in merged.indices)
+    is_linear = all(index.stride(anchor.column) is not None for index in scalar.indices(merged.exprs))
     offsets = [*(load.offset for load in scalar.loads(merged.exprs)), *(store.offset for store in stores)]
     is_contiguous = all(offset.stride(anchor.column) in (0, 1) for offset in offsets)
     return merged if is_linear and is_contiguous and set(merged.reads).isdisjoint(finish.writes) else None

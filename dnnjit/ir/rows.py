@@ -26,10 +26,12 @@ class Work(NamedTuple):
     point_stores: tuple[Store, ...]
     column_operands: tuple[Expr, ...]
     carried: tuple[tuple[Store, ...], ...] = ()  # for each pass, stores to rows of the kernel's own
+    segmented: tuple[Reduction, ...] = ()  # they open the last pass
 
     @property
     def last_exprs(self) -> list[Expr]:
-        return [*self.column_operands, *(store.expr for store in self.point_stores)]
+        segments = (x for each in self.segmented for x in each.operands)
+        return [*self.column_operands, *segments, *(store.expr for store in self.point_stores)]
 
     def after(self, done: int) -> list[Expr]:
         """What is computed along the row once so many passes are over."""
@@ -46,6 +48,7 @@ class Work(NamedTuple):
             tuple(with_exprs(self.point_stores, change)),
             tuple(change(self.column_operands)),
             (*self.carried[:done], *(tuple(with_exprs(stores, change)) for stores in self.carried[done:])),
+            tuple(each._replace(operands=tuple(change(each.operands))) for each in self.segmented),
         )
 
 
@@ -54,7 +57,8 @@ def work_of(kernel: Kernel, is_row_at_hand: bool) -> Work:
     anchor = kernel.anchor
     assert isinstance(anchor, Rows)
     column_operands = kernel.statistics.anchor.operands if kernel.statistics else ()
-    work = Work(anchor.reductions, kernel.stores, kernel.input_stores, column_operands)
+    whole, segmented = (tuple(x for x in anchor.reductions if bool(x.segment) is each) for each in (False, True))
+    work = Work(whole, kernel.stores, kernel.input_stores, column_operands, segmented=segmented)
     for at in reversed(range(len(work.passes))) if is_row_at_hand else ():
         if _is_variance(work.passes[at]):
             work = _about_the_mean(work, at, anchor.column)
@@ -100,7 +104,7 @@ def pruned(reduction: Reduction, used: Collection[Expr]) -> Reduction:
         return tuple(state[kept.index(at)] if at in kept else x for at, x in enumerate(whole.identity))
 
     combiner = Combiner(picked(whole.identity), lambda a, b: picked(whole.merge(filled(a), filled(b))))
-    return Reduction(combiner, picked(reduction.operands), picked(reduction.results))
+    return Reduction(combiner, picked(reduction.operands), picked(reduction.results), reduction.segment)
 
 
 def _is_variance(reduction: Reduction) -> bool:

@@ -347,7 +347,7 @@ _FAMILIES: dict[str, list[Sample]] = {
         Sample("4-bit weights", _quantised(40, DataType.INT4, 64, _F16)),
         Sample("fp8 by blocks", _quantised(40, DataType.FP8_E4M3, 128, _F32, are_both_coded=True), _F32),
         Sample("MXFP4", _quantised(24, DataType.FP4_E2M1, 32, DataType.FP8_E8M0, are_both_coded=True), _F32),
-        Sample("quantising", lambda g, given: g.block_scale_quantize(given([9, 256]), 32), _BF16),
+        Sample("quantising", lambda g, given: g.block_scale_quantize(g.softmax(given([9, 256])), 32), _BF16),
         Sample("experts", _experts),
     ],
     "prepared-weights": [

@@ -218,7 +218,8 @@ class _Machine:
         anchor, held = kernel.anchor, {}
         for each in anchor.reductions:
             terms = _Points(self, (anchor.row, anchor.column), held).evaluate(each.operands)
-            held |= {result: x[:, None] for result, x in zip(each.results, self._merged(each, terms))}
+            merged = self._merged(each, [x.reshape(len(x), -1, each.segment or x.shape[1]) for x in terms])
+            held |= {result: x.repeat(each.segment or 1, 1) for result, x in zip(each.results, merged)}
         points = _Points(self, (anchor.row, anchor.column), held)
         terms = points.evaluate(kernel.statistics.anchor.operands) if kernel.statistics else ()
         points.store(kernel.input_stores)

@@ -50,6 +50,17 @@ def test_reductions_share_passes_and_unwanted_sums_go():
     assert len(backward.kernel.anchor.results) == len(backward.kernel.statistics.anchor.results) == 1
 
 
+@pytest.mark.parametrize(("is_gpu", "is_summed", "count"), [(True, False, 1), (True, True, 2), (False, False, 2)])
+def test_segments_of_a_row_are_reduced_last(is_gpu, is_summed, count):
+    g = builder(FLOAT)
+    y = g.reshape(g.softmax(g.tensor([6, 48]))).set_dim([6, 3, 16])
+    output(y := g.sub(y, output(g.reduction(y, "MAX").set_dim([6, 3, 1]))))
+    if is_summed:
+        output(g.reduction(y, "ADD").set_dim([6, 1, 1]))
+    assert len(kernels(g, is_gpu)) == count
+    interpret(g, is_gpu=is_gpu)
+
+
 def test_rows_are_followed_through_reshapes_and_transpositions():
     g = builder(FLOAT)
     y = g.softmax(g.reshape(g.tensor([6, 40])).set_dim([2, 3, 40]))

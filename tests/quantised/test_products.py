@@ -230,6 +230,24 @@ def test_quantising_joins_the_kernel_before_it(before, block, device):
     ) == 1 and "dequantize" in product.name
 
 
+@drawn(
+    3,
+    120,
+    st.sampled_from(GPUS),
+    st.tuples(st.integers(1, 40), st.sampled_from([2, 3, 5, 16, 56]), st.sampled_from([8, 16, 32, 128, 256])),
+    st.sampled_from(["rmsnorm", "layernorm", "softmax"]),
+    st.sampled_from([(E4M3, FLOAT), (E4M3, E8M0), (INT8, HALF)]),
+    st.booleans(),
+)
+def test_a_gpu_quantises_blocks_in_the_row_kernel_before_them(device, sizes, before, types, dynamic):
+    (rows, blocks, block), g = sizes, new_graph(device, BFLOAT16, is_dynamic_shape_enabled=dynamic)
+    x, weights = g.tensor([rows, blocks * block]), [g.tensor([1, blocks * block]) for _ in range(2)]
+    y = g.softmax(g.add(x, g.mul(*weights))) if before == "softmax" else getattr(g, before)("inference", x, *weights)[0]
+    output(*g.block_scale_quantize(y, block, data_type=types[0], scale_data_type=types[1]))
+    check(g)
+    assert len(g.kernels) == 1
+
+
 @pytest.mark.devices("sim:gfx942")
 def test_a_cast_and_its_maximum_are_one_pass(device):
     g = new_graph(device, BFLOAT16)

@@ -20,7 +20,7 @@ _MAX_TERMS = 600
 _MAX_DIVISIONS = 12
 # A prologue runs once for every tap and tile, so only this much arithmetic is worth repeating.
 _MAX_PROLOGUE_OPS = 14
-_SHORT_ROW, _LONG_ROW = 8, 2**15
+_SHORT_ROW, _HELD_ROW, _LONG_ROW = 8, 2**14, 2**15
 
 FULL = "the kernel before it is full"
 
@@ -76,6 +76,11 @@ class Costs:
         if self._launches_are_cheap and length < _SHORT_ROW and count * length > 2**10:
             return "its rows are too short to fill a vector"
         return ""
+
+    def takes_segments(self, segment: int, length: int) -> bool:
+        """Whether a row kernel should also reduce runs of its row. A GPU does that across a few lanes."""
+        is_in_lanes = segment in (8, 16, 32, 64, 128, 256) and segment < length <= _HELD_ROW and length % segment == 0
+        return is_in_lanes and not self._launches_are_cheap
 
     def of_prologue(self, anchor: Anchor, operand: int, source: Waiting) -> str:
         if is_full(source):

@@ -43,10 +43,11 @@ class _Member(NamedTuple):
     column_stores: Sequence[Store] = ()
     along_row: Sequence[Reduction] = ()
     along_column: Sequence[Reduction] = ()
+    segment_stores: Sequence[Store] = ()  # at the first point of each
 
     @property
     def stores(self) -> list[Store]:
-        return [*self.point_stores, *self.row_stores, *self.column_stores]
+        return [*self.point_stores, *self.row_stores, *self.column_stores, *self.segment_stores]
 
     @property
     def exprs(self) -> list[Expr]:
@@ -67,7 +68,7 @@ def with_row_kernels(fused: Sequence[Fused], costs: Costs) -> list[Fused]:
             tried.add(id(work[at].kernel))
             start = max(at - _REACH, 0)
             window = work[start : at + _REACH]
-            work[start : at + _REACH] = _Merger(window, at - start, readers, writers).merged(costs)
+            work[start : at + _REACH] = _Merger(window, at - start, readers, writers, costs).merged()
             at = start
         else:
             at += 1
@@ -94,15 +95,17 @@ def _orders(kernel: Kernel, axes: Axes) -> list[Axes]:
 class _Merger:
     """Gathers the kernels around a reduction, the seed, which gives the rows."""
 
-    def __init__(self, window: list[Fused], seed: int, readers: Counter[Value], writers: Counter[Value]) -> None:
-        self._window, self._seed, self._readers, self._writers = window, seed, readers, writers
+    def __init__(
+        self, window: list[Fused], seed: int, readers: Counter[Value], writers: Counter[Value], costs: Costs
+    ) -> None:
+        self._window, self._seed, self._readers, self._writers, self._costs = window, seed, readers, writers, costs
         anchor = window[seed].kernel.anchor
         assert isinstance(anchor, Reduce)
         self._row, self._column = Var("row", extent(anchor.axes)), Var("column", extent(anchor.over))
         self._members: dict[int, _Member] = {}
 
-    def merged(self, costs: Costs) -> list[Fused]:
-        window, seed = self._window, self._seed
+    def merged(self) -> list[Fused]:
+        window, seed, costs = self._window, self._seed, self._costs
         followers = [at for at in range(seed + 1, len(window)) if self._is_whole(at) and self._follows(at, seed)]
         if not followers or self._column.extent == 1:
             return window
@@ -163,6 +166,9 @@ class _Merger:
         members = {*self._members, at}
         if not members.isdisjoint(self._dependants(self._dependants(members) - members)):
             return "other work must come between it and the reduction before it"
+        segmented = [each for each, member in self._members.items() if member.segment_stores]
+        if isinstance(self._window[at].kernel.anchor, Reduce) and at in self._dependants(segmented):
+            return _OUT_OF_STEP
         refused = _OUT_OF_STEP
         for form in self._forms(at):
             if shared.intersection(form.places) and _are_in_step([*self._members.values(), form]):
@@ -189,9 +195,11 @@ class _Merger:
 
     def _is_contiguous(self, member: _Member) -> bool:
         """The finish kernel, which makes the stores of columns, has a schedule of its own."""
+        held = {(x.value, x.offset) for each in (*self._members.values(), member) for x in each.segment_stores}
         member = member._replace(column_stores=())
-        is_linear = all(index.stride(self._column) is not None for index in scalar.indices(member.exprs))
-        return is_linear and all(offset.stride(self._column) in (0, 1) for _, offset in member.places)
+        indices = set(scalar.indices(member.exprs)) - {offset for _, offset in held}
+        is_linear = all(index.stride(self._column) is not None for index in indices)
+        return is_linear and all(offset.stride(self._column) in (0, 1) for _, offset in set(member.places) - held)
 
     def _forms(self, at: int) -> Iterator[_Member]:
         """The ways to write a kernel over the row and the column."""
@@ -219,6 +227,13 @@ class _Merger:
                             yield _Member(points, row_stores=stores, along_row=reductions)
                         elif at != self._seed:
                             yield _Member(points, column_stores=stores, along_column=reductions)
+                segment, is_whole = extent(over).value or 0, extent(kept + over) == row.extent * column.extent
+                if at > self._seed and is_whole and self._costs.takes_segments(segment, column.extent.value or 0):
+                    bindings = self._points(kept + over)
+                    reduction = Reduction(anchor.combiner, tuple(bind(anchor.operands, bindings)), results, segment)
+                    firsts = [replace(x, guard=(-(column.index % segment),)) for x in bind_stores(finished, bindings)]
+                    points = bind_stores(kernel.input_stores, bindings)
+                    yield _Member(points, along_row=[reduction], segment_stores=firsts)
 
     def _points(self, axes: Axes) -> list[Binding]:
         row, column = self._row, self._column
@@ -240,7 +255,7 @@ class _Merger:
         exprs = [store.expr for store in row_stores + point_stores]
         if whole.along_column:
             used = scalar.walk(store.expr for store in whole.column_stores)
-            combiner, operands, results = rows.pruned(rows.together(whole.along_column), used)
+            combiner, operands, results, _ = rows.pruned(rows.together(whole.along_column), used)
             anchor = Reduce((column,), (row,), combiner, operands)
             statistics = Kernel(anchor, tuple(with_results(whole.column_stores, dict(zip(results, anchor.results)))))
             exprs += operands
@@ -256,7 +271,7 @@ class _Merger:
 def _are_in_step(members: Sequence[_Member]) -> bool:
     """Whether each load of what a member stores finds it at hand. Columns are not, until every row is done."""
     stored = {store.value for each in members for store in each.stores}
-    at_hand = {(store.value, store.offset) for each in members for store in (*each.point_stores, *each.row_stores)}
+    at_hand = {(store.value, store.offset) for each in members for store in each._replace(column_stores=()).stores}
     columns = {store.value for each in members for store in each.column_stores}
     for each in members:
         if not stored.isdisjoint(looked_up(each.exprs)):
@@ -290,9 +305,9 @@ def _joined(members: Sequence[_Member]) -> _Member:
         along_column += [each._replace(operands=tuple(changed(each.operands))) for each in member.along_column]
         for each in member.along_row:
             each = each._replace(operands=tuple(changed(each.operands)))
-            twin = known.setdefault((rows.formula(each.combiner), each.operands), each)
+            twin = known.setdefault((rows.formula(each.combiner), each.operands, each.segment), each)
             twins |= zip(each.results, twin.results)
-        points += with_exprs(member.point_stores, changed)
+        points += with_exprs([*member.point_stores, *member.segment_stores], changed)
         per_row += with_exprs(member.row_stores, changed)
         stored |= {store.value: store.expr for store in points + per_row}
     column_stores = [store for member in members for store in member.column_stores]

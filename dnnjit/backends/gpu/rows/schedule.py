@@ -61,7 +61,7 @@ def _turns(anchor: Rows, work: rows.Work, team: int, target: GpuTarget) -> int:
 
 
 def held(anchor: Rows, work: rows.Work, target: GpuTarget) -> RowPlan | None:
-    """None if the row does not fit in registers."""
+    """None if the row does not fit in registers. One with segments has to, and a segment's lanes are neighbours."""
     if (length := anchor.column.extent.value) is None:
         return None
     accesses, exprs = streams(anchor, work), work.after(0)
@@ -72,11 +72,12 @@ def held(anchor: Rows, work: rows.Work, target: GpuTarget) -> RowPlan | None:
     while width > max(most, 1):
         width //= 2
     vectors, usual = length // width, max(1, min(_USUAL_ELEMENTS, _USUAL_WORDS // words, most) // width)
-    team = access.round_up_to_power(max(min(vectors, 8), -(-vectors // usual)))
+    lanes = (each.segment // width for each in work.segmented)
+    team = access.round_up_to_power(max(min(vectors, 8), -(-vectors // usual), *lanes))
     while team < vectors and anchor.row.extent.hint * team < target.compute_units * THREADS:
         team *= 2  # few rows are done sooner by more threads
     team = min(team, _LARGEST_TEAM)
-    if (repeats := -(-vectors // team)) * width > max(most, 1):
+    if (repeats := -(-vectors // team)) * width > max(most, 1) and not work.segmented:
         return None
     return RowPlan(Index.of(team), width, repeats, True, _turns(anchor, work, team, target))
 

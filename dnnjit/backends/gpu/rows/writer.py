@@ -15,7 +15,7 @@ from dnnjit.backends.gpu.targets import GpuTarget
 from dnnjit.backends.launch import Launch
 from dnnjit.ir import rows, scalar
 from dnnjit.ir.anchors import Axes, Kernel, Reduce, Reduction, Rows, Store, with_exprs
-from dnnjit.ir.binding import Binding, bind, bind_stores
+from dnnjit.ir.binding import Binding, bind, bind_stores, flat
 from dnnjit.ir.combiners import Combiner
 from dnnjit.ir.index import ZERO, Guard, Index, Var
 from dnnjit.ir.rewrites import split_reduction
@@ -105,12 +105,14 @@ class _Writer:
         with scope.unrolled(*states.axes) as body:
             body.lines.append(f"{states.at(body)} = {{{', '.join(states.identity)}}};")
 
-    def _conclude(self, scope: Scope, states: States, results: Sequence[Expr]) -> None:
-        """Give the whole team the row's results."""
-        state, is_repeated = states.at(scope), str(self.plan.turns > 1).lower()
-        scope.lines.append(f"{state} = merge_across<1, {is_repeated}>({state}, team_size);")
+    def _conclude(self, scope: Scope, states: States, results: Sequence[Expr], lanes: int = 0) -> None:
+        """Give the whole team the row's results, or so many lanes their segment's."""
+        is_repeated = str(self.plan.turns > 1 or bool(lanes)).lower()
+        with scope.unrolled(*states.axes) as body:
+            state = states.at(body)
+            body.lines.append(f"{state} = merge_across<1, {is_repeated}>({state}, {lanes or 'team_size'});")
         for result, field in zip(results, states.fields):
-            scope.hold(result, states.array, [ZERO], f".{field}")
+            scope.hold(result, states.array, [flat(states.axes)], f".{field}")
 
     def _store_row(self, scope: Scope, row: Binding) -> None:
         scope.store(guarded(bind_stores(self.work.row_stores, [row]), (-self.member,)))
@@ -159,6 +161,10 @@ class _Writer:
             states = self._declare(scope, each.combiner)
             states.take_in(scope, scope.load(_masked(operands, each.combiner, column.guard), axes), axes, "first")
             self._conclude(scope, states, each.results)
+        for each in work.segmented:
+            states = self._declare(scope, each.combiner, (repeat,))
+            states.take_in(scope, scope.load(bind(each.operands, [row, column]), axes), (element,), "first")
+            self._conclude(scope, states, each.results, each.segment // plan.width)
         self._last_pass(row, columns, scope, column, axes)
         self._store_row(scope, row)
         self._in_turn(self.body, scope)
