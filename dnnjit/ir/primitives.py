@@ -97,10 +97,10 @@ PRIMITIVES = {
     # Made by the functions `select`, `cast` and `bit_cast` of `scalar`, which give the result's type.
     "select": Primitive(3, "select({0}, {1}, {2})", "{0} ? {1} : {2}"),
     "convert": Primitive(1, "convert<{T}, {S}>({0})", "{T}({0})"),
+    "saturated": Primitive(1, "saturated<{T}>({0})", "saturated<{T}>({0})"),  # a float32 as a byte
     "round_to_odd": Primitive(1, "round_to_odd({0})", "round_to_odd({0})", cpu_header="halves.h"),
-    "upper_half": Primitive(
-        1, "convert<u16, u32>(Vec<u32>({0}) >> 16)", "u16(bit_cast<u32>({0}) >> 16)"
-    ),  # the bfloat16 that a float32 is known to equal
+    # The bfloat16 that a float32 is known to equal.
+    "upper_half": Primitive(1, "convert<u16, u32>(Vec<u32>({0}) >> 16)", "u16(bit_cast<u32>({0}) >> 16)"),
     "as_fnuz": Primitive(1, "", "u8(as_fnuz({0}))"),  # half of an E4M3, as E4M3_FNUZ
     "bit_cast": Primitive(1, "Vec<{T}>({0})", "bit_cast<{T}, {S}>({0})"),
 }

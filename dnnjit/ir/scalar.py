@@ -285,6 +285,8 @@ def cast(x: Expr, dtype: DataType) -> Expr:
         return Op(dtype, (x,), "convert")
     if x.dtype.bits < 32:
         return cast(Op(DataType.INT32, (x,), "convert"), dtype)
+    if x.dtype is FLOAT and dtype.bits == 8:
+        return Op(dtype, (x,), "saturated")
     if x.dtype.is_float and dtype.bits < 32:  # both limits are exact in the float
         fitted = select(x > dtype.least, x, dtype.least)
         fitted = select(is_nan(x), 0, select(fitted < dtype.greatest, fitted, dtype.greatest))

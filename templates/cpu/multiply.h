@@ -10,30 +10,50 @@ using Words = Vec<Word, LANES_OF_SUMS>;
 INLINE Words broadcast(const Element* p) {
     Word word;
     __builtin_memcpy(&word, p, sizeof word);
-{% if kind == "INT8" %}
-    // The instruction wants one side unsigned, so 128 is added here and taken off later.
-    Words excess = splat(i32(0x80808080));
-    asm("" : "+v"(excess));  // or g++ adds it in a general register, and broadcasts from there
-    return splat(word) ^ excess;
-{% else %}
     return splat<Word, LANES_OF_SUMS>(word);
-{% endif %}
 }
 INLINE Sums multiply_add(Words a, Words b, Sums sums) {
 {% if registers.instruction %}
     // Volatile, or g++ gathers the steps of an unrolled loop by result, and runs out of registers.
-    asm volatile("{{ registers.instruction }} %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    asm volatile("{{ registers.instruction }} %2, %1, %0" : "+v"(sums) : "v"(b), "v"(a));
     return sums;
 {% else %}
     return a * b + sums;
 {% endif %}
 }
+{% if kind == "INT8" %}
+
+// The instruction takes the panel as unsigned, so that holds 128 too much. This gives what makes up for it in each row's sums.
+static void find_offsets(const Element* const* rows, i64 height, i64 segments, i64 words, Sum* offsets) {
+    const Words excess = splat(i32(0x80808080));
+    for (i64 m = 0; m < height; m += L) {
+{% if step == 1 %}
+        Sums totals[L] = {};
+        for (i64 at = 0; at < segments; ++at)
+            for (i64 k = 0; k < words; k += L)
+#pragma GCC unroll 16
+                for (int own = 0; own < L; ++own) totals[own] = multiply_add(load((const Word*)rows[at * {{ table_pitch }} + min(m + own, height - 1)] + k, first(words - k)), excess, totals[own]);
+        store(offsets + m, -lane_sums<L>(totals));
+{% else %}
+        Sums totals = {};
+        for (i64 k = 0; k < words; ++k) totals = multiply_add(load((const Word*)rows[m] + k * {{ step }}), excess, totals);
+        store(offsets + m, -totals);
+{% endif %}
+    }
+}
+{% endif %}
 
 // results = start + rows x panel. Each row is some segments of words. Meanwhile it prefetches the next panel from `ahead`,
 // `pace` bytes a step, and a few lines from each place that is `wanted`, up to a null. All at once, they would stall it.
 template <int M> static __attribute__((noinline)) void multiply(const Element* const* rows, i64 segments, i64 words, const Word* panel, const Sum* start, i64 start_pitch, Sum* results, const char* ahead, const char* const* wanted, i64 pace) {
     const auto start_of = [&](int i) { return load<LANES_OF_SUMS>(start + i / VECTORS * start_pitch + i % VECTORS * LANES_OF_SUMS); };
     Sums sums[M][VECTORS];
+{% if kind == "INT8" %}
+    if (!start_pitch)  // it has an offset for each row
+#pragma GCC unroll 32
+        for (int i = 0; i < M * VECTORS; ++i) sums[i / VECTORS][i % VECTORS] = splat(start[i / VECTORS]);
+    else
+{% endif %}
 #pragma GCC unroll 32
     for (int i = 0; i < M * VECTORS; ++i) sums[i / VECTORS][i % VECTORS] = {{ "Sums{}" if registers.sums_in_float else "start_of(i)" }};
     const auto step = [&](i64 k) __attribute__((always_inline)) {

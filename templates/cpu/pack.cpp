@@ -8,5 +8,5 @@
     const auto words = {{ name_of(packed) }} + (panel * {{ panel_words }} + k / {{ registers.group }}) * {{ registers.panel }};
     const auto raw = {{ scratch(registers.element, registers.panel * depth_pitch) }};
     if (col_end - col < {{ registers.panel }}) __builtin_memset(words, 0, quotient(k_end - k, {{ registers.group }}) * {{ registers.panel }} * sizeof *words);
-    {{ pack("read_cols", along_depth, "words", registers.panel, "col", "col_end", "raw", depth_pitch, registers.group) | indent(4) -}}
+    {{ pack("read_cols", along_depth, "words", registers.panel, "col", "col_end", "raw", depth_pitch, registers.group, registers.element.name == "INT8") | indent(4) -}}
 {% endblock %}

@@ -1,5 +1,5 @@
 {# Filling `to`, as [word of depth][pitch], from a reader. `raw` is scratch for when its order is another. #}
-{% macro pack(reader, along_depth, to, pitch, begin, end, raw, depth_pitch, group) %}
+{% macro pack(reader, along_depth, to, pitch, begin, end, raw, depth_pitch, group, adds_128=false) %}
 {% if along_depth %}
 {% if group > 1 %}
 if (modulo(k_end - k, {{ group }})) __builtin_memset({{ raw }}, 0, {{ pitch }} * {{ depth_pitch }} * sizeof *{{ raw }});
@@ -18,5 +18,8 @@ for (i64 word = 0; word * {{ group }} < k_end - k; ++word)
     }
 {% else %}
 {{ reader }}(arguments, batch, k, k_end, {{ begin }}, {{ end }}, {{ to }} - (k * {{ pitch }} + {{ begin }}));
+{% endif %}
+{% if adds_128 %}
+for (i64 at = 0; at < quotient(k_end - k + 3, 4) * {{ pitch }}; at += L) store({{ to }} + at, load({{ to }} + at) ^ i32(0x80808080));
 {% endif %}
 {% endmacro %}

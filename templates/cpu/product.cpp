@@ -5,7 +5,11 @@
 {% macro tiles(last, distance) %}{% if flow.results > 1 %}{{ last }} - {{ distance }}, {% endif %}{{ last }}{% endmacro %}
 {% set kept = row_pitch * registers.panel * (blocks.panels if keeps_sums else 1) %}
 {% set is_done = "is_twin && k_end == last_k" if flow.results > 1 else "k_end == last_k" %}
+{% set is_int8 = registers.element.name == "INT8" %}
 {% block helpers %}
+{% if is_int8 %}
+{% include "cpu/lane_sums.h" %}
+{% endif %}
 
 {% include "cpu/multiply.h" %}
 {% if decoder %}
@@ -29,6 +33,9 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
     const i64 pace = {{ "min(quotient(PANEL * sizeof(Word) * ROWS + height - 1, height), %d)" % prefetch_step if is_paced else prefetch_step }};
     const auto table = (const Element**){{ scratch(pointer, table_pitch * segments) }};
     const auto sums = {{ scratch(registers.accumulator, kept * flow.results) }};
+{% if is_int8 %}
+    const auto offsets = {{ scratch(registers.accumulator, row_pitch) }};
+{% endif %}
 {% if not flow.rows.segment %}
     const auto raw_rows = {{ scratch(registers.element, row_pitch * depth_pitch) }};
 {% if not flow.rows.along_depth %}
@@ -69,6 +76,9 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
         {{ "" }}        for (i64 m = 0; m < height + ROWS - 1; ++m) table[m] = (const Element*)(row_words + min(m, height - 1));
 {% endif %}
 {% endif %}
+{% if is_int8 %}
+        find_offsets(table, height, segments, words, offsets);
+{% endif %}
         for (i64 col = first_col; col < last_col; col += PANEL) {
             const i64 col_end = min(col + PANEL, last_col);
 {% if packed %}
@@ -77,25 +87,16 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
             auto ahead = (const char*)(col_end < last_col ? panel_at(col_end, k) : panel_at(first_col, k_end < last_k ? k_end : first_k));
 {% else %}
             if (col_end - col < PANEL) __builtin_memset(panel, 0, segments * words * PANEL * sizeof(Word));
-            {{ pack(either("read_cols", flow.cols), flow.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group) | indent(12) -}}
+            {{ pack(either("read_cols", flow.cols), flow.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group, is_int8) | indent(12) -}}
             {{ "" }}            auto ahead = (const char*)panel;
 {% endif %}
             Sum* const block = sums{{ " + (col - first_col) * " ~ row_pitch if keeps_sums }}{{ " + is_twin * %d" % kept if flow.results > 1 }};
-{% if registers.element.name == "INT8" %}
-            alignas(64) Sum excess[PANEL];
-            Sums totals[VECTORS] = {};
-            for (i64 at = 0; at < segments * words; ++at)
-#pragma GCC unroll 4
-                for (int n = 0; n < VECTORS; ++n) totals[n] = multiply_add(splat(i32(0x80808080)), load(panel + at * PANEL + n * L), totals[n]);
-#pragma GCC unroll 4
-            for (int n = 0; n < PANEL; n += L) {
-                store(excess + n, -totals[n / L]);
-                for (i64 m = 0; m < height && k != first_k; ++m) store(block + m * PANEL + n, load(block + m * PANEL + n) - totals[n / L]);
-            }
+{% if is_int8 %}
+            for (i64 at = 0; at < height * PANEL && k != first_k; at += L) store(block + at, load(block + at) + offsets[quotient(at, PANEL)]);
 {% endif %}
             for (i64 m = 0, taken; m < height; m += taken, ahead += segments * words * pace) {
                 Sum* const results = block{{ " + m * PANEL" if keeps_sums or writes_transposed }};
-                const Sum* const start = k != first_k ? results : {{ "excess" if registers.element.name == "INT8" else "NO_SUMS" }};
+                const Sum* const start = k != first_k ? results : {{ "offsets + m" if is_int8 else "NO_SUMS" }};
                 taken = rows_to_take(height - m);
                 const char *wanted[ROWS * {{ streams + row_prefetches }} + 1], **last = wanted;
 {% if streams %}

@@ -156,3 +156,20 @@ template <class To, class From> INLINE Vec<To> convert(Vec<From> x) {
 {% endif %}
     return __builtin_convertvector(x, Vec<To>);
 }
+// The nearest byte, and 0 for NaN.
+template <class T> INLINE Vec<T> saturated(Floats x) {
+    constexpr bool IS_SIGNED = T(-1) < 0;
+    const Floats least = splat(IS_SIGNED ? -128.f : 0.f), greatest = least + 255;
+{% if avx512 %}
+    Vec<T> bytes;
+    u16 is_kept;  // The conversion makes the least i32 of whatever is below that.
+    asm("vcmpps %3, %2, %1, %0" : "=Yk"(is_kept) : "v"(x), "v"(least), "n"(IS_SIGNED ? 7 : 14));  // ordered, or greater
+    asm("vminps %1, %0, %0{{ "%{%2%}%{z%}" }}; vcvtps2dq %0, %0" : "+v"(x) : "v"(greatest), "Yk"(is_kept));
+    if constexpr (IS_SIGNED) asm("vpmovsdb %1, %0" : "=v"(bytes) : "v"(x));
+    else asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(x));
+    return bytes;
+{% else %}
+    x = x == x ? x : Floats{}, x = x > least ? x : least, x = x < greatest ? x : greatest;
+    return convert<T, i32>(Ints(x + 0x1.8p23f) - 0x4b400000);  // the addition rounds
+{% endif %}
+}

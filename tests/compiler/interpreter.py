@@ -125,6 +125,8 @@ class _Points:
                 return args[0][args[1]]
             case scalar.Op(name="convert") if expr.dtype.is_tiny and expr.dtype.is_float:
                 return round_to(args[0].astype(np.float64), expr.dtype)
+            case scalar.Op(name="saturated"):
+                return np.clip(np.rint(np.nan_to_num(args[0])), expr.dtype.least, expr.dtype.greatest)
             case scalar.Op():
                 operands = expr.args[1:] if expr.name == "select" else expr.args
                 assert len({arg.dtype for arg in operands}) == 1, f"{expr.name} mixes types"

@@ -1,6 +1,7 @@
 """Matrix products on the CPU: every schedule, every instruction set, and the memory around the tensors."""
 
 import ctypes
+import itertools
 import mmap
 import re
 
@@ -13,7 +14,7 @@ from dnnjit import data_type, numerical_note
 from dnnjit.graph.verification import Trial
 from tests.backends.cpu.levels import at_every_level
 from tests.support import BFLOAT16, FLOAT, HALF, LAYOUTS, check, handle, output, strides, tensor
-from tests.sweeps import drawn, slow
+from tests.sweeps import drawn, sampled, slow
 
 INT8 = data_type.INT8
 
@@ -243,3 +244,23 @@ def test_few_rows_pack_weights_that_vary_in_their_tasks():
     saved = dnnjit.Graph.from_json(g.set_weights_vary(True).to_json(), handle("cpu"))
     assert "prepare" not in purposes(g) + purposes(saved) and saved.key() == key
     check_between_fences(g, integers=True)
+
+
+@pytest.mark.parametrize("processor", ["avx512vnni"], indirect=True)
+@pytest.mark.parametrize(
+    ("direction", "layout", "channels", "keywords"),
+    sampled(
+        list(
+            itertools.product(
+                ["fprop", "dgrad", "wgrad"], ["first", "last"], [3, 37, 64, 700], [{}, {"is_dynamic": True}]
+            )
+        ),
+        [("fprop", "first", 37, {})],
+    ),
+)
+def test_vnni_makes_up_for_its_unsigned_side(processor, direction, layout, channels, keywords):
+    g = convolution(
+        processor, direction, [2, channels, 9, 11], [70, channels, 3, 3], INT8, layout, padding=1, **keywords
+    )
+    check_between_fences(g, integers=True)
+    assert any("registers of INT8" in kernel.schedule for kernel in g.kernels)
