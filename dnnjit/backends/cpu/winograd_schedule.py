@@ -24,6 +24,8 @@ from dnnjit.ir.scalar import Expr
 
 # With fewer channels the transforms cost more than they save.
 _LEAST_CHANNELS = 24
+_SHARED_CACHE_BYTES = 2**24  # Larger weights come from memory, and arithmetic hides less of that.
+_BESIDE_DIRECT = 1.2  # A unit of its cost takes so much longer than one of a direct sum.
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ def winograd_schedules(kernel: Kernel, anchor: Contract, target: CpuTarget) -> l
         registers = register_tile(DataType.FLOAT, DataType.FLOAT, all_tiles, Index.of(width), target)
         all_panels, options = -(-width // registers.panel), []
         # Weights too large for the cache are worth a larger block of tiles, since each task streams them all.
-        room = CACHE_BYTES if points * depth * width * 4 <= 3 * CACHE_BYTES else 8 * CACHE_BYTES
+        nbytes = points * depth * width * 4
+        room = CACHE_BYTES if nbytes <= 3 * CACHE_BYTES else 8 * CACHE_BYTES
         most = min(max(room // (points * depth * 4), 4 * registers.rows), 10 * registers.rows)
         for tiles in even_sizes(all_tiles.hint, most, target.threads):
             for panels in even_sizes(all_panels, all_panels, target.threads):
@@ -95,6 +98,8 @@ def winograd_schedules(kernel: Kernel, anchor: Contract, target: CpuTarget) -> l
                 options.append((parallel_cost(tasks, each, target.threads), tiles, panels))
         axes = (anchor.batch, images, pixels, sources, taps, channels, anchor.cols)
         for cost, tiles, panels in sorted(options)[:2]:
+            from_memory = nbytes * (nbytes > _SHARED_CACHE_BYTES) * extent(anchor.batch).hint * all_tiles.hint / tiles
+            cost = (cost + from_memory * STREAM_COST / target.threads) * _BESIDE_DIRECT
             found.append(
                 Winograd(
                     side, registers, *axes, image, weights, reads_transposed, writes_transposed, tiles, panels, cost

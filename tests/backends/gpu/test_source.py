@@ -21,7 +21,9 @@ from tests.sweeps import spread
 
 ARCHITECTURES = ("gfx942", "sm_90", "gfx1100")
 # Names in which a number is a width or a shape: types, conversions and builtins.
-SIZED = re.compile(r"[iu](8|16|32|64)|_Float16|(from|to)_b?float\w+|dot_\w+4\w*|__builtin_\w+|(fast_)?(exp|log)(2|m1|1p)f?")
+SIZED = re.compile(
+    r"[iu](8|16|32|64)|_Float16|(from|to)_b?float\w+|dot_\w+4\w*|__builtin_\w+|(fast_)?(exp|log)(2|m1|1p)f?"
+)
 
 
 def recipe_of(g, target=None):
