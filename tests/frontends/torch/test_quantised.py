@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -203,12 +204,15 @@ def quantised(model, name):
         "int4": lambda: PrototypeInt4WeightOnlyConfig(group_size=32),
         "fp8": q.Float8WeightOnlyConfig,
         "int8 activations": q.Int8DynamicActivationInt8WeightConfig,
+        "fp8 activations": lambda: q.Float8DynamicActivationFloat8WeightConfig(granularity=q.PerRow()),
     }
-    q.quantize_(model, configs[name]())
+    # torchao asks for a GPU before it rounds activations to fp8, though its layer then runs on a CPU.
+    with mock.patch("torchao.quantization.quant_api._check_hardware_support"):
+        q.quantize_(model, configs[name]())
     return model
 
 
-FORMATS = ("int8", "int8 by 32", "int4 in bytes", "int4", "fp8", "int8 activations")
+FORMATS = ("int8", "int8 by 32", "int4 in bytes", "int4", "fp8", "int8 activations", "fp8 activations")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -228,7 +232,6 @@ def test_torchaos_layers_keep_their_codes(name, prepares, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["int8", "int4", "fp8"])
 def test_a_pretrained_language_model_matches_eager(name):
-
     transformers = pytest.importorskip("transformers", reason="the test needs transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     for block in model.transformer.h:  # torchao quantises only Linear, and GPT-2 has its transpose
