@@ -137,12 +137,12 @@ template <class To, class From> INLINE Vec<To> convert(Vec<From> x) {
 {% if avx2 %}
     // g++ would change the width in halves, or lane by lane.
     if constexpr (sizeof(From) < 4 && sizeof(To) >= 4) {
-        Vec<u8, 4 * L / 2> narrow{};
+        // Eight bytes travel as a double. To fill a longer vector with them, g++ would stall on the stack.
+{% set bytes = "x" if avx512 else "Vec<double, 1>(x)[0]" %}
         Ints wide;
-        __builtin_memcpy(&narrow, &x, sizeof x);
-        if constexpr (sizeof(From) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(narrow));
-        else if constexpr (From(-1) < 0) asm("vpmovsxbd %x1, %0" : "=v"(wide) : "v"({{ "x" if avx512 else "narrow" }}));
-        else asm("vpmovzxbd %x1, %0" : "=v"(wide) : "v"({{ "x" if avx512 else "narrow" }}));
+        if constexpr (sizeof(From) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(x));
+        else if constexpr (From(-1) < 0) asm("vpmovsxbd %x1, %0" : "=v"(wide) : "v"({{ bytes }}));
+        else asm("vpmovzxbd %x1, %0" : "=v"(wide) : "v"({{ bytes }}));
         return __builtin_convertvector(wide, Vec<To>);
     }
 {% endif %}
