@@ -65,6 +65,12 @@ class Ranges:
         first = expr.args[0]
         if expr.name == "select" and len(set(self(first))) == 1:
             return expr.args[1 if self(first)[0] else 2]
+        if (
+            expr.name == "and"
+            and isinstance(mask := expr.args[1], scalar.Const)
+            and not int(mask.number) + 1 & int(mask.number)
+        ):
+            return first if self.fits(first, 0, mask.number) else expr
         if expr.name == "convert" and _is_integer_conversion(first) and not expr.dtype.is_narrow_float:
             source = first.args[0]
             if source.dtype.bits >= 32 and self.fits(source, first.dtype.least, first.dtype.greatest):

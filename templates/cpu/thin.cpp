@@ -4,6 +4,8 @@
 {{ "else " if not loop.first }}{{ "if (taken == %d) " % each if not loop.last }}{{ function }}<{{ each }}>({{ arguments }});
 {% endfor %}
 {% endmacro %}
+{% set has_totals = thin.decoder and decoder.terms and (decoder.terms.zero or decoder.terms.offset) %}
+{% set totals = -(-depth // decoded_step) * lanes if has_totals else 0 %}
 {% block helpers %}
 
 using Element = {{ element.cpu }};
@@ -34,11 +36,29 @@ template <int M, int COUNT> INLINE void finish(Floats (&sums)[COUNT], float* res
 {% endif %}
 {% if thin.decoder %}
 {% include "cpu/decoding.h" %}
+constexpr i64 TOTALS = {{ totals }};  // of a row: for each step, the sum of its vectors
 
 // M rows by COLS columns of dot products. Meanwhile it prefetches from `ahead`, `pace` bytes a step.
-template <int M> static __attribute__((noinline)) void multiply(const u64* arguments, i64 batch, const float* rows, const i64* given, const Parameters* parameters, float* results, const char* ahead, i64 pace) {
+template <int M> static __attribute__((noinline)) void multiply(const u64* arguments, i64 batch, const float* rows, const float* totals, const i64* given, const Parameters* parameters, float* results, const char* ahead, i64 pace) {
     Floats sums[(M * COLS + L - 1) / L * L] = {}, held[M];
     const i64 cols[] = {given[0], given[1], given[2], given[3]};
+{% if decoder.terms %}
+    const auto use = [&](int vector, int n, Floats codes, Floats zero, Floats scale, Floats offset) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int m = 0; m < M; ++m) {
+            const Floats given = load(rows + m * DEPTH_PITCH + vector * L);
+{% if has_totals %}
+            const Floats total = load(totals + m * TOTALS);
+{% endif %}
+            held[m] = vector ? held[m] + given * codes : {{ "given * codes - zero * total" if decoder.terms.zero else "given * codes" }};
+            if (vector < STEP / L - 1) continue;
+            sums[m * COLS + n] = multiply_add(held[m], scale, sums[m * COLS + n]);
+{% if decoder.terms.offset %}
+            sums[m * COLS + n] = multiply_add(total, offset, sums[m * COLS + n]);
+{% endif %}
+        }
+    };
+{% else %}
     const auto use = [&](int vector, int n, Floats weights) __attribute__((always_inline)) {
 #pragma GCC unroll 8
         for (int m = 0; m < M; ++m) {
@@ -46,7 +66,8 @@ template <int M> static __attribute__((noinline)) void multiply(const u64* argum
             sums[m * COLS + n] = multiply_add(held[m], weights, sums[m * COLS + n]);
         }
     };
-    for (i64 step = 0; step < WHOLE_STEPS; ++step, rows += STEP, ahead += pace) {
+{% endif %}
+    for (i64 step = 0; step < WHOLE_STEPS; ++step, rows += STEP, totals += TOTALS ? L : 0, ahead += pace) {
 #pragma GCC unroll 8
         for (int at = 0; at < COLS * STEP_BYTES; at += 64) __builtin_prefetch(ahead + at, 0, 2);
         decode(arguments, batch, cols, parameters, step, use);
@@ -124,6 +145,13 @@ template <int M, class... Masks> INLINE void multiply(const float* rows, const E
         __builtin_memset(line + DEPTH, 0, modulo(-DEPTH, STEP) * sizeof(float));
         for (i64 k = 0; k < DEPTH; k += CODES * L) reorder<false>((Floats*)(line + k));
     }
+    const auto totals = {{ scratch(sum, height * totals) }};
+    for (i64 m = 0; m < height; ++m)
+        for (i64 step = 0; step < TOTALS / L; ++step) {
+            Floats total{};
+            for (i64 k = step * STEP; k < step * STEP + STEP; k += L) total += load(rows + m * DEPTH_PITCH + k);
+            store(totals + m * TOTALS + step * L, total);
+        }
     const auto parameters = (Parameters*){{ scratch(sum, 4 * (decoder.parameters | length * 2 * (parameter_pitch + lanes) + 1)) }};
 {% endif %}
     // Tiles of rows are as equal as can be.
@@ -138,7 +166,7 @@ template <int M, class... Masks> INLINE void multiply(const float* rows, const E
             auto ahead = find_codes(arguments, batch, min(at + COLS, {{ index(cols) }} - 1));
             for (i64 tile = 0, m = 0, taken; tile < tiles; ++tile, m += taken, ahead += WHOLE_STEPS * pace) {
                 taken = least + (tile < taller);
-                {{ each_height("multiply", "arguments, batch, rows + m * DEPTH_PITCH, cols, parameters, sums + m * PITCH + (at - col), ahead, pace") | indent(16) -}}
+                {{ each_height("multiply", "arguments, batch, rows + m * DEPTH_PITCH, totals + m * TOTALS, cols, parameters, sums + m * PITCH + (at - col), ahead, pace") | indent(16) -}}
                 {{ "" }}            }
         }
 {% elif thin.along_depth %}

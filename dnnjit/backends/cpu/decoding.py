@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.cpu.source import Source, tile
@@ -19,12 +19,21 @@ from dnnjit.ir import scalar
 from dnnjit.ir.anchors import Axes, Store, extent
 from dnnjit.ir.binding import Binding, bind
 from dnnjit.ir.index import Index, Var, below, guard
-from dnnjit.ir.quantised import Parts, block_of, bytes_an_element, is_quantised
+from dnnjit.ir.quantised import Parts, block_of, bytes_an_element, is_op, is_quantised
+from dnnjit.ir.ranges import Ranges
 from dnnjit.ir.scalar import FLOAT, Expr
 from dnnjit.ir.value import Value
 
 _LEAST_BLOCK = 16
 _LONGEST_STEP = 128
+
+
+class Terms(NamedTuple):
+    """What turns a step's sum over bare codes into that over weights."""
+
+    zero: Expr | None
+    scale: Expr
+    offset: Expr | None
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,11 @@ class Decoder:
     codes: int  # in a word
     block: int
     parameters: tuple[Expr, ...]
+    terms: Terms | None = None  # if `expr` is the bare code
 
     @staticmethod
-    def of(operand: Expr, over: Axes) -> Decoder | None:
+    def of(operand: Expr, over: Axes, bare_lanes: int = 0) -> Decoder | None:
+        """With `bare_lanes`, it gives bare codes if a step of such vectors lies within a block."""
         if len(over) != 1 or over[0].extent.value is None or not is_quantised(operand):
             return None
         (depth,), parts = over, Parts.of(operand)
@@ -56,10 +67,15 @@ class Decoder:
             return None
         blocks = [block_of([load], depth) for load in loads if load.value is not main.value]
         block = min((size for size in blocks if size >= _LEAST_BLOCK), default=_LONGEST_STEP)
+        terms = None
+        if parts.scale and not parts.guard and 0 < bare_lanes * codes <= block <= parts.block(depth):
+            expr, zero = _without_excess(parts.code, parts.zero)
+            terms = Terms(zero, parts.scale, parts.offset)
         shared = {x for x in scalar.walk([expr]) if block_of([x], depth) >= block}
-        roots = (arg for x in scalar.walk([expr]) if x not in shared for arg in x.args if arg in shared)
+        roots = [arg for x in scalar.walk([expr]) if x not in shared for arg in x.args if arg in shared]
+        roots += filter(None, terms or ())
         parameters = [x for x in dict.fromkeys(roots) if scalar.loads([x]) and x.dtype is not DataType.BOOLEAN]
-        return Decoder(expr, depth, main, codes, block, tuple(parameters))
+        return Decoder(expr, depth, main, codes, block, tuple(parameters), terms)
 
     def step(self, lanes: int) -> int:
         return max(lanes * self.codes, min(self.block, _LONGEST_STEP))
@@ -85,22 +101,36 @@ class Decoder:
         return {"decoder": self, "decoded_step": step, "step_bytes": int(nbytes), "parameter_pitch": pitch}
 
     def _add_step(self, source: Source, name: str, batch: Axes, cols: Axes, count: int, step: Index) -> None:
-        """A function that calls `use(vector, column, weights)` for each of a step's."""
+        """A function that calls `use(vector, column, weights, terms...)` for each of a step's."""
         lanes, length, lane = source.lanes, self.step(source.lanes), Var("lane", source.lanes, 1)
         tiles = [[tile(x.dtype) for x in self.parameters] for _ in range(count)]
         names = {x: f"parameters[{n}].of{at}" for n, own in enumerate(tiles) for at, x in enumerate(own)}
         places = [[_counted("batch", batch), _counted(f"cols[{n}]", cols)] for n in range(count)]
         statements = Statements(source, lane, names)
-        for vector, n in itertools.product(range(length // lanes), range(count)):
+        order = itertools.product(range(length // lanes), range(count))
+        for vector, n in sorted(order, key=lambda pair: pair[1]) if self.terms else order:  # to hold few sums at once
             k = step * length + (vector // self.codes * lanes + lane.index) * self.codes + vector % self.codes
             inside = guard([] if step.vars else [below(k, self.depth.extent)])
             held = {x: scalar.load(own, self.depth.index // self.block) for x, own in zip(self.parameters, tiles[n])}
             (bound,) = bind([scalar.replaced(self.expr, held)], [*places[n], Binding((self.depth,), k, not inside)])
-            (text,) = statements.compute([scalar.where(inside, tabulated(bound, lane, source), scalar.zero(FLOAT))])
-            statements.lines[1].append(f"use({vector}, {n}, {text});")
+            bound = tabulated(scalar.rewrite([bound], Ranges().simplified)[0], lane, source)
+            terms = [scalar.replaced(x or scalar.zero(FLOAT), held) for x in self.terms or ()]
+            terms = bind(terms, [*places[n], Binding((self.depth,), step * length, True)])
+            texts = statements.compute([scalar.where(inside, bound, scalar.zero(FLOAT)), *terms])
+            statements.lines[1].append(f"use({vector}, {n}, {', '.join(texts)});")
         given = "const u64* arguments, i64 batch, const i64* cols, const P* parameters, i64 step, Use use"
         head = f"template <class P, class Use> INLINE void {name}({given})"
         source.add_function(head, statements.lines[0] + statements.lines[1])
+
+
+def _without_excess(code: Expr, zero: Expr | None) -> tuple[Expr, Expr | None]:
+    """A signed field is read as an unsigned one less a constant, which may as well join the zero point."""
+    inner = code.args[0] if is_op(code, "convert") else code
+    if is_op(inner, "sub") and isinstance(inner.args[1], scalar.Const) and Ranges().fits(inner, -128, 127):
+        field, excess = (scalar.cast(x, FLOAT) for x in inner.args)
+        if Ranges().fits(inner.args[0], 0, 255) and inner.dtype.bits >= 32:
+            return field, zero + excess if zero else excess
+    return code, zero
 
 
 def _counted(name: str, axes: Axes) -> Binding:

@@ -71,7 +71,8 @@ def thin_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: C
     rows, cols = anchor.rows, anchor.cols
     if len(others) == 1 and extent(cols).hi <= _TASK_ROWS < extent(rows).hi and not anchor.b_is_weights:
         rows, cols, few, others = cols, rows, others[0], [few]
-    decoder = Decoder.of(others[0], anchor.over) if len(others) == 1 else None
+    # With 16 lanes, the scale is in the table that decodes.
+    decoder = Decoder.of(others[0], anchor.over, lanes if lanes < 16 else 0) if len(others) == 1 else None
     matrices = (decoder.main,) if decoder else tuple(filter(None, map(_plain_load, others)))
     if len(matrices) < len(others) or len({load.dtype for load in matrices}) > 1 or depth.extent.value is None:
         return None
@@ -155,7 +156,7 @@ def emit_thin(kernel: Kernel, anchor: Contract, thin: Thin, target: CpuTarget) -
         "thin",
         extent(anchor.batch) * row_blocks * cols.ceil_div(width),
         f"few rows, lanes along the {'depth' if thin.along_depth else 'columns'}, tasks of {height}x{width}"
-        + ", decoding" * bool(thin.decoder),
+        + (", decoding" + " bare codes" * bool(thin.decoder.terms) if thin.decoder else ""),
         **decoding,
         group_rows=group_rows(anchor),
         thin=thin,
