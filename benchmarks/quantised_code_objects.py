@@ -46,7 +46,8 @@ def graph(architecture, name, rows, depth, cols, experts=0):
 
     x = operand(1, rows, are_both_coded)
     w = g.transpose(operand(experts or 1, cols, codes, 128 if name == "fp8 by 128" else 1), [0, 2, 1])
-    (g.moe_grouped_matmul(x, w, g.tensor([experts, 1, 1])) if experts else g.matmul(x, w)).set_output(True)
+    routing = [g.tensor([experts, 1, 1]), g.tensor([1, rows, 1])] if experts else []
+    (g.moe_grouped_matmul(x, w, *routing, mode="gather") if experts else g.matmul(x, w)).set_output(True)
     return g
 
 
@@ -78,7 +79,7 @@ def faults(g, architecture, name, rows):
     schedule, code, figures = measured(g)
     checks = {"spills or scratch": code.spills or code.scratch_bytes}
     checks["launches"] = len(g.kernels) != 1 + ("split" in schedule)
-    if architecture == "gfx942" and name == "fp8 by row" and "tile" in schedule:
+    if architecture == "gfx942" and name.startswith("fp8") and "tile" in schedule:
         checks |= dict.fromkeys(stalls(code.hot), True)
         checks["too many reads of LDS"] = code.hot.lds_bytes_per_8192 > MOST_LDS_BYTES
     if architecture == "gfx942" and "int4" in name and rows == 1:
@@ -91,7 +92,7 @@ def main():
     parser.add_argument("--arch", action="append")
     parser.add_argument("--rows", action="append", type=int, help="by default 1, 16 and 4096")
     parser.add_argument("--format", action="append", choices=FORMATS)
-    parser.add_argument("--experts", type=int, default=0, help="share the rows out among so many matrices")
+    parser.add_argument("--experts", type=int, default=0, help="gather the rows for so many matrices")
     parser.add_argument("--each", action="store_true", help="also print every layer")
     given, missed = parser.parse_args(), []
     for architecture, rows in itertools.product(given.arch or ["gfx942"], given.rows or (1, 16, 4096)):

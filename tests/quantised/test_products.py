@@ -87,12 +87,13 @@ def test_any_product_of_two_quantised_operands(device, sizes, blocks, keywords):
 
 INSTRUCTIONS = {
     ("gfx942", FNUZ, E5M2_FNUZ, "row", 70): "mfma_f32_16x16x32_bf8_fp8, interleaved",
-    ("gfx942", E4M3, E4M3, "128", 70): "mfma_f32_16x16x32_fp8_fp8, scales every 128",
+    ("gfx942", E4M3, E4M3, "128", 70): "mfma_f32_16x16x32_fp8_fp8, interleaved, scales every 128",
     ("gfx942", E4M3, FNUZ, "128", 5): "mfma_f32_16x16x32_fp8_fp8, scales every 128",
     ("gfx950", E5M2, E4M3, "mx", 70): "mfma_scale_f32_16x16x128_f8f6f4",
     ("gfx950", FP4, FP4, "mx", 70): "mfma_scale_f32_16x16x128_f8f6f4",
     ("gfx1201", E4M3, E5M2, "128", 70): "wmma_f32_16x16x16_bf8_fp8_w32_gfx12, scales every 128",
     ("sm_90", E4M3, E5M2, "128", 70): "m16n8k32.row.col.f32.e4m3.e5m2.f32, scales every 128",
+    ("gfx950", E4M3, E4M3, "128", 70): "mfma_scale_f32_16x16x128_f8f6f4, interleaved, scales every 128",
     ("gfx1100", E4M3, E4M3, "row", 70): "wmma_f32_16x16x16_f16_w32",
     ("gfx950", E4M3, E4M3, "row", 1): "mfma_f32_16x16x32_fp8_fp8",
     ("gfx1201", E4M3, E4M3, "row", 9): "wmma_f32_16x16x16_fp8_fp8_w32_gfx12",
@@ -136,6 +137,13 @@ def test_one_row_sums_bare_codes(codes, device):
     every = np.resize(np.arange(16, dtype=np.uint8), (512, 24)).T.reshape(512, 24).view(codes.numpy)
     check(g, integers=True, given={g.find_tensor(2): every})
     assert f"fma of {codes.value}" in g.kernels[0].schedule
+
+
+@pytest.mark.parametrize(("codes", "device"), spread([UINT4, INT4, FP4, INT8], ("cpu/avx2", "cpu/baseline")))
+def test_short_vectors_sum_bare_codes(codes, device):
+    g = weight_only(device, 3, 300, 22, codes, zero=None if codes is FP4 else UINT4, offset=HALF)
+    check(g, integers=True)
+    assert "bare codes" in g.kernels[0].schedule
 
 
 def own_format(x, words, scales, table, *, shifts, bits, is_joined):

@@ -27,6 +27,7 @@ from dnnjit.ir.scalar import Expr, Load
 from dnnjit.ir.value import FLAG
 
 _LONGEST_INLINE = 72  # characters
+_MOST_KEPT = 16  # registers for one lookup
 _NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "select": "chosen", "convert": "value"}
 
 
@@ -127,7 +128,7 @@ class Scope:
                 home._names[atom] = home.declare(self.source.type_of(atom.index), atom.name, text)
             return home._names.get(atom, atom.name)
         if isinstance(atom, Lookup):
-            return self.source.looked_up(atom) or home.declare(*home._lookup(atom))
+            return self.source.looked_up(self, atom) or home.declare(*home._lookup(atom))
         assert isinstance(atom, Division)
         text, kind = home._division(atom), self.source.type_of(atom.index)
         if title := self.source.titles.get(atom.index):
@@ -138,7 +139,32 @@ class Scope:
 
     def keep_lookups(self, *known: Var) -> None:
         """This scope comes before all others, and makes once each lookup that needs no other variables."""
-        self.source.looked_up = lambda atom: self.shared(*self._lookup(atom)) if atom.vars <= {MEMORY, *known} else None
+        given = {MEMORY, *known}
+        self.source.looked_up = lambda _, atom: self.shared(*self._lookup(atom)) if atom.vars <= given else None
+
+    @contextlib.contextmanager
+    def before_loop(self, *counters: Var) -> Iterator[None]:
+        """This scope makes the lookups that no turn changes. hiprtc would not move them, as they may raise the flag."""
+        arrays: dict[Lookup, str] = {}
+
+        def kept(user: Scope, atom: Lookup) -> str | None:
+            owned = (var for scope in user._chain if scope not in self._chain for var in scope._owned)
+            axes = tuple(sorted(atom.vars.intersection(owned), key=lambda var: var.name))
+            if not atom.vars.isdisjoint(counters) or extent(axes).hi > _MOST_KEPT:
+                return None
+            if not axes:
+                return self.shared(*self._lookup(atom))
+            if atom not in arrays:
+                arrays[atom] = self.source.global_name(f"{atom.name}_kept")
+                self.lines.append(f"{self.source.type_of(atom.index)} {arrays[atom]}{array_sizes(axes)};")
+                with self.unrolled(*axes) as body:
+                    place = body.subscripts(axis.index for axis in axes)
+                    body.lines.append(f"{arrays[atom]}{place} = {body._lookup(atom)[2]};")
+            return arrays[atom] + user.subscripts(axis.index for axis in axes)
+
+        before, self.source.looked_up = self.source.looked_up, kept
+        yield
+        self.source.looked_up = before
 
     def _lookup(self, atom: Lookup) -> tuple[str, str, str]:
         """Its type, name and text."""

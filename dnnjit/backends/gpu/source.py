@@ -6,6 +6,7 @@ import functools
 import math
 import string
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from dnnjit._dtypes import DataType
 from dnnjit.backends.choice import Choice
@@ -47,7 +48,7 @@ class Source:
         self.titles: dict[Index, str] = {}  # what to call an index, if it is ever written
         self.counters: set[Var] = set()  # variables that the compiler can see are not negative
         self.global_names = {"block", "wave", "split", "step", "phase", "first", "end", "stage"}  # of the templates
-        self.looked_up: Callable[[Lookup], str | None] = lambda atom: None  # a name that every scope can use
+        self.looked_up: Callable[[Any, Lookup], str | None] = lambda scope, atom: None  # if it is made elsewhere
         self.local_names: set[str] = set()
         self._parameters: dict[Argument, str] = {}
 

@@ -241,18 +241,17 @@ class _Writer:
             groups.find_tile(head, tiling.anchor, tiling.tile[0], self._walked[0], self.batch, self.tiles[0])
         k = source.variable("slice", tiling.k_tile.depth // instruction.depth)
         copies = []
-        for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
-            side = min(at, 1)
-            rows = self._rows(side, Index.of(0))
-            if lds.rows > tiling.tile[side]:
-                rows = replace(rows, exact=False)
-            copies.append(TileCopy(lds, operand, rows, steps, self.thread, setup, may_copy=tiling.stages > 1))
-            if not tiling.is_interleaved:
-                name = f"{lds.name}_fragments"
-                lds.read(reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, name)
-        scaling = tiling.scales and Scaling(tiling, self.sums, steps, self._wave_rows, setup)
-        if scaling:
-            scaling.add_work(reads, k.index)
+        with setup.before_loop(steps.step, *steps.digits, steps.phase):
+            for at, (lds, operand) in enumerate(zip(self.lds, bind(self.kernel.anchor.operands, [self.batch]))):
+                side = min(at, 1)
+                rows = self._rows(side, Index.of(0))
+                if lds.rows > tiling.tile[side]:
+                    rows = replace(rows, exact=False)
+                copies.append(TileCopy(lds, operand, rows, steps, self.thread, setup, may_copy=tiling.stages > 1))
+                if not tiling.is_interleaved:
+                    name = f"{lds.name}_fragments"
+                    lds.read(reads, setup, self._first_row(side), self.lane, k.index * instruction.depth, name)
+            scaling = tiling.scales and Scaling(tiling, self.sums, steps, k, self._wave_rows, setup)
         interleaving = tiling.is_interleaved and Interleaving(tiling, self.lds, setup, self.waves, self.lane)
         is_amd = source.target.vendor == "amd"
         steps_a_split = tiling.k_tile.steps.ceil_div(tiling.splits)

@@ -25,6 +25,7 @@ class Scales(NamedTuple):
 
     exprs: tuple[Expr | None, ...]
     block: int
+    are_in_hardware: bool = False  # they are E8M0 powers, which the instruction takes
 
 
 class Multiplied(NamedTuple):
@@ -41,7 +42,7 @@ def multiplied(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_ope
     if anchor.accumulator is FLOAT and any(map(is_quantised, anchor.operands)):
         for found in _narrower(anchor, target, avoid, m_operand):
             is_usable = (
-                not found.scales or found.instruction.takes_scales or found.scales.block >= found.instruction.depth
+                not (scales := found.scales) or scales.are_in_hardware or scales.block >= found.instruction.depth
             )
             if is_usable and found.instruction.kind != "fma" and found.instruction.notes.isdisjoint(avoid):
                 yield found
@@ -74,11 +75,13 @@ def _narrower(anchor: Contract, target: GpuTarget, avoid: frozenset[str], m_oper
     codes = [next(filter(None, map(x.held_as, target.fp8)), None) for x in parts]
     types = [x.dtype for x in codes[:2] if x][:: -1 if m_operand else 1]
     powers = [x.scale and _exponent(x.scale) for x in parts]
-    in_hardware = Scales(tuple(powers), block) if scales else None
+    in_hardware = Scales(tuple(powers), block, True) if scales else None
     if target.has_scaled_products and block >= _MX_BLOCK and list(map(bool, powers)) == [bool(x.scale) for x in parts]:
         if len(types) == 2:
             yield from made(codes, instructions.scaled_mfma(target, *types), in_hardware)
         yield from _fp4_pairs(anchor, parts, in_hardware, target)
+    elif target.has_scaled_products and len(types) == 2:  # with powers of 1, for its rate
+        yield from made(codes, instructions.scaled_mfma(target, *types), scales)
     if len(types) == 2:
         yield from made(codes, instructions.fp8(target, *types), scales)
     given = anchor.operands[0].dtype
@@ -133,6 +136,6 @@ def _fp4_pairs(
         operands = a.word, scalar.substitute([b.word], {b.words: a.words.index})[0]
         if scales:
             exprs = (x and scalar.substitute([x], {depth: a.words.index * 2})[0] for x in scales.exprs)
-            scales = Scales(tuple(exprs), scales.block // 2)
+            scales = scales._replace(exprs=tuple(exprs), block=scales.block // 2)
         instruction = instructions.scaled_mfma(target, a.dtype, b.dtype)
         yield Multiplied(replace(anchor, over=(a.words,), operands=operands), instruction, scales)

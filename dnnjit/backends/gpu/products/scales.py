@@ -32,12 +32,18 @@ class ScaleCopy:
         kinds = {array: load.dtype.gpu for load, array in arrays.items()} | {self.name: "int" if is_power else "float"}
         setup.lines += [f"{kind} {array}{array_sizes(self.axes)} = {{}};" for array, kind in kinds.items()]
         with self.fetch.unrolled(*self.axes) as body:
-            for array, text in zip(arrays.values(), body.values(list(arrays))):
-                body.lines.append(f"{array}{body.subscripts(places)} = {text};")
+            for load, array in arrays.items():  # A masked load would be a branch, so the mask comes after it.
+                offset = body.offset(load.offset, f"{name}_offset")
+                offset = f"{body.inside(load.guard)} ? {offset} : 0" if load.guard else offset
+                body.lines.append(f"{array}{body.subscripts(places)} = {source.pointer(load.value)}[{offset}];")
+        held = {load: scalar.register(array, load.dtype) for load, array in arrays.items()}
         for load, array in arrays.items():
-            self.write.hold(load, array, places)
+            self.write.hold(held[load], array, places)
+        masked: dict[Expr, Expr] = {
+            load: scalar.where(load.guard, held[load], scalar.zero(load.dtype)) for load in arrays
+        }
         with self.write.unrolled(*self.axes) as body:
-            (text,) = body.values([expr])
+            (text,) = body.values(scalar.rewrite([expr], lambda each: masked.get(each, each)))
             body.lines.append(f"{self.element(body)} = {f'in_every_lane<int>({text})' if is_power else text};")
 
     def element(self, scope: Scope) -> str:
@@ -45,52 +51,56 @@ class ScaleCopy:
 
 
 class Scaling:
+    """`work` is the body of a function of the fragments `i` and `j`, and a slice.
+
+    Where the instruction takes the scales, it multiplies those fragments. Otherwise it follows their product, and at
+    the end of a block adds `block_sums` to the sums.
+    """
+
     def __init__(
         self,
         tiling: Tiling,
         sums: Accumulators,
         steps: Steps,
+        slice_: Var,
         rows: Callable[[int, Index], list[Binding]],
         setup: Scope,
     ) -> None:
         """`rows` binds an operand's row in the wave's tile, and the batch."""
         assert tiling.scales
-        instruction, depth = tiling.instruction, tiling.k_tile.depth
-        self._sums, self._m, self.is_in_hardware = sums, tiling.m_operand, instruction.takes_scales
+        instruction, depth, source = tiling.instruction, tiling.k_tile.depth, setup.source
+        self.is_in_hardware = tiling.scales.are_in_hardware
         length = instruction.depth if self.is_in_hardware else min(tiling.scales.block, depth)
-        self._slices, self._block = length // instruction.depth, Var("block", depth // length)
-        k = steps.step.index * depth + self._block.index * length
-        self._fragments = Var("i", sums.m.count), Var("j", sums.n.count)
+        slices, block = length // instruction.depth, Var("block", depth // length)
+        k = steps.step.index * depth + block.index * length
+        fragments = Var("i", sums.m.count), Var("j", sums.n.count)
         sides: list[tuple[Index, Axes]]
         if self.is_in_hardware:  # A lane has the scale of the row that it feeds, for its quarter of K.
             k += sums.lane // 16 * (length // 4)
-            sides = [(x.packets(sums.lane, at.index)[0][0], (at,)) for x, at in zip((sums.m, sums.n), self._fragments)]
+            sides = [(x.packets(sums.lane, at.index)[0][0], (at,)) for x, at in zip((sums.m, sums.n), fragments)]
         else:
             sides = [(sums.m_row, (sums.run, *sums.elements)), (sums.n_row, sums.lines)]
-        self._copies: list[ScaleCopy | None] = []
-        for operand, (row, axes) in zip((self._m, 1 - self._m), sides):
+        copies: list[ScaleCopy | None] = []
+        for operand, (row, axes) in zip((tiling.m_operand, 1 - tiling.m_operand), sides):
             expr, copy = tiling.scales.exprs[operand], None
             if expr:
                 (expr,) = bind([expr], [*rows(operand, row), Binding(tiling.anchor.over, k)])
-                copy = ScaleCopy(f"{'ab'[operand]}_scales", expr, (self._block, *axes), steps, setup)
-            self._copies.append(copy)
-        self.copies = list(filter(None, self._copies))
+                copy = ScaleCopy(f"{'ab'[operand]}_scales", expr, (block, *axes), steps, setup)
+            copies.append(copy)
+        self.copies = list(filter(None, copies))
 
-    def add_work(self, scope: Scope, slice_: Index) -> None:
-        """It follows the reads of a slice, in the place of a plain product."""
-        m, n = (f"{'ab'[operand]}_fragments" for operand in (self._m, 1 - self._m))
-        inner = scope.inner()
-        inner.let(self._block, slice_ // self._slices)
+        self.work = work = Scope(source, *fragments, slice_)
+        work.let(block, slice_.index // slices)
         if self.is_in_hardware:
-            with inner.unrolled(*self._fragments) as body:
-                i, j = (body.index(x.index) for x in self._fragments)
-                powers = ", ".join(x.element(body) if x else "unit_power" for x in self._copies)
-                body.lines.append(f"multiply_fragments(sums[{i}][{j}], {m}[{i}], {n}[{j}], {powers});")
-            scope.lines += inner.lines
+            powers = ", ".join(x.element(work) if x else "unit_power" for x in copies)
+            work.lines.append(f"multiply_fragments(sums[i][j], m, n, {powers});")
             return
-        with inner.unrolled(self._sums.run, *self._sums.lines, *self._sums.elements) as body:
-            place, factor = body.subscripts(self._sums.place), " * ".join(x.element(body) for x in self.copies)
+        if slices > 1:
+            work.lines.append(f"if (slice % {slices} < {slices - 1}) return;")
+        (i, j), count, element = fragments, sums.m.interleaved, Var("result", sums.lanes.elements)
+        work.let(sums.run, i.index // count), work.let(sums.lines[0], j.index)
+        with work.unrolled(sums.lines[1], element) as body:
+            body.let_digits(sums.elements, i.index % count * sums.lanes.elements + element.index)
+            place = "[i][j]" + body.subscripts([sums.lanes.register(element.index, sums.lines[1].index)])
+            factor = " * ".join(x.element(body) for x in self.copies)
             body.lines += [f"sums{place} += block_sums{place} * ({factor});", f"block_sums{place} = 0;"]
-        scope.lines.append(f"multiply(block_sums, {m}, {n});")
-        is_last = f"{scope.index(slice_ % self._slices)} == {self._slices - 1}"
-        scope.nest(f"if ({is_last})", inner.lines)

@@ -109,10 +109,10 @@ class Tiling:
         """A lane's registers for decoding, or for a block's own sums and the scales of this step and the next."""
         if not self.scales:
             return 24 * all(is_quantised(x) and x.dtype.is_half for x in self.anchor.operands)
-        if self.instruction.takes_scales:
+        if self.scales.are_in_hardware:
             return sum(self.share) // 8 * self.slices
-        blocks = max(1, self.k_tile.depth // self.scales.block)
-        return self.sums + self.share[self.m_operand] * blocks * self.instruction.lanes.elements // 8
+        blocks, held = max(1, self.k_tile.depth // self.scales.block), 16 if self.is_interleaved else self.sums
+        return held + self.share[self.m_operand] * blocks * self.instruction.lanes.elements // 8
 
     @property
     def counts(self) -> list[Index]:
@@ -203,6 +203,10 @@ def _fits(tiling: Tiling, target: GpuTarget) -> bool:
         can_halve = max(tiling.share) >= 32
         is_transposed = (each.contiguous is None for each in tiling.k_tile.directions)
         is_padded = any(a > b and c for a, b, c in zip(tiling.copied_rows, tiling.tile, is_transposed))
+        # Only where two blocks share a unit does hiprtc leave products in registers that the vector unit can read.
+        nbytes, registers = tiling.nbytes * tiling.stages, tiling.sums + tiling.operand_registers
+        if tiling.scales and not tiling.scales.are_in_hardware and (registers > 256 or 2 * nbytes > target.lds_bytes):
+            return False
         return tiling.sums <= 256 and tiling.operand_registers <= 240 and can_halve and not is_padded
     most = tiling.instruction.sums if tiling.instruction.kind == "fma" else 128
     return tiling.sums <= most and tiling.sums + tiling.operand_registers <= 256
@@ -214,12 +218,15 @@ def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling
     counts = (4, 8) if instruction.kind in ("wmma", "mma") and not is_sibling else (instruction.waves,)
     unit = max(instruction.m, instruction.n)
     rows, cols = (_lengths(*side, unit) for side in zip(bare.sides, bare.k_tile.directions))
+    if bare.scales and not bare.scales.are_in_hardware:  # A wave that straddles blocks needs many more scales.
+        rows, cols = ([x for x in lengths if x.bit_count() == 1] for lengths in (rows, cols))
     for tile in itertools.product(rows, cols):
         for waves in dict.fromkeys(_waves(tile, twins, count, bare.m_operand, unit) for count in counts):
             is_full = waves[0] * waves[1] in counts
             if is_full or (not is_sibling and 16 < max(tile) <= 64 * waves[0] * waves[1] and math.prod(tile) <= 3072):
                 yield replace(bare, tile=tile, waves=waves)
-            if is_full and bare.is_interleaved and twins == 1 and bare.slices == 2 and math.prod(tile) > 128 * 128:
+            may_pair = bare.is_interleaved and twins == 1 and bare.slices == 2 and not bare.scales
+            if is_full and may_pair and math.prod(tile) > 128 * 128:
                 shares = [size // count for size, count in zip(tile, waves)]
                 shorter = min((at for at in range(2) if waves[at] > 1), key=shares.__getitem__)
                 yield replace(bare, tile=tile, waves=waves, paired=shorter)
@@ -228,7 +235,7 @@ def _sized(bare: Tiling, target: GpuTarget, is_sibling: bool) -> Iterator[Tiling
 def _for_tiles(ways: list[Multiplied]) -> Multiplied:
     """A tile's rows share each weight, so scaling the sums pays only for long blocks and a faster instruction."""
     first, plain = ways[0], next(way for way in ways if not way.scales)
-    if not first.scales or first.instruction.takes_scales or plain.instruction.operand is scalar.FLOAT:
+    if not first.scales or first.scales.are_in_hardware or plain.instruction.operand is scalar.FLOAT:
         return first
     return first if first.scales.block >= 64 and first.instruction.rate > plain.instruction.rate else plain
 
@@ -266,7 +273,7 @@ def candidates(kernel: Kernel, target: GpuTarget, choice: Choice) -> Iterator[Ti
         copies = [*map(is_plain_copy, anchor.operands[: 2 - packs], k_tile.directions), *[True] * packs]
         stages = _RING if target.family == "sm_80" and k_tile.phases == 1 and any(copies) else 1
         is_interleaved = is_wide and instruction.kind in ("mfma", "scaled") and row_bytes > 64 and k_tile.steps.hint > 2
-        is_interleaved &= not scales
+        is_interleaved &= not scales or scales.are_in_hardware or scales.block >= k_tile.depth
         if row_bytes > 128 and not is_interleaved:
             continue
         if is_interleaved and target.family == "cdna4" and all(copies):

@@ -188,10 +188,11 @@ class Writer:
     def launch(self) -> Launch:
         stream, source, instruction = self.stream, self.source, self.stream.instruction
         states, member = None, self.wave
-        if instruction:
-            self._by_matrices(instruction)
-        else:
-            states, member = self._by_lanes()
+        with self.setup.before_loop(self.run):
+            if instruction:
+                self._by_matrices(instruction)
+            else:
+                states, member = self._by_lanes()
         point, tiles, chiplets = (
             source.variable("point", stream.rows * stream.columns),
             self.tile.extent,
