@@ -42,7 +42,10 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
     const auto row_words = (Word*){{ scratch(registers.element, row_pitch * depth_pitch) if registers.group > 1 else "raw_rows" }};
 {% endif %}
 {% endif %}
-{% if not packed %}
+{% if decoder %}
+{% set room = registers.panel * (depth_pitch + 2 * decoded_step) %}
+    const auto raw_cols = {{ scratch(registers.element, room) }}, decoded = {{ scratch(registers.element, room) }};
+{% elif not packed %}
     const auto raw_cols = {{ scratch(registers.element, registers.panel * depth_pitch) }};
     const auto panel = (Word*){{ scratch(registers.element, registers.panel * depth_pitch) }};
 {% endif %}
@@ -85,6 +88,9 @@ alignas(64) static const Element PADDING[{{ flow.rows.segment }}] = {};
             const auto panel_at = [&](i64 col, i64 k) { return {{ "(is_twin ? %s : %s)" % (name_of(packed[1]), name_of(packed[0])) if flow.cols.twins else name_of(packed[0]) }} + ((batch * {{ panels }} + quotient(col, PANEL)) * {{ panel_words }} + quotient(k, GROUP)) * PANEL; };
             const Word* const panel = panel_at(col, k);
             auto ahead = (const char*)(col_end < last_col ? panel_at(col_end, k) : panel_at(first_col, k_end < last_k ? k_end : first_k));
+{% elif decoder %}
+            const Word* const panel = decode_panel(arguments, batch, col, col_end, k, k_end, raw_cols, decoded);
+            auto ahead = (const char*)panel;
 {% else %}
             if (col_end - col < PANEL) __builtin_memset(panel, 0, segments * words * PANEL * sizeof(Word));
             {{ pack(either("read_cols", flow.cols), flow.cols.along_depth, "panel", registers.panel, "col", "col_end", "raw_cols", depth_pitch, registers.group, is_int8) | indent(12) -}}

@@ -40,7 +40,7 @@ constexpr i64 TOTALS = {{ totals }};  // of a row: for each step, the sum of its
 
 // M rows by COLS columns of dot products. Meanwhile it prefetches from `ahead`, `pace` bytes a step.
 template <int M> static __attribute__((noinline)) void multiply(const u64* arguments, i64 batch, const float* rows, const float* totals, const i64* given, const Parameters* parameters, float* results, const char* ahead, i64 pace) {
-    Floats sums[(M * COLS + L - 1) / L * L] = {}, held[M];
+    Floats sums[(M * COLS + L - 1) / L * L] = {}, held[M * COLS];
     const i64 cols[] = {given[0], given[1], given[2], given[3]};
 {% if decoder.terms %}
     const auto use = [&](int vector, int n, Floats codes, Floats zero, Floats scale, Floats offset) __attribute__((always_inline)) {
@@ -50,9 +50,10 @@ template <int M> static __attribute__((noinline)) void multiply(const u64* argum
 {% if has_totals %}
             const Floats total = load(totals + m * TOTALS);
 {% endif %}
-            held[m] = vector ? held[m] + given * codes : {{ "given * codes - zero * total" if decoder.terms.zero else "given * codes" }};
+            Floats& own = held[m * COLS + n];
+            own = vector ? own + given * codes : {{ "given * codes - zero * total" if decoder.terms.zero else "given * codes" }};
             if (vector < STEP / L - 1) continue;
-            sums[m * COLS + n] = multiply_add(held[m], scale, sums[m * COLS + n]);
+            sums[m * COLS + n] = multiply_add(own, scale, sums[m * COLS + n]);
 {% if decoder.terms.offset %}
             sums[m * COLS + n] = multiply_add(total, offset, sums[m * COLS + n]);
 {% endif %}
@@ -143,7 +144,7 @@ template <int M, class... Masks> INLINE void multiply(const float* rows, const E
 {% if thin.decoder %}
     for (float* line = rows; line < rows + height * DEPTH_PITCH; line += DEPTH_PITCH) {
         __builtin_memset(line + DEPTH, 0, modulo(-DEPTH, STEP) * sizeof(float));
-        for (i64 k = 0; k < DEPTH; k += CODES * L) reorder<false>((Floats*)(line + k));
+        for (i64 k = 0; k < DEPTH; k += CODES * L) reorder((Floats*)(line + k));
     }
     const auto totals = {{ scratch(sum, height * totals) }};
     for (i64 m = 0; m < height; ++m)

@@ -140,9 +140,9 @@ template <class To, class From> INLINE Vec<To> convert(Vec<From> x) {
         // Eight bytes travel as a double. To fill a longer vector with them, g++ would stall on the stack.
 {% set bytes = "x" if avx512 else "Vec<double, 1>(x)[0]" %}
         Ints wide;
-        if constexpr (sizeof(From) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(x));
-        else if constexpr (From(-1) < 0) asm("vpmovsxbd %x1, %0" : "=v"(wide) : "v"({{ bytes }}));
-        else asm("vpmovzxbd %x1, %0" : "=v"(wide) : "v"({{ bytes }}));
+        if constexpr (sizeof(From) == 2) asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
+        else if constexpr (From(-1) < 0) asm("vpmovsxbd %x1, %0" : "=v"(wide) : "vm"({{ bytes }}));
+        else asm("vpmovzxbd %x1, %0" : "=v"(wide) : "vm"({{ bytes }}));
         return __builtin_convertvector(wide, Vec<To>);
     }
 {% endif %}

@@ -107,8 +107,7 @@ class Decoder:
         names = {x: f"parameters[{n}].of{at}" for n, own in enumerate(tiles) for at, x in enumerate(own)}
         places = [[_counted("batch", batch), _counted(f"cols[{n}]", cols)] for n in range(count)]
         statements = Statements(source, lane, names)
-        order = itertools.product(range(length // lanes), range(count))
-        for vector, n in sorted(order, key=lambda pair: pair[1]) if self.terms else order:  # to hold few sums at once
+        for vector, n in itertools.product(range(length // lanes), range(count)):
             k = step * length + (vector // self.codes * lanes + lane.index) * self.codes + vector % self.codes
             inside = guard([] if step.vars else [below(k, self.depth.extent)])
             held = {x: scalar.load(own, self.depth.index // self.block) for x, own in zip(self.parameters, tiles[n])}

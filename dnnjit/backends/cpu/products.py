@@ -259,7 +259,7 @@ def _direct(kernel: Kernel, flow: Dataflow, blocks: Blocking, target: CpuTarget,
     read_depth = _add_row_reader(source, flow, blocks, unit, (depth_pitch, row_pitch))
     decoding: dict[str, Any] = {"decoder": None}
     if flow.cols.decoder:
-        decoding = flow.cols.decoder.add_to(source, flow.batch, flow.cols.axes, 1) | {"panel_reader": registers.panel}
+        decoding = flow.cols.decoder.add_to(source, flow.batch, flow.cols.axes, 1)
     elif not packed:
         _add_operand(source, "read_cols", flow, flow.cols, registers.panel, unit, (depth_pitch, registers.panel))
     if writes_transposed:

@@ -27,7 +27,7 @@ from dnnjit.ir.scalar import Expr, Load
 FLOAT = DataType.FLOAT
 _TASK_ROWS = 16
 _MOST_BESIDE_PANELS = 3  # rows, where prepared panels would hold the same bytes
-_MOST_DECODED = 24  # rows, beyond which it is better to decode each weight once, into a panel
+_MOST_DECODINGS = 6  # of each weight, once for each tile of rows, beyond which it is better to decode it into a panel
 _LARGE = 2**16  # elements of weights, from which a run-time number of rows is worth a second kernel
 _DOT_TASK_BYTES = 2**17
 _SUM_BYTES = 2**12  # of a task, so that they stay in the L1 cache
@@ -64,6 +64,10 @@ def _most_rows(anchor: Contract, matrix: Load, along_depth: bool, target: CpuTar
     return 3 * _TASK_ROWS if along_depth else _TASK_ROWS
 
 
+def _decoded_rows(target: CpuTarget) -> int:
+    return target.registers // 8
+
+
 def thin_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choice) -> Thin | None:
     if anchor.accumulator is not FLOAT or len(anchor.over) > 1 or choice.split_k > 1:
         return None
@@ -85,7 +89,7 @@ def thin_schedule(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: C
     else:
         fills_vectors = is_along_cols and len(steps) == 1 and None not in steps and extent(cols).hint >= 4 * lanes
     count, most = extent(rows), _most_rows(anchor, matrices[0], steps == {ONE}, target, choice)
-    most = _MOST_DECODED if decoder else most
+    most = _MOST_DECODINGS * _decoded_rows(target) if decoder else most
     is_worth_two = anchor.is_linear and (extent(cols) * depth.extent).lo >= _LARGE and most > _MOST_BESIDE_PANELS
     if not fills_vectors or (count.lo > most and not anchor.groups) or (count.hi > most and not is_worth_two):
         return None
@@ -128,7 +132,7 @@ def emit_thin(kernel: Kernel, anchor: Contract, thin: Thin, target: CpuTarget) -
     height = _TASK_ROWS if rows.value is None else -(-rows.const // -(-rows.const // _TASK_ROWS))
     row_blocks = rows.ceil_div(height)
     in_registers = (target.registers - 4) // (4 if thin.along_depth else 2)
-    in_registers = target.registers // 8 if thin.decoder else in_registers
+    in_registers = _decoded_rows(target) if thin.decoder else in_registers
     in_registers = min(in_registers, 6 if thin.along_depth else 8, height)
     if row_blocks == 1 and not anchor.groups:  # as equal as can be, which takes at most two heights
         tiles = -(-height // in_registers)
