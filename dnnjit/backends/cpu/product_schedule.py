@@ -245,7 +245,8 @@ def dataflows(kernel: Kernel, anchor: Contract, target: CpuTarget, choice: Choic
             orders(sides[c], lanes, written, read[c]),
         ):
             cost, transposed = sweep_direction(read[r], rows, over, lanes, 0.1 + interleave)
-            segment = segment_of(exprs[r], read[r], over, group)
+            # Long segments leave a task room for fewer rows, and each task decodes the weights anew.
+            segment = 0 if decoder and not anchor.b_is_weights else segment_of(exprs[r], read[r], over, group)
             row_side = Operand(
                 exprs[r], rows, anchor.b_is_weights and r == 1, not transposed, cost * (not segment), counts[r], segment
             )
