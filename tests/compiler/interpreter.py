@@ -304,7 +304,8 @@ def interpret(g, *, is_gpu=True, is_dynamic=False, may_be_inconclusive=False, **
     machine = _Machine(arrays, family.sizes(variant))
     with np.errstate(all="ignore"):
         for fused in fused_kernels(resolved.spec, family.values(variant), is_gpu=is_gpu):
-            machine.is_scattering = fused.reason.startswith("a scatter")
+            is_grouped = isinstance(fused.kernel.anchor, Contract) and fused.kernel.anchor.groups
+            machine.is_scattering = is_grouped or fused.reason.startswith("a scatter")  # over zeros, or over a copy
             if isinstance(fused.kernel.anchor, Rows):
                 machine.run_rows(fused.kernel)
                 continue
