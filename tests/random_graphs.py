@@ -106,7 +106,10 @@ class _Maker:
             if y is self.results[-1] or self.chance(0.15 if y in read else 0.85):
                 y.set_output(True)
                 if self.chance(0.3):
-                    y.set_stride(self.strides(y.get_dim(), False))
+                    strides = self.strides(dims := y.get_dim(), False)
+                    has_gaps = sum((dim - 1) * stride for dim, stride in zip(dims, strides)) >= math.prod(dims)
+                    if not (has_gaps and y.get_data_type().bits == 4):  # which is refused
+                        y.set_stride(strides)
         return self.g
 
     def pointwise(self, x, dims):
