@@ -107,8 +107,7 @@ class _Maker:
                 y.set_output(True)
                 if self.chance(0.3):
                     strides = self.strides(dims := y.get_dim(), False)
-                    has_gaps = sum((dim - 1) * stride for dim, stride in zip(dims, strides)) >= math.prod(dims)
-                    if not (has_gaps and y.get_data_type().bits == 4):  # which is refused
+                    if layouts.is_packed(dims, strides) or not y.get_data_type().is_packed:  # 4 bits leave no gaps
                         y.set_stride(strides)
         return self.g
 
